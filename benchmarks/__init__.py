@@ -1,0 +1,1 @@
+"""Side-by-side timings of tdoanet and its peers: ``python -m benchmarks``."""

@@ -1,0 +1,56 @@
+"""Find where a sound or radio signal came from: recordings → time delays → position.
+
+The public names load on first use, so that the command line can answer ``--help`` without importing torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tdoanet import io, optim, training
+    from tdoanet.estimators import Delays, estimate_delays
+    from tdoanet.geometry import speed_of_sound
+    from tdoanet.localize import locate
+    from tdoanet.networks import load
+    from tdoanet.solvers import Fix, Status, cramer_rao_bound, solve
+
+__all__ = [
+    "Delays",
+    "Fix",
+    "Status",
+    "cramer_rao_bound",
+    "estimate_delays",
+    "io",
+    "load",
+    "locate",
+    "optim",
+    "solve",
+    "speed_of_sound",
+    "training",
+]
+
+_HOMES = {
+    "Delays": "estimators",
+    "estimate_delays": "estimators",
+    "speed_of_sound": "geometry",
+    "locate": "localize",
+    "load": "networks",
+    "Fix": "solvers",
+    "Status": "solvers",
+    "cramer_rao_bound": "solvers",
+    "solve": "solvers",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'tdoanet' has no attribute {name!r}")
+    value = (
+        getattr(import_module(f"tdoanet.{_HOMES[name]}"), name) if name in _HOMES else import_module(f"tdoanet.{name}")
+    )
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,35 @@
+"""Sensor pairs, range differences and propagation speeds."""
+
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+SPEED_OF_LIGHT = 299_792_458.0  # m/s, in vacuum
+ZERO_CELSIUS = 273.15  # K
+SOUND_AT_ZERO_CELSIUS = 331.3  # m/s, in dry air
+
+Temperature = TypeVar("Temperature", float, np.ndarray, Tensor)
+
+
+def all_pairs(sensors: int, device: torch.device | None = None) -> Tensor:
+    """Every ``(i, j)`` with ``i < j``, in lexicographic order: ``(pairs, 2)``."""
+    return torch.triu_indices(sensors, sensors, 1, device=device).T
+
+
+def range_differences(positions: Tensor, sensors: Tensor, pairs: Tensor) -> Tensor:
+    """``|p - s_i| - |p - s_j|`` in metres: ``(..., dims)`` and ``(..., sensors, dims)`` give ``(..., pairs)``."""
+    ranges = torch.linalg.vector_norm(positions.unsqueeze(-2) - sensors, dim=-1)
+    return ranges[..., pairs[:, 0]] - ranges[..., pairs[:, 1]]
+
+
+def speed_of_sound(temperature: Temperature) -> Temperature:
+    """The speed of sound in dry air, in metres a second, at ``temperature`` in °C.
+
+    >>> round(speed_of_sound(20.0), 1)
+    343.2
+    """
+    if torch.as_tensor(temperature <= -ZERO_CELSIUS).any():
+        raise ValueError(f"temperature must be in °C and above absolute zero, got {temperature!r:.80}.")
+    return SOUND_AT_ZERO_CELSIUS * (1 + temperature / ZERO_CELSIUS) ** 0.5
