@@ -1,0 +1,90 @@
+"""Onset envelopes: when each channel suddenly grows louder.
+
+Over hundreds of metres, or round buildings, two sensors hear different waveforms, but the sound still starts sharply
+at both. With ``P`` the power in a frame and frequency band, the envelope is
+
+    mean over bands of  max(0, log P - log (recent P + the band's noise floor)).
+
+The logarithm makes it blind to gain and colour, and comparing with the recent past keeps the first arrival and
+weakens its echoes.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+FRAME = 0.01  # s: short against the echoes of buildings, long enough to resolve 100 Hz
+FEWEST_FRAMES = 16  # a short recording gets shorter frames, so that it has a past to compare with
+OVERLAP = 4  # frames that cover each sample
+BANDS = 20  # equally wide in the square root of frequency: distant sounds keep only their low end
+MEMORIES = (24, 144)  # frames of recent past: about 60 ms for a sound's own tail, and 350 ms for its echoes
+FLOOR_QUANTILE = 0.3  # of a band's frames: sounds may fill the rest
+DYNAMIC_RANGE = 1e-9  # of a channel's greatest power; less is rounding
+NOISE_PEAK = 1.5  # times the floor, on top of the recent past: steady noise seldom rises further
+
+
+def band_powers(signals: Tensor, sample_rate: float, band: tuple[float, float] | None) -> tuple[Tensor, float]:
+    """Power in frequency bands, ``(batch, sensors, bands, frames)``, and the frame rate in hertz.
+
+    Frame ``k`` is centred on ``k / frame_rate`` seconds. Frames that reach past the recording's ends are 0.
+    """
+    longest = min(FRAME * sample_rate, signals.shape[-1] / FEWEST_FRAMES)
+    frame = 2 ** max(3, round(math.log2(longest)))
+    hop = frame // OVERLAP
+    signals = functional.pad(signals, (0, max(0, frame - signals.shape[-1])))
+    window = torch.hann_window(frame, dtype=signals.real.dtype, device=signals.device)
+    transform, frequencies_of = (
+        (torch.fft.fft, torch.fft.fftfreq) if signals.is_complex() else (torch.fft.rfft, torch.fft.rfftfreq)
+    )
+    pooling = _pooling(frequencies_of(frame, 1 / sample_rate), band).to(window)
+    powers = []
+    for channel in signals.flatten(0, 1):  # one at a time: the frames take eight times the samples' memory
+        channel = channel / channel.detach().abs().max().clamp_min(torch.finfo(window.dtype).tiny)
+        spectra = transform(channel.unfold(-1, frame, hop) * window)
+        powers.append(pooling @ (spectra.real.square() + spectra.imag.square()).T)
+    padded = functional.pad(torch.stack(powers), (OVERLAP // 2, OVERLAP // 2))
+    return padded.unflatten(0, signals.shape[:2]), sample_rate / hop
+
+
+def _pooling(frequencies: Tensor, band: tuple[float, float] | None) -> Tensor:
+    """The ``(bands, bins)`` matrix that averages the bins inside ``band``, or the bin nearest to it."""
+    low, high = band or (-math.inf, math.inf)
+    distance = (low - frequencies).clamp_min(0) + (frequencies - high).clamp_min(0)
+    distance[0] = math.inf  # a constant offset is no sound
+    bins = (distance == distance.min()).nonzero()[:, 0]
+    bins = bins[frequencies[bins].argsort()]
+    groups = (torch.arange(len(bins)) / len(bins)).sqrt().mul(min(BANDS, len(bins) / 2)).long()
+    members = functional.one_hot(groups.unique(return_inverse=True)[1]).T.float()
+    pooling = torch.zeros(len(members), len(frequencies))
+    pooling[:, bins] = members / members.sum(-1, keepdim=True)
+    return pooling
+
+
+def relative_powers(powers: Tensor) -> Tensor:
+    """Band powers over their noise floors, and NaN where the recorder was not running (exact zeros)."""
+    silent = powers.sum(-2, keepdim=True) == 0
+    # A frame that is only partly recorded would look like a quiet moment before an onset.
+    silent = functional.max_pool2d(silent.float(), (1, 2 * OVERLAP + 1), 1, (0, OVERLAP)) > 0
+    sampled = powers.detach().masked_fill(silent, math.nan)[..., ::OVERLAP]
+    floor = sampled.nanquantile(FLOOR_QUANTILE, dim=-1, keepdim=True, interpolation="lower").nan_to_num(1.0)
+    floor = floor + DYNAMIC_RANGE * powers.detach().amax((-2, -1), keepdim=True)
+    return (powers / floor).masked_fill(silent, math.nan)
+
+
+def onset_strength(relative: Tensor) -> Tensor:
+    """The envelopes ``(batch, sensors, frames)`` of what ``relative_powers`` gives."""
+    relative = relative.nan_to_num(1.0)
+    frames, longest = relative.shape[-1], max(MEMORIES)
+    # The past ends half a frame ago, before the present frame's own sound. Running sums need float64.
+    totals = functional.pad(relative, (longest + OVERLAP // 2, 0), value=1.0).cumsum(-1, dtype=torch.float64)
+    means = [(totals[..., longest:][..., :frames] - totals[..., longest - m :][..., :frames]) / m for m in MEMORIES]
+    recent = torch.maximum(*means).to(relative.dtype)
+    return (relative / (recent + NOISE_PEAK)).clamp_min(1).log().mean(-2)
+
+
+def onset_envelopes(signals: Tensor, sample_rate: float, band: tuple[float, float] | None) -> tuple[Tensor, float]:
+    """Envelopes ``(batch, sensors, frames)`` of ``(batch, sensors, samples)``, and their frame rate in hertz."""
+    powers, frame_rate = band_powers(signals, sample_rate, band)
+    return onset_strength(relative_powers(powers)), frame_rate
