@@ -1,0 +1,101 @@
+"""From a file of delimited text, as people and spreadsheets save it, to a heading row and cells."""
+
+import csv
+import re
+import sys
+import unicodedata
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import charset_normalizer
+import polars as pl
+
+from tdoanet.io.units import parse_heading
+
+MAX_TABLE_BYTES = 10**9  # some 25 million arrivals
+MAX_COLUMNS = 10_000
+HEADING_LINES = 100  # how far down a file its heading row may stand
+SEPARATORS = (",", ";", "\t", "|", " ")
+# In order of preference: text that is valid UTF-8 is UTF-8, though a short table can look likelier in another.
+ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
+
+
+class Grid(NamedTuple):
+    headings: list[str]
+    cells: pl.DataFrame  # stripped text or null; a column a heading, and one more for what overflows them
+    first_line: int  # of the first row of cells, counted from 1
+    separator: str
+
+
+def read_text(path: Path) -> str:
+    """A file's text with plain line ends. The path ``-`` is standard input."""
+    try:
+        if path.is_file() and path.stat().st_size > MAX_TABLE_BYTES:
+            raise ValueError(f"{path} is larger than the {MAX_TABLE_BYTES:,} bytes that a table may be. Split it.")
+        raw = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+    except OSError as error:
+        raise ValueError(f"Cannot read the table {path}: {error.strerror}.") from error
+    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise ValueError(f"{path} is a workbook or an archive, not text. Save the sheet as CSV.")
+    readings = charset_normalizer.from_bytes(raw, cp_isolation=ENCODINGS, threshold=float("inf"))
+    text = str(min(readings, key=lambda reading: ENCODINGS.index(reading.encoding)))
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text.removeprefix("\ufeff"))
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\0", "")
+
+
+def split(text: str, path: Path, names: Collection[str], implied: Sequence[str] = ()) -> Grid:
+    """Cut ``text`` into cells, below the line that holds the most of ``names``.
+
+    A file with no such line is read as tab-separated under the ``implied`` headings, if there are any.
+    """
+    if not text or text.isspace():
+        raise ValueError(f"{path} is empty.")
+    lines = text.split("\n", HEADING_LINES)[:HEADING_LINES]
+    best, skipped, separator, headings = 0, 0, "\t", list(implied)
+    for number, line in enumerate(lines, 1):
+        for candidate in SEPARATORS:
+            fields = _fields(line, candidate)
+            found = {parse_heading(field).name for field in fields}.intersection(names)
+            # Splitting at spaces is for plain columns of numbers: it must not cut up "Begin Time (s)" or a title.
+            if candidate == " " and (2 * len(found) <= len(fields) or re.search("[,;\t|]", line)):
+                continue
+            if len(found) > best and not (implied and re.match(r"[\d.,]+\t", line)):
+                best, skipped, separator, headings = len(found), number, candidate, fields
+    if not headings:  # the caller names the columns that it misses
+        skipped, separator = 1, max(SEPARATORS[:-1], key=lines[0].count)
+        headings = _fields(lines[0], separator)
+    if len(headings) > MAX_COLUMNS:
+        raise ValueError(f"{path} has more than the {MAX_COLUMNS:,} columns that a table may have.")
+
+    body = text[sum(len(line) + 1 for line in lines[:skipped]) :]
+    if separator == " ":
+        body = re.sub(r"(?m)^ +| +(?= )", "", body)
+    elif '"' in body and " " in body:
+        body = re.sub(rf'(?<=[{separator}\n]) +(?=")|(?<=") +(?=[{separator}\n])', "", body)
+    # Two spare columns catch the rows that are too long, even after a trailing separator.
+    width = len(headings)
+    header = separator.join(map(str, range(width + 2)))
+    try:
+        cells = pl.read_csv(
+            f"{header}\n{body}".encode(), separator=separator, infer_schema=False, truncate_ragged_lines=True
+        )
+    except pl.exceptions.ComputeError as error:
+        odd = (number for number, line in enumerate(body.split("\n"), skipped + 1) if line.count('"') % 2)
+        line_number = next(odd, None)
+        raise ValueError(
+            f"{path}{f', line {line_number}' if line_number else ''}: a quotation mark is out of place. "
+            'Put the whole cell in quotes, and double each " inside it.'
+        ) from error
+    if not body.isascii() or any(mark in body for mark in ' \t"' if mark != separator):
+        cells = cells.select(pl.all().str.strip_chars()).select(pl.when(pl.all() != "").then(pl.all()))
+    overflow = pl.coalesce(str(width), str(width + 1))
+    return Grid(headings, cells.select(*cells.columns[:width], overflow), skipped + 1, separator)
+
+
+def _fields(line: str, separator: str) -> list[str]:
+    line = line.removeprefix("# ")[: csv.field_size_limit()]  # NumPy writes its heading row as a comment
+    return [field.strip() for field in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]

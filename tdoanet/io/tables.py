@@ -1,0 +1,228 @@
+"""The one table reader: columns found by name, read as text, numbers or times, with errors that name the cell."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from tdoanet.io import cells, delimited
+from tdoanet.io.units import CLOCKS, SECONDS, Heading, known_unit, parse_heading
+
+log = logging.getLogger(__name__)
+
+FilePath = str | PathLike[str]
+# Each role, and the headings that mean it, best first: lower-case letters and digits, without units.
+Roles = Mapping[str, Sequence[str]]
+# A role's name, or a column's index.
+Column = str | int
+
+# Nothing counts this many seconds, and nanoseconds since 1970 have been in this range since 1985.
+MAX_SECONDS = 10**11
+UNIX_NANOSECONDS = (5 * 10**17, 5 * 10**18)
+
+
+def read_table(path: FilePath, roles: Roles, *, implied: Sequence[str] = ()) -> "Table":
+    """Read a table of delimited text, whatever its separator, decimal mark, encoding and title lines.
+
+    ``roles`` maps each thing that the caller may ask for to the headings that mean it, for example
+    ``{"file": ["file", "filename"], "delay": ["delay"]}``. ``implied`` gives headings for a file that has none.
+    """
+    path = Path(path)
+    names = {name for headings in roles.values() for name in headings}
+    return Table(path, delimited.split(delimited.read_text(path), path, names, implied), roles)
+
+
+class Table:
+    """The rows of a table that hold data. ``role in table`` tells whether it has a column for a role."""
+
+    def __init__(self, path: Path, grid: delimited.Grid, roles: Roles) -> None:
+        self.path = path
+        self.headings = [parse_heading(text) for text in grid.headings]
+        self._grid, self._roles = grid, roles
+        self._found: dict[str, int] = {}
+        self._cells = grid.cells.with_row_index("record").select(pl.exclude("record"), "record")
+
+        first, others = pl.nth(0), pl.nth(range(1, grid.cells.width))
+        is_remark = first.str.starts_with("#") | first.str.starts_with("```") | first.is_null()
+        self.keep(self._cells.select(~(pl.all_horizontal(others.is_null()) & is_remark)).to_series())
+        self._take_units_row()
+        if len(self) and {"total", "totals", "sum"} & {str(cell).lower() for cell in self._cells.row(-1)[:1]}:
+            self._cells = self._cells.head(-1)
+        overflow = self._cells.to_series(len(self.headings))
+        if overflow.count():
+            row = overflow.is_not_null().arg_true()[0]
+            raise ValueError(
+                f"{self.place(row)}: {overflow[row]!r} stands beyond the table's {len(self.headings)} headings. "
+                f"Put quotes round cells that hold {grid.separator!r}."
+            )
+
+    def __len__(self) -> int:
+        return self._cells.height
+
+    def __contains__(self, role: str) -> bool:
+        return bool(self._matches(role))
+
+    def keep(self, rows: pl.Series | np.ndarray) -> None:
+        """Drop the rows where the mask ``rows`` is false."""
+        if not rows.all():
+            self._cells = self._cells.filter(rows)
+
+    def require_rows(self) -> None:
+        if not len(self):
+            raise ValueError(f"{self.path} has headings but no rows.")
+
+    def index(self, column: Column) -> int:
+        """Where a role's column stands. Of several that could fill the role, the best named is used."""
+        if isinstance(column, int):
+            return column
+        if column not in self._found:
+            matches = self._matches(column)
+            if not matches:
+                raise self.lacks(f"no {column} column. Head one with any of: {', '.join(self._roles[column][:6])}")
+            best, *rest = (self.headings[index] for index in matches)
+            if any(other[1:] == best[1:] for other in rest):
+                raise ValueError(f"{self.path} has two columns headed {best.text!r}. Rename one of them.")
+            if rest:
+                log.info(f"{self.path}: the {column} is taken from {best.text!r}, not from {rest[0].text!r}.")
+            self._found[column] = matches[0]
+        return self._found[column]
+
+    def heading(self, column: Column) -> Heading:
+        return self.headings[self.index(column)]
+
+    def unread(self) -> list[int]:
+        """The columns that no role has been read from, but for empty ones with no heading."""
+        columns = (index for index in range(len(self.headings)) if index not in self._found.values())
+        return [index for index in columns if self.headings[index].text or self._cells.to_series(index).count()]
+
+    def text(self, column: Column, *, required: bool = True) -> pl.Series:
+        """A column as text; empty cells are null, or an error if ``required``."""
+        text = self._cells.to_series(self.index(column))
+        if required and text.has_nulls():
+            self.refuse(text.is_null(), column, "is needed in every row")
+        if text.str.starts_with("'").any():  # the mark with which spreadsheets, and our writer, keep text as text
+            text = text.str.replace(r"^'([=+\-@])", "$1")
+        return text
+
+    def numbers(self, column: Column, units: Mapping[str, float] | None = None, *, required: bool = True) -> np.ndarray:
+        """A column as float64, scaled by its heading's unit in ``units``; empty cells are NaN unless ``required``."""
+        scale = 1.0 if units is None else self.scale(column, units)
+        values = self.text(column, required=required).cast(pl.Float64, strict=False)
+        if values.null_count() > self._blanks(column) or self._may_group_digits:
+            values = self._plain_numbers(column).cast(pl.Float64, strict=False)
+        self._check_read(values.is_finite().fill_null(False), column, "is not a number", required)
+        return values.to_numpy() * scale
+
+    def times(self, column: Column, *, required: bool = True) -> pl.Series:
+        """A column of numbers or ISO 8601 times as exact 128-bit ``cells.TICKS``; empty cells are null."""
+        text = self.text(column, required=required)
+        unit = self.scale(column, SECONDS | dict.fromkeys(CLOCKS, 1.0))
+        if self.holds_clock_times(column):
+            ticks, forms = cells.clock_ticks(text)
+            self._check_read(ticks.is_not_null(), column, "is not a time like 2024-05-01T05:30:00.123Z", required)
+            self.refuse(forms != forms.min(), column, "lacks the date or time zone that other rows have. Add it")
+            return ticks
+
+        ticks = cells.decimal_ticks(text, unit)
+        if ticks.null_count() > text.null_count() or self._may_group_digits:
+            ticks = cells.decimal_ticks(self._plain_numbers(column), unit)
+        self._check_read(ticks.is_not_null(), column, "is not a number", required)
+        if self.heading(column).unit not in SECONDS and ticks.count():
+            earliest, latest = (int(extreme) // cells.TICKS for extreme in (ticks.min(), ticks.max()))  # type: ignore[arg-type]
+            if UNIX_NANOSECONDS[0] < earliest and latest < UNIX_NANOSECONDS[1]:
+                log.info(f"{self.path}: {self.heading(column).text!r} is taken as nanoseconds since 1970.")
+                return pl.select(pl.lit(ticks) // 10**9).to_series()
+            if latest > MAX_SECONDS:
+                raise self.error(
+                    ticks.arg_max() or 0, column, "is too large for seconds. Put the unit in the heading: time_ms"
+                )
+        return ticks
+
+    def holds_clock_times(self, column: Column) -> bool:
+        """Whether a column's times are written with colons, rather than as numbers."""
+        sample = self._cells.to_series(self.index(column)).drop_nulls().head(100)
+        return 2 * sample.str.contains(":", literal=True).sum() > (~cells.is_missing(sample)).sum()
+
+    def scale(self, column: Column, units: Mapping[str, float]) -> float:
+        """The SI value of the unit in a column's heading."""
+        heading = self.heading(column)
+        if heading.unit and heading.unit not in units:
+            raise ValueError(f"{self.path}: the unit of {heading.text!r} must be one of: {', '.join(units)}.")
+        return units.get(heading.unit, 1.0)
+
+    def refuse(self, wrong: pl.Series | np.ndarray, column: Column, problem: str) -> None:
+        """Raise an error about the first row where the mask ``wrong`` is true, if there is one."""
+        if wrong.any():
+            raise self.error(pl.Series(wrong).arg_true()[0], column, problem)
+
+    def error(self, row: int, column: Column, problem: str) -> ValueError:
+        """An error that names a cell by its file, line, heading and value, and goes on with ``problem``."""
+        value = self._cells.item(int(row), self.index(column))
+        shown = "is empty, but" if value is None else f"{value!r:.80}"
+        return ValueError(f"{self.place(row)}: {self.heading(column).text} {shown} {problem}.")
+
+    def lacks(self, what: str) -> ValueError:
+        found = ", ".join(heading.text for heading in self.headings)
+        return ValueError(f"{self.path} has {what}. Its headings are {found!r:.200}.")
+
+    def line(self, row: int) -> int:
+        """The line of the file on which a row starts."""
+        record = self._cells["record"][int(row)]
+        breaks = self._grid.cells.head(record).select(pl.all().str.count_matches("\n", literal=True).sum())
+        return self._grid.first_line + record + sum(breaks.row(0))
+
+    def place(self, row: int) -> str:
+        return f"{self.path}, line {self.line(row)}"
+
+    def _matches(self, role: str) -> list[int]:
+        names = self._roles[role]
+        return [index for name in names for index, heading in enumerate(self.headings) if heading.name == name]
+
+    def _blanks(self, column: Column) -> int:
+        return self._cells.to_series(self.index(column)).null_count()
+
+    def _take_units_row(self) -> None:
+        """Loggers put units in a row of their own, below the headings."""
+        row = [cell or "" for cell in self._cells.row(0)[: len(self.headings)]] if len(self) else []
+        if any(map(known_unit, row)) and not any(cell.lstrip("+-.")[:1].isdigit() for cell in row):
+            self.headings = [
+                heading._replace(unit=heading.unit or known_unit(cell) or cell.strip("-"))
+                for heading, cell in zip(self.headings, row, strict=True)
+            ]
+            self._cells = self._cells.slice(1)
+
+    def _check_read(self, read: pl.Series, column: Column, problem: str, required: bool) -> None:
+        unread = ~read
+        if not required and unread.sum() > self._blanks(column):
+            unread &= ~cells.is_missing(self.text(column, required=False))
+        elif not required:
+            return
+        self.refuse(unread, column, problem)
+
+    @cached_property
+    def _table_mark(self) -> str | None:
+        # Only known columns have a say: a remark such as "1,2" is no decimal comma.
+        sample = [self._cells.to_series(index).head(1000) for role in self._roles for index in self._matches(role)]
+        return cells.decimal_mark(pl.concat(sample)) if sample else None
+
+    @cached_property
+    def _may_group_digits(self) -> bool:
+        """Whether ``1.234`` could mean 1234, as it does among decimal commas."""
+        return self._table_mark == ","
+
+    def _plain_numbers(self, column: Column) -> pl.Series:
+        text = self.text(column, required=False)
+        # Spreadsheets separate with semicolons in just the countries where the decimal mark is a comma.
+        semicolons = self._grid.separator == ";" and text.str.contains(",", literal=True).any()
+        mark = cells.decimal_mark(text) or self._table_mark or ("," if semicolons else None)
+        if mark is None:
+            self.refuse(
+                text.str.contains(r"^[+-]?\d{1,3},\d{3}$"),
+                column,
+                "could have a decimal comma or a thousands comma. Write numbers like 1234.5",
+            )
+        return cells.plain_numbers(text, mark or ".")
