@@ -1,0 +1,1 @@
+"""Metrics, and the studies that ``evaluate.py`` runs."""

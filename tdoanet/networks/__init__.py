@@ -1,0 +1,8 @@
+"""Delay networks as plain torch modules, and the checkpoints that hold them."""
+
+from tdoanet.networks.base import Assessment, Batch, DelayNetwork
+from tdoanet.networks.checkpoint import SHIPPED, load, save
+from tdoanet.networks.chirp import ChirpNetwork
+from tdoanet.networks.mlp import ChirpMLP
+
+__all__ = ["SHIPPED", "Assessment", "Batch", "ChirpMLP", "ChirpNetwork", "DelayNetwork", "load", "save"]

@@ -1,0 +1,110 @@
+"""The multilayer perceptron of Houégnigan et al., "Neural Networks for High Performance Time-Delay Estimation"."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from tdoanet.inputs import choose
+from tdoanet.networks.base import Batch
+from tdoanet.networks.chirp import ChirpNetwork, join_orders
+
+ACTIVITY_MARGIN = 1e-6  # keeps the sparsity penalty finite when a unit saturates
+RESPONSE_FLOOR = 1e-6  # stands in for outputs at or below zero, which have no logarithm
+ONSET_TOLERANCE = 25  # samples; a reference chirp found later than this does not start with the frame
+
+
+class ChirpMLP(ChirpNetwork):
+    """One layer of sigmoid units and a linear output for each lag, trained toward a delta at the true delay.
+
+    Args:
+        hidden_units: The size of the hidden layer.
+        inputs: The two channels end to end, their sum, or the first quarter of their sum's DCT.
+        l2: The weight of half the squared weights, without biases, in the loss.
+        sparsity: The weight of the sum of KL(sparsity_target ‖ a unit's mean activity) in the loss.
+        sparsity_target: The mean activity that each unit is drawn toward.
+        frame: Samples a channel.
+        sample_rate: Hertz.
+        max_lag: The largest delay, in samples.
+    """
+
+    basis: Tensor
+
+    def __init__(
+        self,
+        hidden_units: int = 30,
+        inputs: Literal["concatenation", "sum", "dct"] = "concatenation",
+        l2: float = 1e-3,
+        sparsity: float = 1e-4,
+        sparsity_target: float = 0.05,
+        frame: int = 704,
+        sample_rate: float = 16000.0,
+        max_lag: int = 400,
+    ) -> None:
+        super().__init__(
+            hidden_units=hidden_units,
+            inputs=inputs,
+            l2=l2,
+            sparsity=sparsity,
+            sparsity_target=sparsity_target,
+            frame=frame,
+            sample_rate=sample_rate,
+            max_lag=max_lag,
+        )
+        if hidden_units < 1:
+            raise ValueError(f"hidden_units must be at least 1, got {hidden_units}.")
+        if not (l2 >= 0 and sparsity >= 0 and 0 < sparsity_target < 1):
+            raise ValueError(
+                "l2 and sparsity must not be negative, and sparsity_target must lie between 0 and 1, "
+                f"got {l2}, {sparsity} and {sparsity_target}."
+            )
+        self.inputs, self.l2, self.sparsity, self.sparsity_target = inputs, l2, sparsity, sparsity_target
+        width = choose({"concatenation": 2 * frame, "sum": frame, "dct": math.ceil(frame / 4)}, inputs, "inputs")
+        if inputs == "dct":
+            self.register_buffer("basis", _dct_basis(frame, width), persistent=False)
+        self.hidden = nn.Linear(width, hidden_units)
+        self.output = nn.Linear(hidden_units, max_lag + 1)
+
+    def features(self, signals: Tensor) -> Tensor:
+        """The input layer's values for ``(..., 2, frame)``."""
+        if self.inputs == "concatenation":
+            return signals.flatten(-2)
+        return signals.sum(-2) @ self.basis if self.inputs == "dct" else signals.sum(-2)
+
+    def respond(self, signals: Tensor) -> tuple[Tensor, Tensor]:
+        activity = self.hidden(self.features(signals)).sigmoid()
+        return self.output(activity), activity
+
+    def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
+        signals, delays = batch
+        response, activity = self.respond(signals)
+        target = torch.zeros_like(response).scatter_(-1, delays[:, None], 1.0)
+        mean = activity.float().mean(0).clamp(ACTIVITY_MARGIN, 1 - ACTIVITY_MARGIN)
+        rho = self.sparsity_target
+        entropy = -rho * math.log(rho) - (1 - rho) * math.log(1 - rho)
+        cross_entropy = nn.functional.binary_cross_entropy_with_logits(
+            mean.logit(), torch.full_like(mean, rho), reduction="sum"
+        )
+        first, second = self.hidden.weight.flatten(), self.output.weight.flatten()
+        return {
+            "squared_error": nn.functional.mse_loss(response, target, reduction="sum") * (0.5 / len(delays)),
+            "sparsity": (cross_entropy - entropy * len(mean)) * self.sparsity,
+            "l2": (first @ first + second @ second) * (0.5 * self.l2),
+        }
+
+    def signed_log_probability(self, signals: Tensor) -> tuple[Tensor, Tensor]:
+        # The network finds the onset in its first channel. Of the two orders, the one that answers later has the
+        # delayed channel first, and the other must find the reference at the start of the frame.
+        responses = torch.stack([self(signals), self(signals.flip(-2))]).clamp(min=RESPONSE_FLOOR)
+        onsets = responses.argmax(-1)
+        later = (onsets >= onsets.flip(0)).unsqueeze(-1)
+        given, swapped = torch.where(later, responses, RESPONSE_FLOOR).log()
+        return join_orders(given, swapped), onsets.amin(0) <= ONSET_TOLERANCE
+
+
+def _dct_basis(samples: int, coefficients: int) -> Tensor:
+    """The orthonormal DCT-II's first columns: ``(samples, coefficients)``."""
+    n, k = torch.arange(samples, dtype=torch.float64)[:, None], torch.arange(coefficients)
+    basis = torch.cos(math.pi * (n + 0.5) * k / samples)
+    return (basis / basis.norm(dim=0)).float()

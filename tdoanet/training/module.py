@@ -1,0 +1,203 @@
+"""The Lightning module that trains every network."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from lightning import LightningModule
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
+
+from tdoanet.evaluation.metrics import Tally, q_kl
+from tdoanet.networks import Assessment, Batch, DelayNetwork, checkpoint
+from tdoanet.plots.delays import plot_responses
+
+PICTURED_EXAMPLES = 3
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    """How the weights are updated. The defaults are the paper's.
+
+    Args:
+        method: SGD with momentum, or AdamW.
+        learning_rate: The constant rate, or the cycle's peak.
+        momentum: SGD's momentum, or AdamW's first beta.
+        weight_decay: The optimizer's own decay, on every parameter.
+        schedule: A constant rate, or one cycle over the whole run: up, then down to nearly zero along a cosine.
+        warmup: The share of the cycle in which the rate rises.
+    """
+
+    method: Literal["sgd", "adamw"] = "sgd"
+    learning_rate: float = 0.02
+    momentum: float = 0.9
+    weight_decay: float = 1e-7
+    schedule: Literal["constant", "one_cycle"] = "constant"
+    warmup: float = 0.1
+
+    def __post_init__(self) -> None:
+        if not 0 < self.learning_rate < math.inf:
+            raise ValueError(f"learning_rate must be a positive number, got {self.learning_rate}.")
+        for name in ("momentum", "weight_decay", "warmup"):
+            if not 0 <= getattr(self, name) < 1:
+                raise ValueError(f"{name} must be at least 0 and below 1, got {getattr(self, name)}.")
+
+
+class MonitoredModule(LightningModule):
+    """Sums validation and test figures over batches and processes, and writes them to TensorBoard."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tally = Tally()
+        self.figures: dict[str, Tensor] = {}  # of the latest validation or test
+
+    @property
+    def board(self) -> SummaryWriter | None:
+        """TensorBoard's writer, in the one process that has it."""
+        writes = isinstance(self.logger, TensorBoardLogger) and self.trainer.is_global_zero
+        return self.logger.experiment if writes and not self.trainer.sanity_checking else None  # type: ignore[union-attr]
+
+    @property
+    def is_logging_step(self) -> bool:
+        return self.global_step % self.trainer.log_every_n_steps == 0
+
+    def close_tally(self) -> None:
+        tally, self.tally = self.tally, Tally()
+        tally.sums = {name: self.trainer.strategy.reduce(total, reduce_op="sum") for name, total in tally.sums.items()}
+        self.figures = tally.means()
+
+
+class TrainingModule(MonitoredModule):
+    """Minimises the sum of a network's loss terms, and logs what the network says of validation batches.
+
+    Args:
+        network: Any delay network.
+        optimizer: The optimizer and its schedule.
+        compile: Run the loss through ``torch.compile``, which on CUDA replays it as a graph.
+    """
+
+    def __init__(
+        self, network: DelayNetwork, optimizer: OptimizerSettings | None = None, compile: bool = False
+    ) -> None:
+        super().__init__()
+        self.network, self.settings = network.train().requires_grad_(), optimizer or OptimizerSettings()
+        self.loss_terms = torch.compile(network.loss_terms, mode="reduce-overhead") if compile else network.loss_terms
+        self._random_state: Tensor | None = None
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        settings = self.settings
+        shared: dict[str, Any] = {"lr": settings.learning_rate, "weight_decay": settings.weight_decay, "fused": True}
+        optimizer: torch.optim.Optimizer
+        if settings.method == "sgd":
+            optimizer = torch.optim.SGD(self.parameters(), momentum=settings.momentum, **shared)
+        else:
+            optimizer = torch.optim.AdamW(self.parameters(), betas=(settings.momentum, 0.999), **shared)
+        if settings.schedule == "constant":
+            return optimizer
+        steps = self.trainer.estimated_stepping_batches
+        if not 0 < steps < math.inf:
+            raise ValueError("A one_cycle schedule needs the run's length. Set trainer.max_epochs or max_steps.")
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: one_cycle(step, steps, settings.warmup))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        terms = self.loss_terms(batch)
+        first, *others = terms.values()
+        loss = sum(others, first)
+        if self.is_logging_step:
+            self._stop_if_diverged()
+            if board := self.board:
+                for name, value in {**terms, "total": loss}.items():
+                    board.add_scalar(f"loss/{name}", value.detach(), self.global_step)
+                board.add_scalar(
+                    "optimizer/learning_rate", self.trainer.optimizers[0].param_groups[0]["lr"], self.global_step
+                )
+        return loss
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        assessment = self.network.assess(batch)
+        self._count(assessment)
+        if batch_idx == 0 and (board := self.board):
+            board.add_image("validation/response", _picture(assessment), self.global_step, dataformats="HWC")
+            if assessment.activity is not None and assessment.activity.isfinite().all():
+                board.add_histogram("validation/hidden_activities", assessment.activity.float(), self.global_step)
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        assessment = self.network.assess(batch)
+        self._count(assessment, xcorr_error_mean=_correlation_errors(batch, assessment))
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_figures("validation")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_figures("test")
+
+    def on_save_checkpoint(self, contents: dict[str, Any]) -> None:
+        self._stop_if_diverged()
+        contents["tdoanet"] = checkpoint.describe(self.network)
+        contents["random_state"] = torch.get_rng_state()
+
+    def on_load_checkpoint(self, contents: dict[str, Any]) -> None:
+        self._random_state = contents["random_state"]
+
+    def on_train_start(self) -> None:
+        if self._random_state is not None:
+            torch.set_rng_state(self._random_state)
+
+    def _count(self, assessment: Assessment, **others: Tensor) -> None:
+        others |= {"q_kl": q_kl(assessment.response, assessment.target), **assessment.metrics}
+        if assessment.activity is not None:
+            others["hidden_activity"] = assessment.activity.float().mean().expand(len(assessment.errors))
+        self.tally.add(assessment.errors, others)
+
+    def _log_figures(self, split: str) -> None:
+        self.close_tally()
+        for name, value in self.figures.items():
+            # For callbacks and the progress bar. The figures already cover every process.
+            self.log(f"{split}/{name}", value, logger=False, prog_bar=name == "error_mean", sync_dist=True)
+            if board := self.board:
+                board.add_scalar(f"{split}/{name}", value, self.global_step)
+
+    def _stop_if_diverged(self) -> None:
+        # The weights, unlike the loss, are the same in every process, so all of them stop together.
+        if not checkpoint.is_finite(self.network):
+            raise Diverged(
+                f"Training diverged by step {self.global_step}: the weights are no longer finite. "
+                f"Lower optimizer.learning_rate from {self.settings.learning_rate:g}."
+            )
+
+
+class Diverged(ValueError):
+    """The weights have become NaN or infinite."""
+
+
+def one_cycle(step: int, steps: float, warmup: float) -> float:
+    """The share of the peak rate at ``step``: a straight rise, then half a cosine."""
+    rise = warmup * steps
+    if step + 1 < rise:
+        return (step + 1) / rise
+    return (1 + math.cos(math.pi * min(1, max(0, step - rise) / (steps - rise)))) / 2
+
+
+def _correlation_errors(batch: Batch, assessment: Assessment) -> Tensor:
+    """The errors of plain cross-correlation's highest peak, among the lags that the network searched."""
+    signals, delays = batch[:2]
+    lags = assessment.lags.round().long()
+    length = 2 * signals.shape[-1]
+    first, second = torch.fft.rfft(signals.float(), length).unbind(-2)
+    correlation = torch.fft.irfft(first * second.conj(), length)[:, lags]
+    if assessment.limits is not None:
+        correlation = correlation.masked_fill(lags.abs() > assessment.limits[:, None], -math.inf)
+    return (lags[correlation.argmax(-1)] - delays).abs()
+
+
+def _picture(assessment: Assessment) -> np.ndarray:
+    response, target = (part[:PICTURED_EXAMPLES].float().cpu() for part in (assessment.response, assessment.target))
+    canvas = FigureCanvasAgg(plot_responses(assessment.lags.cpu(), {"response": response}, target))
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3]
