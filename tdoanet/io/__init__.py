@@ -1,6 +1,26 @@
 """Users' files: sensor, arrival and event tables, and recordings."""
 
+from tdoanet.io.arrivals import Arrivals, read_arrivals
 from tdoanet.io.audio import AudioFile, audio_files, read_audio
+from tdoanet.io.events import Events, read_events
+from tdoanet.io.frames import Frame
+from tdoanet.io.recordings import Recordings, read_recordings
+from tdoanet.io.sensors import Sensors, read_sensors
 from tdoanet.io.tables import Table, read_table
 
-__all__ = ["AudioFile", "Table", "audio_files", "read_audio", "read_table"]
+__all__ = [
+    "Arrivals",
+    "AudioFile",
+    "Events",
+    "Frame",
+    "Recordings",
+    "Sensors",
+    "Table",
+    "audio_files",
+    "read_arrivals",
+    "read_audio",
+    "read_events",
+    "read_recordings",
+    "read_sensors",
+    "read_table",
+]

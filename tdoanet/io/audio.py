@@ -53,6 +53,7 @@ class AudioFile:
                 self.frames: int = file.frames
                 self.format: str = file.format
                 self.tags: dict[str, str] = file.copy_metadata()
+                self.has_broadcast_header = "\nbext : " in file.extra_info
                 cut_off = _CUT_OFF.search(file.extra_info)
         except (soundfile.LibsndfileError, TypeError) as error:  # TypeError: a .raw file, which has no header
             reason = getattr(error, "error_string", "It has no header.")

@@ -1,5 +1,6 @@
 """The one table reader: columns found by name, read as text, numbers or times, with errors that name the cell."""
 
+import copy
 import logging
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -70,6 +71,12 @@ class Table:
         """Drop the rows where the mask ``rows`` is false."""
         if not rows.all():
             self._cells = self._cells.filter(rows)
+
+    def subset(self, rows: pl.Series | np.ndarray) -> "Table":
+        """A table of the rows where the mask ``rows`` is true."""
+        part = copy.copy(self)
+        part.keep(rows)
+        return part
 
     def require_rows(self) -> None:
         if not len(self):

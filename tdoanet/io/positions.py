@@ -1,0 +1,108 @@
+"""The columns that place a sensor, in a sensor table or beside arrival times."""
+
+import logging
+import re
+
+import numpy as np
+import polars as pl
+
+from tdoanet.io.frames import WGS84, EarthFrame, Frame, is_geographic
+from tdoanet.io.tables import Table
+from tdoanet.io.units import DEGREES, METRES
+
+log = logging.getLogger(__name__)
+
+_AXIS = ("{}", "pos{}", "{}pos", "position{}", "{}position", "{}coord", "{}coordinate", "sensor{}", "mic{}", "point{}")
+ROLES = {
+    "x": [form.format("x") for form in _AXIS],
+    "y": [form.format("y") for form in _AXIS],
+    "easting": ["easting", "east", "eastings", "utme", "utmx", "utmeasting"],
+    "northing": ["northing", "north", "northings", "utmn", "utmy", "utmnorthing"],
+    "latitude": ["latitude", "lat", "decimallatitude"],
+    "longitude": ["longitude", "lon", "long", "lng", "decimallongitude"],
+    "height": [*(form.format("z") for form in _AXIS), "elevation", "elev", "ele", "altitude", "alt", "height", "up"],
+    "depth": ["depth"],
+    "zone": ["zone", "utmzone"],
+    "crs": ["crs", "epsg", "srid"],
+}
+MAX_METRES = 1e12  # beyond this, a cell is some other kind of number
+
+
+def has_positions(table: Table) -> bool:
+    return any(first in table and second in table for first, second in _HORIZONTAL)
+
+
+def read_positions(table: Table, crs: str | None) -> tuple[np.ndarray, Frame]:
+    """Each row's position ``(rows, dims)`` in local metres, and the frame that leads back to the table's own."""
+    kinds = [(first, second) for first, second in _HORIZONTAL if first in table and second in table]
+    if not kinds:
+        raise table.lacks("no positions. Head their columns x,y,z or easting,northing,elevation or lat,lon,alt")
+    roles = kinds[0]
+    if roles == ("x", "y") and _DEGREES in kinds and table.text("x").equals(table.text("longitude")):
+        roles = _DEGREES  # GIS programs add X and Y to what they export, in whatever unit the layer has
+    if len(kinds) > 1:
+        log.info(f"{table.path}: positions are taken from {' and '.join(table.heading(role).text for role in roles)}.")
+
+    if roles != _DEGREES:
+        crs = crs or _stated_crs(table)
+        if crs and is_geographic(crs):
+            roles = roles[::-1]
+    elif not (crs and is_geographic(crs)):
+        crs = WGS84
+    if crs and is_geographic(crs):
+        columns = [table.numbers(role, DEGREES) for role in roles]
+        table.refuse(np.abs(columns[0]) > 90, roles[0], "is not a latitude in degrees, from -90 to 90")
+        table.refuse(np.abs(columns[1]) > 360, roles[1], "is not a longitude in degrees, from -180 to 180")
+    else:
+        columns = [_metres(table, role) for role in roles]
+    vertical = next((role for role in ("height", "depth") if role in table), None)
+    if vertical and table.text(vertical, required=False).count():
+        columns.append(_metres(table, vertical) if vertical == "height" else -_metres(table, vertical))
+    coordinates = np.stack(columns, -1)
+
+    if crs is None:
+        _warn_of_degrees(table, coordinates)
+        return coordinates, Frame(is_map=roles[0] == "easting")
+    frame = EarthFrame.around(coordinates, crs)
+    positions = frame.to_local(coordinates)
+    if not np.isfinite(positions).all():
+        raise ValueError(f"{table.path} has positions that lie outside {crs}. Check the coordinate system.")
+    return positions, frame
+
+
+_DEGREES = ("latitude", "longitude")
+_HORIZONTAL = (("easting", "northing"), ("x", "y"), _DEGREES)
+
+
+def _metres(table: Table, role: str) -> np.ndarray:
+    metres = table.numbers(role, METRES)
+    table.refuse(np.abs(metres) > MAX_METRES, role, "is too large for a position in metres")
+    return metres
+
+
+def _stated_crs(table: Table) -> str | None:
+    """The coordinate system that a column names. A UTM zone does only with a letter that tells the hemisphere."""
+    for role in ("crs", "zone"):
+        values = table.text(role, required=False) if role in table else pl.Series(dtype=pl.String)
+        if not values.count():
+            continue
+        first = values.drop_nulls()[0]
+        if role == "crs":
+            table.refuse((values != first).fill_null(False), role, f"differs from {first!r}. Use one for all rows")
+            return f"EPSG:{first}" if first.isdecimal() else first
+        if "easting" not in table and table.heading(role).name == "zone":
+            return None  # beside x and y, a zone may be any part of a site
+        numbers = values.str.extract(r"^0*(\d+)")
+        different = (numbers != numbers.drop_nulls().first()).fill_null(False) if numbers.count() else np.zeros(0, bool)
+        table.refuse(different, role, f"is another UTM zone than {first!r}. Use one zone, or latitude and longitude")
+        # "S" means south to some, and the band of latitudes from 32° to 40° north to others.
+        if zone := re.fullmatch(r"(\d\d?) ?([C-HJ-NP-RT-X])", first.upper()):
+            return f"EPSG:{(32600 if zone[2] >= 'N' else 32700) + int(zone[1])}"
+    return None
+
+
+def _warn_of_degrees(table: Table, coordinates: np.ndarray) -> None:
+    """An array under 10 cm wide, yet over 15 m from the origin, is likelier a field site in degrees."""
+    horizontal = coordinates[:, :2]
+    if np.ptp(horizontal, axis=0).max() < 0.1 and 15 < np.abs(horizontal).max() <= 180 and len(horizontal) > 2:
+        log.warning(f"{table.path}: x and y are read as metres. If they are degrees, head them lon and lat.")
