@@ -1,0 +1,104 @@
+"""Small linear algebra and bookkeeping for tensors whose last axis is the batch.
+
+With the batch last, every operation runs along contiguous memory, and a 3×3 system costs a quarter of LAPACK's call.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Record = TypeVar("Record", bound=tuple)
+
+RIDGE = 1e-14  # share of a matrix's trace added to its diagonal, so that a singular one has a huge, finite inverse
+
+
+def identity(size: int, like: Tensor) -> Tensor:
+    """``(size, size, 1)``."""
+    return torch.eye(size, dtype=like.dtype, device=like.device).unsqueeze(-1)
+
+
+def trace(matrix: Tensor) -> Tensor:
+    return matrix.diagonal().sum(-1)
+
+
+def outer(vector: Tensor) -> Tensor:
+    return vector.unsqueeze(1) * vector
+
+
+def times(matrix: Tensor, vector: Tensor) -> Tensor:
+    """``(rows, columns, batch)`` times ``(columns, batch)``."""
+    return (matrix * vector).sum(1)
+
+
+def dot(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).sum(0)
+
+
+def unit(vector: Tensor) -> Tensor:
+    return vector * dot(vector, vector).rsqrt()
+
+
+def eliminate(system: Tensor, unknowns: int, ridge: float = RIDGE) -> Tensor:
+    """Gauss-Jordan elimination: ``[[A, B], [C, D]]`` gives ``[A⁻¹B; D − CA⁻¹B]``, for a positive definite ``A``."""
+    system = system.clone()
+    diagonal = system.diagonal()[:, :unknowns]
+    diagonal.add_(diagonal.sum(1, keepdim=True), alpha=ridge)
+    for index in range(unknowns):
+        column, system = system[:, :1], system[:, 1:]
+        row = system[index] / column[index]
+        system = torch.addcmul(system, column, row, value=-1)
+        system[index] = row
+    return system
+
+
+def inverse(matrix: Tensor, ridge: float = RIDGE) -> Tensor:
+    """The inverse of positive definite ``(size, size, batch)`` matrices."""
+    size = matrix.shape[0]
+    return eliminate(torch.cat([matrix, identity(size, matrix).expand_as(matrix)], 1), size, ridge)
+
+
+def is_positive_definite(matrix: Tensor) -> Tensor:
+    positive = matrix[0, 0] > 0
+    while matrix.shape[0] > 1:
+        matrix = torch.addcmul(matrix[1:, 1:], matrix[1:, :1], matrix[0, 1:] / matrix[0, 0], value=-1)
+        positive &= matrix[0, 0] > 0
+    return positive
+
+
+def longest_axis(matrix: Tensor) -> Tensor:
+    """Nearly the leading unit eigenvector of a covariance: its longest column, after a step of power iteration."""
+    index = matrix.diagonal().max(1).indices
+    return unit(times(matrix, matrix.gather(1, index.expand(matrix.shape[0], 1, -1)).squeeze(1)))
+
+
+def where_true(mask: Tensor) -> Tensor:
+    """The indices of a one-dimensional mask. On CUDA this waits for the device, so loops call it once a turn."""
+    return mask.nonzero().squeeze(1)
+
+
+def pick(values: Tensor, index: Tensor) -> Tensor:
+    """``values[..., index]``, several times faster."""
+    return values.gather(-1, index.expand(*values.shape[:-1], -1))
+
+
+def take(record: Record, index: Tensor) -> Record:
+    """The given members of a named tuple of batches."""
+    return type(record)(*(pick(field, index) if isinstance(field, Tensor) else field for field in record))
+
+
+def join(records: Sequence[Record]) -> Record:
+    """Named tuples of batches, end to end."""
+    if len(records) == 1:
+        return records[0]
+    fields: Any = (torch.cat(parts, -1) for parts in zip(*records, strict=True))
+    return type(records[0])(*fields)
+
+
+def lowest(values: Tensor, groups: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The least value in each of ``count`` groups, and the index of its first holder. An empty group gives infinity."""
+    least = values.new_full((count,), torch.inf).scatter_reduce_(0, groups, values, "amin")
+    last = values.shape[0] - 1
+    holders = torch.arange(last + 1, device=values.device).masked_fill_(values > least[groups], last)
+    return least, groups.new_full((count,), last).scatter_reduce_(0, groups, holders, "amin")

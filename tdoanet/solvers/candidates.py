@@ -1,0 +1,119 @@
+"""Explanations of events: a minimum of the cost, the sensors left out of it, and how probable that is."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tdoanet.solvers.algebra import dot, join, lowest, pick, take, where_true
+from tdoanet.solvers.noise import DECISIVE, Noise
+from tdoanet.solvers.problem import Problem
+from tdoanet.solvers.refine import refine
+from tdoanet.solvers.starts import closed_form, plane
+
+CHUNK = 2**16  # sensors times events in one pass: enough to share between threads, few enough for the cache
+HOPE = 30.0  # refining is taken to divide a closed form's cost by this at most
+FLAT = 1e-3  # radii: an array thinner than this has an upper side
+NO_FIT = 1e300  # the score of an event that has too few sensors to be fitted
+
+
+class Candidates(NamedTuple):
+    """Any number for each event."""
+
+    event: Tensor  # (candidates,) index into the batch
+    rejected: Tensor  # (sensors, candidates)
+    position: Tensor  # (dims, candidates)
+    cost: Tensor
+    spare: Tensor
+    score: Tensor  # −2 log probability, comparable within an event
+    converged: Tensor
+
+
+def chunk_size(values: int, device: torch.device) -> int:
+    """How many events to take at once, if each has ``values`` numbers."""
+    return max(1, CHUNK * (torch.get_num_threads() if device.type == "cpu" else 32) // values)
+
+
+def first_fits(problem: Problem, noise: Noise) -> Candidates:
+    """Fit all the sensors from the closed form's better root, and from the other where it could compete."""
+    roots = problem.confine(closed_form(problem))
+    costs, spare = problem.cost(roots), problem.spare
+    swap = costs[1] < costs[0]
+    event = torch.arange(swap.shape[0], device=swap.device)
+    found = _candidates(problem, noise, event, None, problem, torch.where(swap, roots[1], roots[0]))
+    second = where_true(noise.score(costs.amax(0) / HOPE, spare) < found.score + DECISIVE)
+    if second.shape[0] == 0:
+        return found
+    some, other = take(problem, second), pick(torch.where(swap, roots[0], roots[1]), second)
+    return join([found, _candidates(some, noise, second, None, some, other)])
+
+
+def fit_from(problem: Problem, noise: Noise, event: Tensor, rejected: Tensor, starts: Tensor) -> Candidates:
+    """Fit the given events without their rejected sensors, once from each of ``(starts, dims, events)``."""
+    event, rejected, starts = event.repeat(len(starts)), rejected.repeat(1, len(starts)), torch.cat(list(starts), -1)
+    found = []
+    for part in pieces(problem, event):
+        whole = take(problem, event[part])
+        kept = whole.without(rejected[:, part])
+        found.append(_candidates(whole, noise, event[part], rejected[:, part], kept, kept.confine(starts[:, part])))
+    return join(found)
+
+
+def fit_without(problem: Problem, noise: Noise, event: Tensor, rejected: Tensor, best: Candidates) -> Candidates | None:
+    """Fit events without their rejected sensors, from those starts that could compete with each event's best."""
+    starts, scores, hopes = [], [], []
+    for part in pieces(problem, event):
+        whole = take(problem, event[part])
+        kept = whole.without(rejected[:, part])
+        roots, before = kept.confine(closed_form(kept)), pick(best.position, event[part])
+        costs = kept.cost(torch.cat([roots, before.unsqueeze(0)]))
+        roots = torch.where(costs[1] < costs[0], roots.flip(0), roots)
+        least, most = costs[:2].amin(0), costs[:2].amax(0)
+        # The best position so far takes the worse root's place where it beats both, or where they mean nothing.
+        stay = (costs[2] < least) | (kept.precision is not None)
+        roots[1] = torch.where(stay, before, roots[1])
+        costs = torch.stack([least, torch.where(stay, costs[2], most)])
+        price = _price(whole, noise, rejected[:, part], kept, roots[0], least / HOPE)
+        starts.append(roots)
+        scores.append(noise.score(costs.amin(0), kept.spare) + price)
+        hopes.append(noise.score(costs / HOPE, kept.spare) + price)
+    bar = best.score.scatter_reduce(0, event, torch.cat(scores).nan_to_num_(NO_FIT), "amin") + DECISIVE
+    chosen = where_true(((torch.cat(hopes, -1) < bar[event]) | (problem.precision is not None)).flatten())
+    if chosen.shape[0] == 0:
+        return None
+    index, start = chosen % event.shape[0], pick(torch.cat(list(torch.cat(starts, -1)), -1), chosen)
+    return fit_from(problem, noise, event[index], pick(rejected, index), start.unsqueeze(0))
+
+
+def winners(problem: Problem, pool: Candidates) -> Candidates:
+    """Each event's likeliest candidate. Ties go to the upper side of a flat array, and then to the nearer position."""
+    count = problem.rank.shape[0]
+    if pool.event.shape[0] == count:
+        return pool
+    centre, normal, thickness = plane(problem)
+    side = dot(pool.position - pick(centre, pool.event), pick(normal * (thickness < FLAT**2), pool.event)).sign()
+    preference = 1e-4 * dot(pool.position, pool.position).log1p() - 1e-2 * side
+    return take(pool, lowest(pool.score + preference.nan_to_num(), pool.event, count)[1])
+
+
+def pieces(problem: Problem, event: Tensor) -> list[slice]:
+    sensors = problem.times.shape[0]
+    size = chunk_size(sensors if problem.precision is None else sensors * sensors // 4, event.device)
+    return [slice(first, first + size) for first in range(0, event.shape[0], size)]
+
+
+def _candidates(
+    whole: Problem, noise: Noise, event: Tensor, rejected: Tensor | None, kept: Problem, start: Tensor
+) -> Candidates:
+    position, cost, converged = refine(kept, start)
+    cost, spare = cost.clamp(min=0), kept.spare
+    score = noise.score(cost, spare)
+    if rejected is None:
+        rejected = torch.zeros_like(whole.times, dtype=torch.bool)
+    else:
+        score += _price(whole, noise, rejected, kept, position, cost)
+    return Candidates(event, rejected, position, cost, spare, score.nan_to_num_(NO_FIT, NO_FIT), converged)
+
+
+def _price(whole: Problem, noise: Noise, rejected: Tensor, kept: Problem, position: Tensor, cost: Tensor) -> Tensor:
+    return (noise.price(kept.residuals(position), whole.weights, cost, kept.spare) * rejected).sum(0)

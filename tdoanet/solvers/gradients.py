@@ -1,0 +1,37 @@
+"""Gradients at the minimum, by the implicit function theorem: the iterations that found it are not part of the graph."""
+
+import torch
+from torch import Tensor
+
+from tdoanet.solvers.algebra import identity, inverse, is_positive_definite, outer, take, times, trace
+from tdoanet.solvers.noise import Noise
+from tdoanet.solvers.problem import FAR, Problem
+
+
+def follow(kept: Problem, position: Tensor, event: Tensor) -> Tensor:
+    """``position`` unchanged, but for the given events moving with the measurements as the minimum does.
+
+    The gradient g is 0 at a minimum, so dp = −H⁻¹ dg. A coordinate on a bound stays there.
+    """
+    some, here = take(kept, event), position[:, event]
+    local = some.linearise(here)
+    with torch.no_grad():
+        low, high = some.limits()
+        free = (here > low) & (here < high)
+        # A source at infinity keeps its distance, whichever box it was found in.
+        free &= ~((here.abs() >= FAR * (1 - 1e-9)) & (here.abs() == here.abs().amax(0)))
+        information = local.gram[:-1, :-1]
+        held = identity(some.dims, here) * ~free * trace(information)
+        hessian, information = local.hessian() * outer(free) + held, information * outer(free) + held
+        response = inverse(torch.where(is_positive_definite(hessian), hessian, information)) * outer(free)
+    downhill = local.gram[-1, :-1]
+    return position.index_add(1, event, times(response.nan_to_num(0.0, 0.0, 0.0), downhill - downhill.detach()))
+
+
+def follow_covariance(kept: Problem, noise: Noise, position: Tensor, covariance: Tensor, event: Tensor) -> Tensor:
+    """``covariance`` unchanged, but for the given events changing as its linear approximation does."""
+    some = take(kept, event)
+    system = some.linearise(position[:, event]).gram
+    linear = torch.linalg.inv_ex(system[:-1, :-1].permute(2, 0, 1)).inverse.permute(1, 2, 0)
+    linear = linear * noise.scales(system[-1, -1], some.spare)[1]
+    return covariance.index_add(2, event, linear - linear.detach())

@@ -1,0 +1,88 @@
+"""How well a fit agrees with the noise, when that is given, estimated beforehand, or unknown.
+
+The true variances are the stated ones times an unknown scale. A statement worth ν₀ degrees of freedom gives the scale
+a scaled inverse χ² prior, and after a fit with ν spare measurements the posterior has ν₀ + ν. Known noise is the limit
+of large ν₀. With ν₀ = 0 the stated variances are only a floor: rounding, survey error, or a correlation peak's width.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+KNOWN = 1e8  # degrees of freedom that stand for noise known exactly
+DECISIVE = 12.0  # twice the log odds (400 to 1) past which an explanation is dropped
+POSSIBLE = 6.0  # the same for 20 to 1: an explanation that a 95% ellipse must allow for
+
+# Before an event is seen, one arrival in twenty is taken to be a gross error. Its size is equally likely in each of
+# three decades above the noise, and echoes and detours make it late three times as often as early.
+OUTLIER_RATE = 0.05
+OUTLIER_PRICE = -2 * math.log(OUTLIER_RATE * 0.75 / math.log(1000))
+EARLY_PRICE = 2 * math.log(3)
+SMALLEST_OUTLIER = 3.0  # standard deviations
+
+MISFIT_LEVEL = 4.0  # normal deviates: honest noise is called inconsistent once in 30,000 events
+LARGEST_NOISE = 0.04  # radii, for one spare measurement; unrelated times leave more, and real arrays less
+
+
+class Noise(NamedTuple):
+    dof: float  # ν₀
+    stated: bool  # whether the caller said anything about the timing noise
+
+    def posterior(self, cost: Tensor, spare: Tensor) -> tuple[Tensor, Tensor]:
+        """The sum of squares and the degrees of freedom, whose ratio estimates the scale."""
+        if self.dof:
+            return cost + self.dof, spare + self.dof
+        dof = spare.clamp(min=1)
+        return cost + dof, dof
+
+    def score(self, cost: Tensor, spare: Tensor) -> Tensor:
+        """−2 log of the probability of the inliers, with the scale integrated out."""
+        squares, dof = self.posterior(cost, spare)
+        return dof * (squares * math.pi).log_() - 2 * torch.lgamma(dof / 2)
+
+    def price(self, errors: Tensor, weights: Tensor, cost: Tensor, spare: Tensor) -> Tensor:
+        """−2 log of the probability that an arrival is off by ``errors``, given a fit to the other arrivals."""
+        squares, dof = self.posterior(cost, spare)
+        size = torch.maximum(errors * errors * weights, squares / dof * SMALLEST_OUTLIER**2)
+        return size.log_().add_(errors < 0, alpha=EARLY_PRICE) + OUTLIER_PRICE
+
+    def exceeded(self, cost: Tensor, spare: Tensor, level: float = MISFIT_LEVEL) -> Tensor:
+        """Whether the cost is more than the stated noise allows, by Wilson and Hilferty's χ² quantile."""
+        spare = spare.clamp(min=1)
+        if self.dof:
+            cost = (spare / 2 + self.dof) * (cost / self.dof).log1p_()
+        spread = (2 / 9) / spare
+        return cost > spare * (1 - spread + level * spread.sqrt()) ** 3
+
+    def misfit(self, cost: Tensor, spare: Tensor, variance: Tensor, largest: float = LARGEST_NOISE) -> Tensor:
+        """Whether noise cannot account for the cost. ``variance`` is a typical arrival's, as stated."""
+        exceeded = self.exceeded(cost, spare)
+        if self.dof == KNOWN:
+            return exceeded
+        # A fit hides more of a fault the fewer measurements it has to spare, so the limit is lower for it.
+        spare = spare.clamp(min=1)
+        huge = cost * variance > spare * spare.clamp(max=6) * largest**2
+        return exceeded | huge if self.dof else exceeded & huge
+
+    def scales(self, cost: Tensor, spare: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The scale's estimate, the same widened so that 95% ellipses cover, and its degrees of freedom."""
+        squares, dof = self.posterior(cost, spare)
+        if not self.dof:
+            squares = cost
+        scale = squares / dof
+        # The F(2, ν) distribution's 95% point over the χ²(2) distribution's, both of which have closed forms.
+        level = -2 * math.log(0.05)
+        wide = squares * (level / dof).expm1_() / level
+        if self.dof:
+            return scale, wide, dof
+        if self.stated:  # believed until the residuals contradict it
+            believed = ~self.exceeded(cost, spare, level=1.645)
+            return scale.clamp(min=1), wide.masked_fill(believed, 1.0), dof.masked_fill(believed, KNOWN)
+        return scale.clamp(min=1), wide.clamp(min=1), dof
+
+
+def allowance(scale: Tensor, dof: Tensor, level: Tensor | float) -> Tensor:
+    """The rise in cost at which twice the log of the posterior density has fallen by ``level``."""
+    return scale * dof * (level / (dof + 1)).expm1_()

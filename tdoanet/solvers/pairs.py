@@ -1,0 +1,109 @@
+"""Pair delays → arrivals. Delays round a loop of sensors must add up to zero, which exposes wrong pairs before any
+position is known.
+
+Here the batch is the first axis, as LAPACK wants it, and delays are in radii.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tdoanet.solvers.algebra import where_true
+
+REWEIGHTINGS = 12
+WRONG_PAIR = 6.0  # times the pair's std, or the typical misclosure if that is larger
+LOOSE_PAIR = 3.0  # standard deviations of misclosure that start a search for wrong pairs
+
+
+class Graph(NamedTuple):
+    pairs: Tensor  # (pairs, 2)
+    sensors: int
+
+    def differences(self, values: Tensor) -> Tensor:
+        return values[:, self.pairs[:, 0]] - values[:, self.pairs[:, 1]]
+
+    def totals(self, values: Tensor, sign: int = 1) -> Tensor:
+        """For each sensor, the sum over its pairs, with ``sign`` where it is the second."""
+        sums = values.new_zeros(len(values), self.sensors).index_add(1, self.pairs[:, 0], values)
+        return sums.index_add(1, self.pairs[:, 1], values, alpha=sign)
+
+    def laplacian(self, weights: Tensor, sign: int = -1) -> Tensor:
+        places = self.pairs[:, 0] * self.sensors + self.pairs[:, 1]
+        links = weights.new_zeros(len(weights), self.sensors**2).index_add(1, places, weights, alpha=sign)
+        links = links.unflatten(1, (self.sensors, self.sensors))
+        return links + links.mT + self.totals(weights).diag_embed()
+
+    def groups(self, used: Tensor) -> Tensor:
+        """``(batch, sensors, sensors)``: 1 where a chain of used pairs joins two sensors, and on the diagonal."""
+        joined = self.laplacian(used.float(), 1) + torch.eye(self.sensors, device=used.device)
+        for _ in range(math.ceil(math.log2(self.sensors))):
+            joined = (joined @ joined).clamp(max=1)
+        return joined.double()
+
+    def arrivals(self, delays: Tensor, weights: Tensor, groups: Tensor) -> Tensor:
+        """The weighted least-squares arrivals, which add up to zero within each group."""
+        weights = weights / weights.detach().sum(1, keepdim=True).clamp(min=1e-300)
+        system = self.laplacian(weights) + groups / self.sensors**2
+        return torch.linalg.solve_ex(system, self.totals(weights * delays, -1)).result
+
+    def variances(self, variances: Tensor, used: Tensor) -> Tensor:
+        """Each arrival's variance, such that a pair's is as nearly as possible the sum of its two sensors'."""
+        ends = self.pairs.T.flatten().expand(len(used), -1)
+        halves = torch.where(used, variances / 2, torch.inf).repeat(1, 2)
+        guess = halves.new_full((len(used), self.sensors), torch.inf).scatter_reduce(1, ends, halves, "amin")
+        guess = guess.nan_to_num(posinf=1.0)
+        if variances.shape[1] == 1:
+            return guess
+        # Relative errors count, and the guess settles what the pairs leave open.
+        weights = used / variances**2
+        excess = variances - guess[:, self.pairs[:, 0]] - guess[:, self.pairs[:, 1]]
+        system = self.laplacian(weights, 1) + (1e-9 / guess**2).diag_embed()
+        return torch.maximum(guess + torch.linalg.solve_ex(system, self.totals(weights * excess)).result, guess / 100)
+
+
+class Joined(NamedTuple):
+    times: Tensor  # (batch, sensors)
+    kept: Tensor  # (batch, pairs)
+    groups: Tensor  # (batch, sensors, sensors)
+    loops: Tensor  # (batch,): how many independent loops the kept pairs form
+    misclosure: Tensor  # (batch,): the sum of their squared misclosures, in variances
+
+
+def join_pairs(graph: Graph, delays: Tensor, variances: Tensor, used: Tensor, trust: Tensor | None) -> Joined:
+    """``trust`` weights the pairs at the start of the search for wrong ones."""
+    joined = _fit(graph, delays, variances, used)
+    with torch.no_grad():
+        loose = ((delays - graph.differences(joined.times)) ** 2 > LOOSE_PAIR**2 * variances) & used
+        doubtful = where_true(loose.any(1) & (joined.loops > 1))
+        if doubtful.shape[0] == 0:
+            return joined
+        prior = (used if trust is None else used * trust.nan_to_num().clamp(min=1e-3))[doubtful].double()
+        groups, loops = joined.groups[doubtful], joined.loops[doubtful]
+        agreeing = _agreeing(graph, delays[doubtful], variances[doubtful], prior, groups, loops)
+    return _fit(graph, delays, variances, used.index_copy(0, doubtful, agreeing))
+
+
+def _fit(graph: Graph, delays: Tensor, variances: Tensor, kept: Tensor) -> Joined:
+    groups = graph.groups(kept[:1]).expand(len(kept), -1, -1) if kept.all() else graph.groups(kept)
+    weights = kept / variances
+    times = graph.arrivals(delays, weights, groups)
+    loops = kept.sum(1) - graph.sensors + (1 / groups.sum(1)).sum(1).round()
+    return Joined(times, kept, groups, loops, (weights * (delays - graph.differences(times)) ** 2).sum(1).detach())
+
+
+def _agreeing(graph: Graph, delays: Tensor, variances: Tensor, prior: Tensor, groups: Tensor, loops: Tensor) -> Tensor:
+    """The pairs that agree with the majority, by least squares reweighted with a shrinking Cauchy loss."""
+    used, weights = prior > 0, prior
+    # A tree of pairs always closes, so the typical misclosure is the median of those beyond a tree.
+    middle = (used.sum(1) - (loops / 2).floor().long() - 1).unsqueeze(1)
+    for _ in range(REWEIGHTINGS):
+        squares = (delays - graph.differences(graph.arrivals(delays, weights, groups))) ** 2
+        typical = squares.masked_fill(~used, torch.inf).sort(1).values.gather(1, middle)
+        limit = torch.maximum(variances, typical)
+        weights = prior * (limit / (limit + 2 * squares)).clamp(min=1e-10)
+    kept = used & (squares < WRONG_PAIR**2 * limit)
+    # A sensor whose pairs all contradict each other ends up following one of them, for no reason.
+    alone = (graph.totals(kept.double()) == 1) & (graph.totals(used.double()) > 2)
+    return kept & ~alone[:, graph.pairs].any(-1)

@@ -1,0 +1,112 @@
+"""The one cost that every solver minimises.
+
+With arrivals t in units of length, sensors s and the ranges ρᵢ = |p − sᵢ|, the cost is (t − ρ)ᵀ W (t − ρ), where W is the
+arrivals' precision with the unknown emission time projected out. It equals (Δd − g)ᵀ C⁻¹ (Δd − g) for any set of
+range differences Δd that joins the sensors, and no sensor is the reference.
+
+Lengths are measured from the centre of the sensors, in units of their root-mean-square distance from it (the array's
+radius), so one set of tolerances serves every array. The batch is the last axis.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tdoanet.solvers.algebra import dot, identity
+
+FAR = 1e4  # radii: as good as infinity, and near enough for float64 to see the wavefront's curvature
+
+
+class Problem(NamedTuple):
+    """A batch of events."""
+
+    sensors: Tensor  # (dims, sensors, batch); a known height leaves two dimensions
+    lift: Tensor  # (sensors or 1, batch): the squared distance to that height; never 0, so that no range is
+    times: Tensor  # (sensors, batch)
+    weights: Tensor  # (sensors, batch): inverse variances; 0 for a sensor that is not used
+    rank: Tensor  # (batch,): the number of independent differences
+    precision: Tensor | None  # (sensors, sensors, batch): W, where the weights and one emission time cannot describe it
+    box: Tensor | None  # (2, dims, batch): the low and high corners
+
+    @property
+    def dims(self) -> int:
+        return self.sensors.shape[0]
+
+    @property
+    def spare(self) -> Tensor:
+        return self.rank - self.dims
+
+    def variance(self) -> Tensor:
+        """A typical arrival's stated variance."""
+        return (self.rank + 1) / self.weights.sum(0)
+
+    def limits(self) -> tuple[Tensor | float, Tensor | float]:
+        return (-FAR, FAR) if self.box is None else (self.box[0], self.box[1])
+
+    def confine(self, position: Tensor) -> Tensor:
+        return position.clamp(-FAR, FAR) if self.box is None else position.clamp(self.box[0], self.box[1])
+
+    def without(self, rejected: Tensor) -> "Problem":
+        """The same events, with an unknown error on each of the ``(sensors, batch)`` rejected arrivals."""
+        precision = self.precision
+        if precision is not None:
+            full, mask = precision.permute(2, 0, 1), rejected.T.unsqueeze(-1)
+            rows = full * mask
+            # The ridge lets a whole group of sensors on one clock be rejected.
+            diagonal = torch.where(rejected, 1e-12 * self.weights, 1.0).T.diag_embed()
+            errors = torch.linalg.solve_ex(rows * mask.mT + diagonal, rows).result
+            precision = (full - rows.mT @ errors).permute(1, 2, 0)
+        weights = self.weights.masked_fill(rejected, 0.0)
+        return self._replace(weights=weights, rank=self.rank - rejected.sum(0), precision=precision)
+
+    def centred(self, values: Tensor) -> Tensor:
+        """``(..., sensors, batch)`` values less their weighted mean."""
+        return values - (values * self.weights).sum(-2, keepdim=True) / self.weights.sum(0)
+
+    def weighted(self, centred: Tensor) -> Tensor:
+        """W times ``(..., sensors, batch)`` centred values."""
+        if self.precision is None:
+            return centred * self.weights
+        return torch.einsum("ijb,...jb->...ib", self.precision, centred)
+
+    def ranges(self, position: Tensor) -> Tensor:
+        """``(..., dims, batch)`` positions give ``(..., sensors, batch)``."""
+        offsets = position.unsqueeze(-2) - self.sensors
+        return ((offsets * offsets).sum(-3) + self.lift).sqrt()
+
+    def residuals(self, position: Tensor) -> Tensor:
+        return self.centred(self.times - self.ranges(position))
+
+    def cost(self, position: Tensor) -> Tensor:
+        residuals = self.residuals(position)
+        return (residuals * self.weighted(residuals)).sum(-2)
+
+    def linearise(self, position: Tensor) -> "Local":
+        offsets = position.unsqueeze(1) - self.sensors
+        ranges = (dot(offsets, offsets) + self.lift).sqrt()
+        return self.regress(torch.cat([offsets / ranges, (self.times - ranges).unsqueeze(0)]), ranges)
+
+    def regress(self, rows: Tensor, ranges: Tensor) -> "Local":
+        centred = self.centred(rows)
+        weighted = self.weighted(centred)
+        return Local(rows, ranges, weighted, gram(weighted, centred))
+
+
+class Local(NamedTuple):
+    """The cost near a position. J holds the unit vectors from the sensors, and r is t − ρ."""
+
+    rows: Tensor  # (dims + 1, sensors, batch): [J r]
+    ranges: Tensor  # (sensors, batch)
+    weighted: Tensor  # W [J r]
+    gram: Tensor  # (dims + 1, dims + 1, batch): [J r]ᵀ W [J r], whose last element is the cost
+
+    def hessian(self) -> Tensor:
+        """Half the cost's second derivative: JᵀWJ − Σ (Wr)ᵢ (I − uᵢuᵢᵀ) / ρᵢ."""
+        bearings, pull = self.rows[:-1], self.weighted[-1] / self.ranges
+        return self.gram[:-1, :-1] + gram(bearings * pull, bearings) - pull.sum(0) * identity(len(bearings), pull)
+
+
+def gram(first: Tensor, second: Tensor) -> Tensor:
+    """Two ``(rows, sensors, batch)`` tensors give their ``(rows, rows, batch)`` sums of products."""
+    return (first.unsqueeze(1) * second).sum(2)

@@ -1,0 +1,68 @@
+"""Where to begin looking for minima."""
+
+import torch
+from torch import Tensor
+
+from tdoanet.solvers.algebra import dot, inverse, longest_axis, times
+from tdoanet.solvers.problem import FAR, Problem, gram
+
+SCATTER_RADII = (0.6, 3.0)  # radii: one ring of starts inside the array, and one outside
+
+
+def closed_form(problem: Problem) -> Tensor:
+    """Two positions, ``(2, dims, batch)``. On exact data they include every solution.
+
+    With s and t centred and the emission time b, the equations |p − sᵢ|² = (tᵢ − b)² are the linear system
+    sᵢ·p − tᵢ b = (qᵢ − q̄) / 2, where qᵢ = |sᵢ|² − tᵢ², and the quadric |p|² − b² + q̄ = 0. The system is singular for a
+    flat array and for the fewest sensors, and nearly so for a far source, so its weakest direction is left free.
+    That gives a line, which meets the quadric twice.
+    """
+    share = problem.weights / problem.weights.sum(0)
+    events = torch.cat([problem.sensors, -problem.times.unsqueeze(0)])
+    mean = (events * share).sum(1)
+    events = events - mean.unsqueeze(1)
+    squares = _interval(events, events) + problem.lift
+    offset = dot(squares, share)
+    weighted = events * share
+    spread = inverse(gram(weighted, events), ridge=1e-11)
+    point, line = times(spread, times(weighted, squares - offset)) / 2, longest_axis(spread)
+
+    a, b, c = _interval(line, line), _interval(line, point), _interval(point, point) + offset
+    # A line that just misses the quadric gives starts on either side, never the saddle between them.
+    q = -b - torch.addcmul(b * b, a, c, value=-1).abs_().sqrt_().copysign_(b)
+    along = torch.stack([q / a, c / q]).nan_to_num_(0.0).clamp_(-FAR, FAR)
+    return torch.addcmul(point[:-1] + mean[:-1], along.unsqueeze(1), line[:-1])
+
+
+def _interval(first: Tensor, second: Tensor) -> Tensor:
+    """Space times space, less time times time."""
+    products = first * second
+    return products[:-1].sum(0) - products[-1]
+
+
+def scattered(problem: Problem) -> Tensor:
+    """``(starts, dims, batch)``: points all round the array, for events that the closed form may have missed."""
+    corners = torch.cartesian_prod(*[problem.times.new_tensor([-1.0, 1.0])] * problem.dims)
+    # Unequal sides keep the starts off the planes of symmetry that arrays tend to have.
+    corners = corners * corners.new_tensor([0.55, 0.65, 0.45][: problem.dims])
+    rings = torch.cat([corners * radius for radius in SCATTER_RADII])
+    return rings.unsqueeze(-1).expand(-1, -1, problem.rank.shape[0])
+
+
+def plane(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+    """The centre, upward unit normal and mean squared thickness of the plane (in 2D, line) nearest to the sensors."""
+    used = (problem.weights > 0).to(problem.weights.dtype)
+    share = used / used.sum(0)
+    centre = (problem.sensors * share).sum(1)
+    offsets = problem.sensors - centre.unsqueeze(1)
+    scatter = gram(offsets * share, offsets)
+    normal = longest_axis(inverse(scatter))
+    up = normal[-1] + 1e-6 * normal[-2] + 1e-12 * normal[0]  # a wall's normal points to +y, or failing that to +x
+    normal = torch.where(up < 0, -normal, normal)
+    return centre, normal, dot(normal, times(scatter, normal))
+
+
+def mirrored(problem: Problem, position: Tensor) -> Tensor:
+    """The image of ``position`` in the sensors' plane."""
+    centre, normal, _ = plane(problem)
+    return position - 2 * dot(position - centre, normal) * normal
