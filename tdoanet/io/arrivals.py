@@ -226,7 +226,8 @@ def _sensor_columns(table: Table, sensors: Sensors) -> dict[int, int]:
 
 
 def _times_or_none(table: Table, index: int) -> pl.Series | None:
-    if any(table.headings[index].name in names for names in ROLES.values()) or not table.headings[index].text:
+    roles = ROLES.keys() - (() if positions.has_positions(table) else positions.ROLES)
+    if any(table.headings[index].name in ROLES[role] for role in roles) or not table.headings[index].text:
         return None
     try:
         return table.times(index, required=False)

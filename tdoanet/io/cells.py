@@ -39,7 +39,7 @@ def clock_ticks(cells: pl.Series) -> tuple[pl.Series, pl.Series]:
     The forms are 0 with a time zone, 1 without one, and 2 with no date. Times of different forms cannot be compared.
     """
     text = cells.str.replace_many(
-        [" UTC", " +", " -", "/", ",", " ", "t", "z"], ["Z", "+", "-", "-", ".", "T", "T", "Z"]
+        [" UTC", " +", " -", "/", ",", " ", "t", "z"], ["Z", "+", "-", "-", ".", "T", "T", "Z"], leftmost=True
     )
     nanoseconds = pl.repeat(None, len(text), dtype=pl.Int64, eager=True)
     forms = nanoseconds.clone()

@@ -42,6 +42,7 @@ def read_text(path: Path) -> str:
     text = str(min(readings, key=lambda reading: ENCODINGS.index(reading.encoding)))
     if not text.isascii():
         text = unicodedata.normalize("NFC", text.removeprefix("\ufeff"))
+        text = re.sub("[\uff10-\uff19]", lambda digit: str(int(digit[0])), text)  # full-width, from Asian keyboards
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     return text.replace("\0", "")
@@ -50,24 +51,15 @@ def read_text(path: Path) -> str:
 def split(text: str, path: Path, names: Collection[str], implied: Sequence[str] = ()) -> Grid:
     """Cut ``text`` into cells, below the line that holds the most of ``names``.
 
-    A file with no such line is read as tab-separated under the ``implied`` headings, if there are any.
+    A file that starts with a number and a tab has the ``implied`` headings instead, if there are any.
     """
     if not text or text.isspace():
         raise ValueError(f"{path} is empty.")
     lines = text.split("\n", HEADING_LINES)[:HEADING_LINES]
-    best, skipped, separator, headings = 0, 0, "\t", list(implied)
-    for number, line in enumerate(lines, 1):
-        for candidate in SEPARATORS:
-            fields = _fields(line, candidate)
-            found = {parse_heading(field).name for field in fields}.intersection(names)
-            # Splitting at spaces is for plain columns of numbers: it must not cut up "Begin Time (s)" or a title.
-            if candidate == " " and (2 * len(found) <= len(fields) or re.search("[,;\t|]", line)):
-                continue
-            if len(found) > best and not (implied and re.match(r"[\d.,]+\t", line)):
-                best, skipped, separator, headings = len(found), number, candidate, fields
-    if not headings:  # the caller names the columns that it misses
-        skipped, separator = 1, max(SEPARATORS[:-1], key=lines[0].count)
-        headings = _fields(lines[0], separator)
+    if implied and re.match(r"\s*[\d.,]+\t", text):
+        skipped, separator, headings = 0, "\t", list(implied)
+    else:
+        skipped, separator, headings = _find_headings(lines, names)
     if len(headings) > MAX_COLUMNS:
         raise ValueError(f"{path} has more than the {MAX_COLUMNS:,} columns that a table may have.")
 
@@ -94,6 +86,22 @@ def split(text: str, path: Path, names: Collection[str], implied: Sequence[str] 
         cells = cells.select(pl.all().str.strip_chars()).select(pl.when(pl.all() != "").then(pl.all()))
     overflow = pl.coalesce(str(width), str(width + 1))
     return Grid(headings, cells.select(*cells.columns[:width], overflow), skipped + 1, separator)
+
+
+def _find_headings(lines: list[str], names: Collection[str]) -> tuple[int, str, list[str]]:
+    """The heading row's line number, separator and cells. If no line holds a name, the first will do."""
+    separator = max(SEPARATORS[:-1], key=lines[0].count)
+    most, best = 0, (1, separator, _fields(lines[0], separator))
+    for number, line in enumerate(lines, 1):
+        for separator in SEPARATORS:
+            fields = _fields(line, separator)
+            if most > 1 and separator == best[1] and number > best[0] and any(field[:1].isdigit() for field in fields):
+                return best  # the data have begun
+            found = len({parse_heading(field).name for field in fields}.intersection(names))
+            # Splitting at spaces is for plain columns of numbers: it must not cut up "Begin Time (s)" or a title.
+            if found > most and (separator != " " or (2 * found > len(fields) and not re.search("[,;\t|]", line))):
+                most, best = found, (number, separator, fields)
+    return best
 
 
 def _fields(line: str, separator: str) -> list[str]:

@@ -61,19 +61,25 @@ class EarthFrame(Frame):
     def around(cls, coordinates: np.ndarray, crs: str) -> "EarthFrame":
         """The frame at the middle of ``coordinates`` ``(points, dims)``, which are in ``crs``."""
         axes = ("latitude", "longitude", "height") if is_geographic(crs) else ("x", "y", "z")
-        geodetic = cls(True, crs, axes, origin=np.zeros(3))._own_to_geodetic(coordinates)
+        geodetic = cls(True, crs, axes, origin=np.zeros(3)).own_to_geodetic(coordinates)
         # Averaged in space, so that a network across the 180th meridian has its middle in the right place.
         origin = _convert(cls.GEOCENTRIC, cls.GEODETIC, _convert(cls.GEODETIC, cls.GEOCENTRIC, geodetic).mean(0))
         return cls(True, crs, axes, origin=np.append(origin[:2], geodetic[:, 2].mean()))
 
     def to_local(self, coordinates: np.ndarray) -> np.ndarray:
-        geocentric = _convert(self.GEODETIC, self.GEOCENTRIC, self._own_to_geodetic(coordinates))
+        geocentric = _convert(self.GEODETIC, self.GEOCENTRIC, self.own_to_geodetic(coordinates))
         return self._from_geocentric(geocentric)[..., : coordinates.shape[-1]]
 
     def from_local(self, points: np.ndarray) -> np.ndarray:
         own = self.geodetic(points)
         own[..., :2] = _convert(WGS84, self.crs, own[..., :2])
         return self._swap(own)[..., : points.shape[-1]]
+
+    def own_to_geodetic(self, coordinates: np.ndarray) -> np.ndarray:
+        """WGS 84 longitude, latitude and height ``(..., 3)`` of ``coordinates`` in the order of ``axes``."""
+        heights = coordinates[..., 2] if coordinates.shape[-1] == 3 else self._origin_for(coordinates)[..., 2]
+        horizontal = _convert(self.crs, WGS84, self._swap(coordinates)[..., :2])
+        return np.stack(np.broadcast_arrays(horizontal[..., 0], horizontal[..., 1], heights), -1)
 
     def geodetic(self, points: np.ndarray) -> np.ndarray:
         """WGS 84 longitude, latitude and height ``(..., 3)`` of local ``points``."""
@@ -116,11 +122,6 @@ class EarthFrame(Frame):
     def _swap(self, coordinates: np.ndarray) -> np.ndarray:
         """Tables put latitude first, and pyproj longitude."""
         return coordinates[..., [1, 0, 2][: coordinates.shape[-1]]] if self.axes[0] == "latitude" else coordinates
-
-    def _own_to_geodetic(self, coordinates: np.ndarray) -> np.ndarray:
-        heights = coordinates[..., 2] if coordinates.shape[-1] == 3 else self._origin_for(coordinates)[..., 2]
-        horizontal = _convert(self.crs, WGS84, self._swap(coordinates)[..., :2])
-        return np.stack(np.broadcast_arrays(horizontal[..., 0], horizontal[..., 1], heights), -1)
 
     def _from_geocentric(self, geocentric: np.ndarray) -> np.ndarray:
         origin = self._origin_for(geocentric)

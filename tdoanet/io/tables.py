@@ -24,6 +24,8 @@ Column = str | int
 # Nothing counts this many seconds, and nanoseconds since 1970 have been in this range since 1985.
 MAX_SECONDS = 10**11
 UNIX_NANOSECONDS = (5 * 10**17, 5 * 10**18)
+# How a spreadsheet saves a whole number of twelve digits or more.
+_SHORTENED = r"^\d[.,]\d{1,5}E\+1[1-9]$"
 
 
 def read_table(path: FilePath, roles: Roles, *, implied: Sequence[str] = ()) -> "Table":
@@ -138,6 +140,9 @@ class Table:
         if ticks.null_count() > text.null_count() or self._may_group_digits:
             ticks = cells.decimal_ticks(self._plain_numbers(column), unit)
         self._check_read(ticks.is_not_null(), column, "is not a number", required)
+        if text.head(100).str.contains(_SHORTENED).any():
+            problem = "has lost its last digits in a spreadsheet. Use the file as it was first written"
+            self.refuse(text.str.contains(_SHORTENED), column, problem)
         if self.heading(column).unit not in SECONDS and ticks.count():
             earliest, latest = (int(extreme) // cells.TICKS for extreme in (ticks.min(), ticks.max()))  # type: ignore[arg-type]
             if UNIX_NANOSECONDS[0] < earliest and latest < UNIX_NANOSECONDS[1]:
@@ -194,10 +199,12 @@ class Table:
 
     def _take_units_row(self) -> None:
         """Loggers put units in a row of their own, below the headings."""
-        row = [cell or "" for cell in self._cells.row(0)[: len(self.headings)]] if len(self) else []
-        if any(map(known_unit, row)) and not any(cell.lstrip("+-.")[:1].isdigit() for cell in row):
+        if not len(self):
+            return
+        row = [(cell or "").strip("-") for cell in self._cells.row(0)[: len(self.headings)]]
+        if not any(row) or (any(map(known_unit, row)) and not any(cell.lstrip("+.")[:1].isdigit() for cell in row)):
             self.headings = [
-                heading._replace(unit=heading.unit or known_unit(cell) or cell.strip("-"))
+                heading._replace(unit=heading.unit or known_unit(cell) or cell)
                 for heading, cell in zip(self.headings, row, strict=True)
             ]
             self._cells = self._cells.slice(1)

@@ -1,0 +1,61 @@
+"""Rows of results as GeoJSON features (RFC 7946)."""
+
+import numpy as np
+import polars as pl
+
+from tdoanet.io.frames import EarthFrame
+
+ELLIPSE_CORNERS = 48
+DEGREE_PLACES = 10  # a hundredth of a millimetre
+MAX_ELLIPSE_METRES = 2e6  # a larger one is no outline on a globe; its size stays in the point's properties
+
+
+def features(rows: pl.DataFrame, frame: EarthFrame) -> pl.Series:
+    """One text a feature, told apart by the property ``feature``.
+
+    Every row gives a ``position``, with no geometry if it has none, then its 95% ``ellipse`` and its ``alternative``
+    where it has them.
+    """
+    points, others = (_geodetic(rows, frame, prefix) for prefix in ("", "alternative_"))
+    major, minor, azimuth = rows.select("ellipse_major", "ellipse_minor", "ellipse_azimuth").to_numpy().T
+    has_ellipse = (major < MAX_ELLIPSE_METRES) & np.isfinite(points[:, 0])
+    rings = _rings(points[has_ellipse], major[has_ellipse], minor[has_ellipse], azimuth[has_ellipse])
+    has_other = np.isfinite(others[:, 0])
+    kinds = (
+        ("position", np.ones(len(rows), bool), "Point", points),
+        ("ellipse", has_ellipse, "Polygon", rings[:, None]),
+        ("alternative", has_other, "Point", others[has_other]),
+    )
+    texts = [_encode(rows.filter(kept), kind, geometry, places) for kind, kept, geometry, places in kinds if kept.any()]
+    order = np.argsort(np.concatenate([np.flatnonzero(kept) for _, kept, *_ in kinds]), kind="stable")
+    return pl.concat(texts).gather(order)
+
+
+def _geodetic(rows: pl.DataFrame, frame: EarthFrame, prefix: str) -> np.ndarray:
+    coordinates = rows.select(prefix + axis for axis in frame.axes).to_numpy()
+    dims = 3 if np.isfinite(coordinates[:, 2]).any() else 2
+    return frame.own_to_geodetic(coordinates)[:, :dims]
+
+
+def _rings(centres: np.ndarray, major: np.ndarray, minor: np.ndarray, azimuth: np.ndarray) -> np.ndarray:
+    """Closed, anticlockwise outlines ``(ellipses, corners + 1, 2)`` in longitude and latitude."""
+    import pyproj
+
+    turn = np.arange(ELLIPSE_CORNERS + 1) % ELLIPSE_CORNERS * (2 * np.pi / ELLIPSE_CORNERS)
+    offsets = (major[:, None] * np.cos(turn) + 1j * minor[:, None] * np.sin(turn)) * np.exp(
+        1j * np.radians(azimuth[:, None])
+    )
+    longitude, latitude = (np.broadcast_to(centres[:, [axis]], offsets.shape) for axis in (0, 1))
+    east, north, _ = pyproj.Geod(ellps="WGS84").fwd(longitude, latitude, 90 - np.angle(offsets, True), np.abs(offsets))
+    return np.stack([longitude + (east - longitude + 180) % 360 - 180, north], -1)  # unbroken at the 180th meridian
+
+
+def _encode(rows: pl.DataFrame, kind: str, geometry: str, coordinates: np.ndarray) -> pl.Series:
+    shape = pl.struct(type=pl.lit(geometry), coordinates=pl.lit(pl.Series(coordinates.round(DEGREE_PLACES))))
+    is_placed = pl.Series(np.isfinite(coordinates.reshape(len(rows), -1)[:, 0]))
+    feature = pl.struct(
+        type=pl.lit("Feature"),
+        geometry=pl.when(is_placed).then(shape),
+        properties=pl.struct(pl.lit(kind).alias("feature"), pl.all()),
+    )
+    return rows.select(feature.struct.json_encode()).to_series()
