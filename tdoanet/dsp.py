@@ -1,0 +1,102 @@
+"""Spectra, correlation and peak interpolation. Time and frequency run along the last axis."""
+
+import math
+from functools import lru_cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Lengths whose FFT is fast: a power of two times a small odd factor.
+_ODD_FACTORS = (1, 3, 5, 9, 15, 25, 27)
+
+
+@lru_cache(maxsize=256)
+def fast_length(samples: int) -> int:
+    """The first fast, even FFT length that holds ``samples``."""
+    return min(odd << max(1, (-(-samples // odd) - 1).bit_length()) for odd in _ODD_FACTORS)
+
+
+def spectrum(signals: Tensor, size: int) -> Tensor:
+    """All ``size`` bins of complex signals, or the non-negative half of real ones."""
+    return torch.fft.fft(signals, size) if signals.is_complex() else torch.fft.rfft(signals, size)
+
+
+def frequencies(size: int, like: Tensor) -> Tensor:
+    """The bins of ``spectrum(like, size)``, in cycles a sample."""
+    bins = torch.fft.fftfreq if like.is_complex() else torch.fft.rfftfreq
+    return bins(size, dtype=like.dtype.to_real(), device=like.device)
+
+
+def power(values: Tensor) -> Tensor:
+    """Squared magnitudes; several times faster than through the complex ``abs``."""
+    real, imaginary = torch.view_as_real(values.resolve_conj()).unbind(-1)
+    return torch.addcmul(real * real, imaginary, imaginary)
+
+
+def taper(samples: int, ramp: float, like: Tensor) -> Tensor:
+    """A window that rises over ``ramp`` samples at each end."""
+    rise = (torch.arange(0.5, samples, dtype=like.dtype.to_real(), device=like.device) / ramp).clamp(max=1)
+    return (torch.minimum(rise, rise.flip(0)) * (math.pi / 2)).sin().square()
+
+
+def segments(signals: Tensor, length: int, overlap: int) -> tuple[Tensor, ...]:
+    """Views of about ``length`` samples, all equally long, that cover ``signals`` and share ``overlap`` samples."""
+    samples = signals.shape[-1]
+    if samples <= length:
+        return (signals,)
+    count = math.ceil((samples - overlap) / (length - overlap))
+    step = (samples - overlap) // count
+    return signals.unfold(-1, samples - (count - 1) * step, step).unbind(-2)
+
+
+def central_lags(cross: Tensor, size: int, reach: int, *, real: bool, oversampling: int = 1) -> Tensor:
+    """The correlation whose spectrum is ``cross``, from lag ``-reach`` to ``reach`` in steps of ``1 / oversampling``.
+
+    It is the plain sum over bins, with no division by ``size``. A real signal's bins count twice.
+    """
+    if real:
+        circular = torch.fft.irfft(cross, oversampling * size, norm="forward")
+    else:
+        gap = cross.new_zeros(*cross.shape[:-1], (oversampling - 1) * size)
+        circular = torch.fft.ifft(
+            torch.cat([cross[..., : size // 2], gap, cross[..., size // 2 :]], -1), norm="forward"
+        )
+    steps = oversampling * reach
+    return torch.cat([circular[..., circular.shape[-1] - steps :], circular[..., : steps + 1]], -1)
+
+
+def cross_correlate(signals: Tensor, pairs: Tensor, max_lag: int) -> Tensor:
+    """``Σ x_i(n + lag) · x_j*(n)`` of ``(..., sensors, samples)``: ``(..., pairs, 2 · max_lag + 1)``, not wrapped round.
+
+    >>> cross_correlate(torch.tensor([[0.0, 0, 1], [0, 1, 0]]), torch.tensor([[0, 1]]), 2).round().abs()
+    tensor([[0., 0., 0., 1., 0.]])
+    """
+    size = fast_length(signals.shape[-1] + max_lag + 1)
+    spectra = spectrum(signals, size)
+    cross = spectra[..., pairs[:, 0], :] * spectra[..., pairs[:, 1], :].conj()
+    return central_lags(cross, size, max_lag, real=not signals.is_complex()) / size
+
+
+def block_means(values: Tensor, width: int) -> Tensor:
+    """Smooth over about ``2 · width`` bins, keeping one value for each ``width``; the last block takes what is left."""
+    blocks = -(-values.shape[-1] // width)
+    sums = F.pad(values, (0, blocks * width - values.shape[-1])).unflatten(-1, (blocks, width)).sum(-1)
+    padded = F.pad(sums, (1, 1))
+    return torch.add(padded[..., 2:] + padded[..., :-2], sums, alpha=2) / (4 * width)
+
+
+def spread_blocks(blocks: Tensor, width: int, bins: int) -> Tensor:
+    """Give each bin its block's value."""
+    return blocks.unsqueeze(-1).expand(*blocks.shape, width).flatten(-2)[..., :bins]
+
+
+def cosine_peak(before: Tensor, middle: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
+    """The offset and height of ``A · cos(ω · (n - offset))`` through three samples round a positive peak.
+
+    The fit is exact for a narrow band at any carrier. For a full band sampled twice over it is good to 0.01 sample.
+    """
+    cosine = ((before + after) / (2 * middle)).clamp(-0.5, 1 - 1e-9)
+    frequency = cosine.acos()
+    phase = torch.atan2(after - before, 2 * middle * frequency.sin()).clamp(-frequency, frequency)
+    return phase / frequency, middle / phase.cos().clamp(min=0.5)

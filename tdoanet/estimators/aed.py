@@ -1,0 +1,73 @@
+"""Adaptive eigenvalue decomposition (Benesty, 2000).
+
+If both channels are one source through filters ``h_i`` and ``h_j``, then ``x_j * h_i - x_i * h_j = 0``. So
+``u = [h_i, -h_j]`` is the eigenvector of least power of the stacked input ``x = [x_j, x_i]``. Normalised LMS finds it,
+sample by sample:
+
+    u ← u - μ_n · (xᵀu) · x,    μ_n = STEP / (‖x‖² + its mean),    u ← u / ‖u‖.
+
+It starts from one tap in the middle of the filter for ``x_j``. That tap stays the direct path of one filter, and the
+other filter grows a negative peak at the delay. The update is linear in ``u``, so the norm can wait, and a block of
+updates is one triangular solve: the same result as the loop over samples, in a few matrix products.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tdoanet import dsp
+from tdoanet.estimators.correlation import MARGIN, OVERSAMPLING, Correlation, correlation_from_sums, spectrum_sums
+from tdoanet.estimators.gcc import make_grid
+from tdoanet.estimators.response import Job
+
+STEP = 0.5
+SPARE_TAPS = 32  # on each side of the lags searched, for the filters' echoes
+BLOCK = 16  # samples a solve
+CACHE_TAPS = 2**14  # taps adapted at once on a CPU
+MAX_WORK = 2**32  # samples times taps of one pair: a few seconds
+
+
+def adapt(job: Job) -> Correlation:
+    if job.signals.is_complex():
+        raise ValueError("method 'aed' takes real signals, got complex ones. Use 'ncc' or 'auto' for IQ.")
+    samples, reach = job.signals.shape[-1], job.max_lag + SPARE_TAPS
+    taps = 2 * reach + 1
+    if samples * taps > MAX_WORK:
+        raise ValueError(
+            f"method 'aed' cannot adapt {taps:,} taps over {samples:,} samples in a useful time. "
+            "Give a smaller max_delay, or use shorter windows."
+        )
+    signals = job.signals
+    if job.band is not None:
+        whole = make_grid(samples, dsp.fast_length(2 * samples), job.band, signals.dtype, signals.device)
+        signals = torch.fft.irfft(dsp.spectrum(signals, whole.size) * whole.band)[..., :samples]
+    stacked = signals[:, job.pairs.flip(-1)].flatten(0, 1)
+    parts = stacked.split(max(1, CACHE_TAPS * torch.get_num_threads() // taps) if signals.is_cpu else len(stacked))
+    filters = torch.cat([eigenvector(part, reach) for part in parts]).unflatten(0, job.limits.shape)
+
+    grid = make_grid(taps, dsp.fast_length(taps), job.band, signals.dtype, signals.device)
+    cross = dsp.spectrum(F.pad(-filters[..., 1, :], (0, grid.size - taps)).roll(-reach, -1), grid.size) * grid.band
+    values = dsp.central_lags(cross, grid.size, job.max_lag + MARGIN, real=True, oversampling=OVERSAMPLING)
+    sums = spectrum_sums(dsp.power(cross.detach()).sqrt(), grid.moments)
+    return correlation_from_sums(values, sums, job.limits, grid.redundancy)
+
+
+def eigenvector(signals: Tensor, reach: int) -> Tensor:
+    """Adapt to ``(batch, 2, samples)``. Tap ``k`` of the ``(batch, 2, 2 · reach + 1)`` filters meets sample ``n + k - reach``."""
+    batch, _, samples = signals.shape
+    taps = 2 * reach + 1
+    signals = signals * (taps * signals.detach().square().mean(-1, keepdim=True) + 1e-30).rsqrt()
+    # Interleaved, the stacked input of each sample is one stretch of memory.
+    interleaved = F.pad(signals, (reach, reach)).mT.flatten(1)
+    filters = signals.new_zeros(batch, 2 * taps, 1)
+    filters[:, 2 * reach] = 1
+    for start in range(0, samples, BLOCK):
+        count = min(BLOCK, samples - start)
+        inputs = interleaved[:, 2 * start : 2 * (start + count - 1 + taps)].unfold(-1, 2 * taps, 2).contiguous()
+        gram = inputs @ inputs.mT
+        gram.diagonal(0, -2, -1).add_(2).div_(STEP)  # 1 / μ_n; the solve reads only the lower triangle
+        moves = torch.linalg.solve_triangular(gram, inputs @ filters, upper=False)
+        filters = torch.baddbmm(filters.mT, moves.mT, inputs, alpha=-1).mT
+        if start % (64 * BLOCK) == 0:
+            filters = F.normalize(filters, dim=1)
+    return F.normalize(filters, dim=1).reshape(batch, taps, 2).mT

@@ -1,0 +1,171 @@
+"""From a correlation to a delay, its spread and its confidence.
+
+A weighted cross-spectrum with magnitudes ``w`` and phases ``φ`` has the normalised correlation
+
+    ρ(τ) = Σ w · cos(φ + ωτ) / Σ w.
+
+With ``K = (Σ w)² / Σ w²`` independent bins, unrelated channels give ``ρ`` a variance of ``1 / 2K``. The log-likelihood
+ratio of a delay at ``τ`` is therefore ``Kρ²`` while ``ρ`` is small, and it grows as ``-K/2 · log(1 - ρ²)`` as the phases
+come to agree. The peak's position has the variance ``E[sin² φ] · Σ w²ω² / (ρ · Σ wω²)²``.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tdoanet.dsp import cosine_peak
+from tdoanet.estimators.response import INVERTED_LOG_ODDS, Peak
+
+OVERSAMPLING = 2  # values a sample: enough that no peak hides between two of them
+MARGIN = 2  # samples past the largest lag, for interpolating a peak that lies on the limit
+FEW_PEAKS, MANY_PEAKS = 4, 24  # that compete: a narrow band has many near the top of its envelope
+FALSE_ALARM = 1e-3  # the share of unrelated pairs that may come back valid
+# Echoes are as far from chance as the direct sound is. Once well clear of chance, one peak's lead over another
+# therefore counts by this many times the log of their nats' ratio, and no longer by the difference.
+ECHO_NATS = 4.0
+CLEAR_NATS = 4.0  # above the usual highest peak of chance: here a source is as likely as none
+LEAST_MISFIT = 1e-6  # of 1 - ρ²: the rounding of single precision
+FIT_ERROR = 0.003  # samples: the three-point fit's own error
+
+
+@dataclass(frozen=True)
+class Correlation:
+    """``ρ`` at ``OVERSAMPLING`` values a step, with the statistics of its spectrum. Those are ``(batch, pairs, 1)``."""
+
+    values: Tensor  # (batch, pairs, lags), reaching MARGIN steps past the largest limit
+    limits: Tensor  # in steps
+    bins: Tensor  # K
+    frequency: Tensor  # rms of ω under w, in radians a step
+    bandwidth: Tensor  # the standard deviation of ω under w
+    jitter: Tensor  # Σ w²ω² / (Σ wω²)², in steps²
+    samples: float = math.inf  # of the signals: long lags overlap less, so they are less noisy
+    candidates: int = MANY_PEAKS
+    step: float = 1.0
+    invertible: bool = True  # whether a negative peak can be the answer
+    emphasis: Tensor | None = None  # (lags,): a factor on the values when the peak is chosen
+
+    def best(self) -> Peak:
+        heights = self._heights()
+        inside = heights.detach() * self._inside()
+        if self.emphasis is not None:
+            inside = inside * self.emphasis
+        middle = inside[..., 1:-1]
+        summits = middle * (middle >= torch.maximum(inside[..., :-2], inside[..., 2:]))
+        tops, index = summits.topk(min(self.candidates, summits.shape[-1]), sorted=False)
+        delay, height, sign = self._interpolate(index)
+        height = height * (tops > 0)
+        nats = self._nats(height)
+        prior = (sign - 1) * (-INVERTED_LOG_ODDS / 2)
+        score = nats if self.emphasis is None else self.bins * (height * self.emphasis[index + 1]).square()
+        chosen = (score + prior).argmax(-1, keepdim=True)
+        nats = nats / self._overlap(delay)
+        best_delay, best_height, best_nats, polarity = torch.stack([delay, height, nats, sign]).take_along_dim(
+            chosen[None], -1
+        )
+
+        # Cycles of a carrier under one envelope count as one peak: doubt between them widens the std.
+        distance = (delay - best_delay).square()
+        same_peak = distance * self.bandwidth.square() < 2.5**2
+        # By Rice's formula, chance crosses a level of λ nats about `exp(looks - λ)` times within the limits.
+        looks = (self.limits * self.frequency * (2 / math.pi)).log1p()
+        excess = best_nats.where(same_peak, nats) - (looks + CLEAR_NATS)
+        odds = excess.minimum(ECHO_NATS * (excess.relu() / ECHO_NATS).log1p()) + (nats - best_nats) * same_peak + prior
+        shares = F.pad(odds, (0, 1)).softmax(-1)[..., :-1] * same_peak
+        confidence = shares.sum(-1, keepdim=True)
+        variance = self._variance(best_height) + (shares * distance).sum(-1, keepdim=True) / (confidence + 1e-300)
+        fields = torch.cat(
+            [best_delay * self.step, variance.sqrt() * self.step, confidence, polarity, best_nats - looks], -1
+        )
+        delay, std, confidence, polarity, lead = fields.unbind(-1)
+        return Peak(delay, std, confidence, polarity, lead > -math.log(FALSE_ALARM))
+
+    def near(self, guess: Tensor) -> tuple[Tensor, Tensor]:
+        lags = self.values.shape[-1]
+        around = torch.arange(-OVERSAMPLING, OVERSAMPLING + 1, device=guess.device)
+        index = ((guess * (OVERSAMPLING / self.step)).round().long()[..., None] + lags // 2 + around).clamp(1, lags - 2)
+        # The side lobes of a peak have the other sign: the prior on polarity keeps a guess from sliding on to them.
+        values = self.values.detach().gather(-1, index)
+        heights = values.abs() if values.is_complex() else values.maximum(-0.7 * self.invertible * values)
+        delay, height, _ = self._interpolate(index.gather(-1, heights.argmax(-1, keepdim=True)) - 1)
+        return delay[..., 0] * self.step, self._variance(height)[..., 0].sqrt() * self.step
+
+    def curves(self) -> tuple[Tensor, Tensor]:
+        reach = self.values.shape[-1] // 2
+        nats = self._nats(self._heights()) / self._overlap(
+            torch.arange(-reach, reach + 1, device=self.values.device) / OVERSAMPLING
+        )
+        if not self.values.is_complex():
+            nats = nats + INVERTED_LOG_ODDS * (self.values < 0) * self.invertible
+        edge = MARGIN * OVERSAMPLING
+        nats = nats.masked_fill(~self._inside(), -math.inf)[..., edge - 1 : 1 - edge]
+        values = self.values if self.emphasis is None else self.values * self.emphasis
+        values = values[..., edge:-edge:OVERSAMPLING]
+        return values.abs() if values.is_complex() else values, F.max_pool1d(nats, 3, OVERSAMPLING).to(
+            values.real.dtype
+        )
+
+    def _heights(self) -> Tensor:
+        return self.values.abs() if self.invertible else self.values.clamp(min=0)
+
+    def _inside(self) -> Tensor:
+        reach = self.values.shape[-1] // 2
+        lags = torch.arange(-reach, reach + 1, dtype=torch.float32, device=self.values.device)
+        return lags.abs() <= (self.limits * OVERSAMPLING + 0.5).float()
+
+    def _interpolate(self, before: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The lag, height and sign of the peaks that follow the indices ``before``."""
+        three = torch.stack([self.values[..., shift:].gather(-1, before) for shift in range(3)], -1)
+        three = (three.abs() if three.is_complex() else three).double()
+        sign = (
+            three.new_ones(()).copysign(three[..., 1].detach()) if self.invertible else torch.ones_like(three[..., 1])
+        )
+        first, middle, last = (three * sign[..., None]).unbind(-1)
+        offset, height = cosine_peak(first, middle.clamp(min=1e-12), last)
+        delay = (offset + (before + (1 - self.values.shape[-1] // 2))) / OVERSAMPLING
+        return delay.clamp(-self.limits, self.limits), height, sign
+
+    def _nats(self, height: Tensor) -> Tensor:
+        square = height.square().clamp(max=1 - LEAST_MISFIT)
+        return (square - (-square).log1p()) * (self.bins / 2)
+
+    def _overlap(self, lags: Tensor) -> Tensor:
+        # Whitening spreads some of the noise over all lags, hence the floor.
+        return (1 - lags.abs() / self.samples).clamp(min=0.4)
+
+    def _variance(self, height: Tensor) -> Tensor:
+        """In steps². ``E[sin² φ]`` runs from ``1 - ρ²`` for a clean peak to 1/2 for none."""
+        square = height.square().clamp(1e-12, 1 - LEAST_MISFIT)
+        variance = (1 - square) / ((2 - square) * square) * self.jitter + FIT_ERROR**2
+        return variance.minimum(self.limits.square() + 1)
+
+
+def spectrum_sums(weights: Tensor, moments: Tensor) -> Tensor:
+    """Sums over bins of ``w`` and of ``w²``, each times the ``(bins, 3)`` powers 0, 1 and 2 of ω: ``(..., 6)``."""
+    return torch.cat([weights @ moments, weights.square() @ moments], -1)
+
+
+def correlation_from_sums(
+    values: Tensor, sums: Tensor, limits: Tensor, redundancy: float, **options: Any
+) -> Correlation:
+    """Normalise ``dsp.central_lags`` of a cross-spectrum, in which ``redundancy`` bins make one independent one."""
+    total, first, second, squares, squares_first, squares_second = (sums.double() + 1e-30)[..., None].unbind(-2)
+    mean = first / total
+    spread = (second / total - mean.square()).clamp(min=1e-12)
+    if values.is_complex():  # the carrier's phase is unknown, so only the envelope places the peak
+        mean_square, squares_second = spread, squares_second - 2 * mean * squares_first + mean.square() * squares
+    else:
+        mean_square = second / total
+    scale = (1 if values.is_complex() else 0.5) / total
+    return Correlation(
+        values=values * scale.to(values.dtype.to_real()),
+        limits=limits[..., None],
+        bins=total.square() / (squares * redundancy),
+        frequency=mean_square.sqrt(),
+        bandwidth=spread.sqrt(),
+        jitter=squares_second.abs() * redundancy / (mean_square * total).square(),
+        **options,
+    )

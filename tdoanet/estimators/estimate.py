@@ -1,0 +1,150 @@
+"""``estimate_delays``: one entry point for every method."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tdoanet.estimators import aed, checks, gcc
+from tdoanet.estimators.delays import Delays
+from tdoanet.estimators.envelope import correlate_onsets
+from tdoanet.estimators.response import Job, Response
+from tdoanet.geometry import all_pairs
+from tdoanet.inputs import Array, as_pairs, choose, positive
+
+PART_SAMPLES = 2**21  # of signals conditioned at once
+PART_LAGS = 2**18  # of responses searched at once
+GPU_PARTS = 16  # a GPU takes this many times more at once
+
+METHODS: dict[str, Callable[[Job], Response]] = {
+    "auto": partial(gcc.correlate, weighting=gcc.WEIGHTINGS["ml"]),
+    **{name: partial(gcc.correlate, weighting=weighting) for name, weighting in gcc.WEIGHTINGS.items()},
+    "aed": aed.adapt,
+    "onset": correlate_onsets,
+}
+
+
+def estimate_delays(
+    signals: Array,
+    sample_rate: float,
+    *,
+    method: str | torch.nn.Module = "auto",
+    max_delay: Array | None = None,
+    band: Sequence[float] | None = None,
+    pairs: Array | None = None,
+    response: bool = False,
+) -> Delays:
+    """Estimate the delay ``t_i - t_j`` between pairs of sensors, to below one sample.
+
+    Args:
+        signals: ``(..., sensors, samples)`` of integer, float or complex (IQ) samples.
+        sample_rate: In hertz.
+        method: A name in ``tdoanet.estimators.METHODS``, or a model from ``tdoanet.load``.
+        max_delay: Seconds: a number, or anything that broadcasts to ``(..., pairs)``. ``None`` searches every lag.
+        band: ``(low, high)`` in hertz. For IQ either may be negative.
+        pairs: ``(pairs, 2)`` sensor indices; by default all ``i < j``.
+        response: Whether to keep the response over lags as well.
+
+    >>> sound = torch.randn(4111, generator=torch.Generator().manual_seed(0))
+    >>> delays = estimate_delays([sound[:4096], sound[15:]], 16_000, max_delay=0.01)
+    >>> round(delays.delay.item() * 16_000, 2), delays.valid.item()
+    (15.0, True)
+    """
+    estimator = choose(METHODS, method, "method")
+    sample_rate = positive(sample_rate, "sample_rate", "hertz")
+    signals = checks.as_signals(signals)
+    sensors, device = signals.shape[-2], signals.device
+    pairs = all_pairs(sensors, device) if pairs is None else as_pairs(pairs, sensors, device)
+    if not len(pairs):
+        raise ValueError("pairs is empty. Name at least one pair, or leave it out to get them all.")
+    limits, max_lag = checks.lag_limits(max_delay, sample_rate, signals, len(pairs))
+    shape = (*signals.shape[:-2], len(pairs))
+    whole = Job(
+        signals.reshape(-1, *signals.shape[-2:]),
+        sample_rate,
+        pairs,
+        limits,
+        max_lag,
+        checks.relative_band(band, sample_rate, signals.is_complex()),
+    )
+    if not limits.numel():
+        return _no_delays(shape, pairs, response)
+
+    peaks, alive, responses = [], [], []
+    for job, live in _parts(whole):
+        part = estimator(job)
+        peaks.append(part.best())
+        alive.append(live)
+        if response:
+            responses.append(part)
+    dead = ~_join(alive, shape)
+    delay, std, confidence, polarity, valid = (_join(field, shape) for field in zip(*peaks, strict=True))
+    delays = Delays(
+        delay=(delay / sample_rate).masked_fill(dead, math.nan),
+        std=(std / sample_rate).masked_fill(dead, math.inf),
+        confidence=confidence.masked_fill(dead, 0),
+        polarity=polarity.long().masked_fill(dead, 1),
+        valid=valid.masked_fill(dead, False),
+        pairs=pairs,
+    )
+    return _with_response(delays, responses, alive, sample_rate) if response else delays
+
+
+def _parts(whole: Job) -> Iterator[tuple[Job, Tensor]]:
+    """Conditioned parts of bounded size, in the order of the result, and which of their pairs are alive."""
+    batch, sensors, samples = whole.signals.shape
+    factor = 1 if whole.signals.is_cpu else GPU_PARTS
+    pairs_at_once = max(1, factor * PART_LAGS // (2 * whole.max_lag + 1))
+    rows = max(1, min(factor * PART_SAMPLES // (sensors * samples), pairs_at_once // len(whole.pairs)))
+    if rows == 1:  # splitting one item's pairs repeats the work on its sensors, so it is the last resort
+        pairs_at_once = max(1, 32 * factor * PART_LAGS // (2 * whole.max_lag + 1))
+    for row in range(0, batch, rows):
+        signals, alive = checks.condition(whole.signals[row : row + rows])
+        for start in range(0, len(whole.pairs), pairs_at_once):
+            pairs = whole.pairs[start : start + pairs_at_once]
+            limits = whole.limits[row : row + rows, start : start + pairs_at_once]
+            yield Job(signals, whole.sample_rate, pairs, limits, whole.max_lag, whole.band), alive[:, pairs].all(-1)
+
+
+def _join(parts: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
+    return (parts[0] if len(parts) == 1 else torch.cat([part.flatten(0, 1) for part in parts])).reshape(shape)
+
+
+def _with_response(delays: Delays, responses: list[Response], alive: list[Tensor], sample_rate: float) -> Delays:
+    shape, dead = delays.delay.shape, delays.delay.isnan()
+    response, evidence = (
+        _join(curve, (*shape, -1)) for curve in zip(*(part.curves() for part in responses), strict=True)
+    )
+    reach = response.shape[-1] // 2
+    lags = torch.arange(-reach, reach + 1, dtype=torch.float64, device=dead.device) * (responses[0].step / sample_rate)
+
+    def near(guess: Tensor) -> tuple[Tensor, Tensor]:
+        guesses = (guess.nan_to_num() * sample_rate).flatten().split([live.numel() for live in alive])
+        found = [part.near(some.view_as(live)) for part, some, live in zip(responses, guesses, alive, strict=True)]
+        delay, std = (_join(field, shape) / sample_rate for field in zip(*found, strict=True))
+        return delay.masked_fill(dead | guess.isnan(), math.nan), std.masked_fill(dead, math.inf)
+
+    return replace(
+        delays,
+        lags=lags,
+        response=response.masked_fill(dead[..., None], 0),
+        evidence=evidence.masked_fill(dead[..., None] & evidence.isfinite(), 0),
+        _near=near,
+    )
+
+
+def _no_delays(shape: tuple[int, ...], pairs: Tensor, response: bool) -> Delays:
+    empty = torch.zeros(shape, dtype=torch.float64, device=pairs.device)
+    delays = Delays(empty, empty, empty, empty.long(), empty.bool(), pairs)
+    if not response:
+        return delays
+    return replace(
+        delays,
+        lags=empty.new_zeros(1),
+        response=empty[..., None],
+        evidence=empty[..., None],
+        _near=lambda _: (empty, empty),
+    )

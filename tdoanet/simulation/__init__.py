@@ -1,0 +1,1 @@
+"""Synthetic signals with known delays: chirps, sources, rooms and whole scenes."""

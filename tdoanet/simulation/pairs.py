@@ -1,0 +1,118 @@
+"""Labelled recordings for training: sources played through random paths into imperfect sensors."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tdoanet.geometry import all_pairs
+from tdoanet.simulation.draws import Draws
+from tdoanet.simulation.rooms import TAPS, random_paths
+from tdoanet.simulation.sources import NEPERS, RATE, unit_power
+
+MAX_OFFSET = 1024  # samples by which a direct sound may be held back: beyond the longest path in a room
+
+
+class Scenes(NamedTuple):
+    """``signals`` is ``(scenes, sensors, samples)``; the labels are ``(scenes, pairs)``, over all pairs.
+
+    ``delays`` and their ``limits`` are in samples, with NaN for a pair that shares no source. ``polarities`` are 1 or
+    -1, or 0 where unknown. ``bands`` is ``(scenes, 2)``: the frequencies to use, in cycles a sample.
+    """
+
+    signals: Tensor
+    delays: Tensor
+    limits: Tensor
+    polarities: Tensor
+    bands: Tensor
+
+
+def random_scenes(draws: Draws, clips: Tensor, scenes: int, sensors: int, samples: int, layout: str) -> Scenes:
+    """Play ``(clips, length)`` sounds to arrays whose ``layout`` is "compact", "scattered" or "offset".
+
+    In the last, each sensor is late by an amount of its own, as in arrays far wider than a room.
+    """
+    size = samples + TAPS + 2 * MAX_OFFSET
+    aperture = None if layout == "scattered" else draws.log_uniform(0.08, 1.6 if layout == "compact" else 5, scenes)
+    paths = random_paths(draws, scenes, sensors, size, aperture)
+    first, second = all_pairs(sensors, draws.device).T
+    arrivals = paths.arrivals - paths.arrivals.amin(-1, keepdim=True)
+    limits = (paths.sensors[:, first] - paths.sensors[:, second]).norm(dim=-1)
+    if layout == "offset":
+        reach = min(samples / 4, MAX_OFFSET / 2) * draws.uniform(0.1, 1, scenes, 1)
+        arrivals, limits = arrivals + reach * draws.uniform(0, 1, scenes, sensors), limits + reach
+    # Users often give a loose limit.
+    limits = limits * draws.log_uniform(1, 4 if layout == "compact" else 1.2, scenes, 1).where(
+        draws.chance(0.25, scenes, 1), 1
+    )
+
+    frequencies = torch.fft.rfftfreq(size, device=draws.device)
+    source = torch.fft.rfft(_excerpts(draws, clips, scenes, size, samples)) * _source_band(draws, scenes, frequencies)
+    angle = -2 * math.pi * frequencies * arrivals[..., None]
+    # Unlike sensors differ in phase as well as in gain.
+    mismatch = draws.chance(0.4, scenes, 1, 1) * draws.uniform(0, 1, scenes, 1, 1)
+    colour = mismatch * draws.curve(12, len(frequencies), 2, scenes, sensors)
+    angle, gain = angle + 0.15 * colour[0], (4 * NEPERS * colour[1]).exp()
+    spectra = source[:, None] * paths.spectra * torch.complex(gain * angle.cos(), gain * angle.sin())
+    signals = unit_power(torch.fft.irfft(spectra, size)[..., -samples:])
+
+    # Another scene's recording serves as a weaker second source, or stands in for a sensor that hears something else.
+    others = signals.roll(1, 0)
+    signals = signals + others * draws.chance(0.08, scenes, 1, 1) * draws.log_uniform(0.05, 0.5, scenes, 1, 1)
+    apart = draws.chance(0.025, scenes, sensors) & (scenes > 2)
+    signals = (signals.roll(2, 0) * draws.chance(0.6, scenes, sensors, 1)).where(apart[..., None], signals)
+    signals = signals + _noise(draws, scenes, sensors, samples)
+    signs = 1 - 2 * draws.chance(0.08, scenes, sensors).float()
+
+    # Two sensors that both took the other scene's sound share a source, at a delay that is not this scene's.
+    signals = draws.normal(scenes, sensors, samples).where((apart & (apart.cumsum(-1) > 1))[..., None], signals)
+    delays = (arrivals[:, first] - arrivals[:, second]).masked_fill(apart[:, first] | apart[:, second], math.nan)
+    return Scenes(signals * signs[..., None], delays, limits, signs[:, first] * signs[:, second], _bands(draws, scenes))
+
+
+def _excerpts(draws: Draws, clips: Tensor, count: int, size: int, samples: int) -> Tensor:
+    """Stretches of ``size`` samples whose last ``samples``, which the sensors will record, are rarely silent."""
+    rows = draws.integers(len(clips), count)
+    windows = clips.unfold(-1, size, 1)
+    starts = draws.integers(windows.shape[1], count, 4)
+    heard = windows[..., -samples - 256 : -256][rows[:, None], starts].float().square().mean(-1)
+    best = draws.pick(heard.clamp(1e-12, 0.1))
+    return windows[rows, starts.gather(1, best)[:, 0]].float()
+
+
+def _source_band(draws: Draws, scenes: int, frequencies: Tensor) -> Tensor:
+    """Gains that leave most sources whole, and confine the others to a low, high or narrow band."""
+    centre = draws.log_uniform(200 / RATE, 0.45, scenes, 1)
+    ratio = draws.log_uniform(1.08, 8, scenes, 1)
+    narrow = draws.chance(0.1, scenes, 1)
+    low = (centre / ratio).where(narrow, draws.log_uniform(20 / RATE, 150 / RATE, scenes, 1))
+    high = (centre * ratio).where(narrow, draws.log_uniform(0.1, 4, scenes, 1))
+    order = draws.log_uniform(2, 16, scenes, 1)
+    return torch.sigmoid(order * (frequencies / low + 1e-3).log().clamp(-3, 3)) * torch.sigmoid(
+        order * (high / (frequencies + 1e-6)).log().clamp(-3, 3)
+    )
+
+
+def _noise(draws: Draws, scenes: int, sensors: int, samples: int) -> Tensor:
+    """Each sensor's own noise, white or coloured, mostly 5 dB above to 35 dB below a signal of unit power."""
+    frequencies = torch.fft.rfftfreq(samples, device=draws.device)
+    tilt = (frequencies + 0.004) ** draws.uniform(-1.5, 0.3, scenes, 1) * (
+        0.7 * draws.curve(10, len(frequencies), scenes)
+    ).exp()
+    colour = tilt.where(draws.chance(0.45, scenes, 1), 1)[:, None]
+    noise = unit_power(torch.fft.irfft(torch.fft.rfft(draws.normal(scenes, sensors, samples)) * colour, samples))
+    snr = draws.uniform(-5, 35, scenes, 1, 1).where(
+        draws.chance(0.9, scenes, 1, 1), draws.uniform(-15, 70, scenes, 1, 1)
+    )
+    snr = snr + 4 * draws.chance(0.4, scenes, 1, 1) * draws.normal(scenes, sensors, 1)
+    return noise * (-NEPERS * snr).exp()
+
+
+def _bands(draws: Draws, scenes: int) -> Tensor:
+    """Mostly every frequency; else what a low sample rate or a user's band leaves."""
+    high = draws.uniform(0.12, 0.5, scenes).where(draws.chance(0.14, scenes), 0.5)
+    low = (
+        high * draws.uniform(0, 0.75, scenes) * (draws.chance(0.35, scenes) & (high < 0.5) | draws.chance(0.02, scenes))
+    )
+    return torch.stack([low, high], -1)
