@@ -4,6 +4,6 @@ from tdoanet.solvers.bound import cramer_rao_bound
 from tdoanet.solvers.descent import OPTIMIZERS
 from tdoanet.solvers.entry import METHODS, solve
 from tdoanet.solvers.fix import Fix, Status
-from tdoanet.solvers.pooling import pool_noise
+from tdoanet.solvers.pooling import PooledNoise, pool_noise
 
-__all__ = ["METHODS", "OPTIMIZERS", "Fix", "Status", "cramer_rao_bound", "pool_noise", "solve"]
+__all__ = ["METHODS", "OPTIMIZERS", "Fix", "PooledNoise", "Status", "cramer_rao_bound", "pool_noise", "solve"]

@@ -52,7 +52,6 @@ def cramer_rao_bound(
         std=std,
         covariance=covariance,
         height=positions[..., -1] if known_height else None,
-        bounds=None,
         start=positions,
         position_std=position_std,
         clock_std=clock_std,

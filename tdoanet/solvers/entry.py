@@ -37,6 +37,8 @@ def solve(
     iterations: int | None = None,
     position_std: Array | None = None,
     clock_std: Array | None = None,
+    offsets: Array | None = None,
+    offset_std: Array | None = None,
     std_dof: float | None = None,
 ) -> Fix:
     """Find where each event came from. Leading axes are a batch, and broadcast between all the arguments.
@@ -57,6 +59,9 @@ def solve(
         iterations: the most steps that an optimizer takes; 2,000 by default. ``"auto"`` needs no limit.
         position_std: the sensors' survey error in metres: a number or ``(..., sensors)``.
         clock_std: the error of their clocks in seconds, likewise.
+        offsets: ``(..., sensors)`` seconds by which each sensor is known to be late. They are taken off.
+        offset_std: ``(...)`` seconds, the error of offsets that were fitted to these events. It leaves no residuals, so
+            it only widens the covariance.
         std_dof: for a ``std`` that is itself an estimate, the degrees of freedom that it is worth (see `pool_noise`).
             With 0 it is the least noise, believed until an event's residuals show more. A `Delays` is taken so.
 
@@ -83,6 +88,8 @@ def solve(
         start=start,
         position_std=position_std,
         clock_std=clock_std,
+        offsets=offsets,
+        offset_std=offset_std,
     )
     count, (size, _), (dims, sensor_count, _) = math.prod(layout.batch), query.values.shape, query.sensors.shape
     if count == 0 or size == 0:
@@ -110,13 +117,16 @@ def _solve(
         if graph:
             problem = Problem(*(None if field is None else field.detach() for field in problem))  # type: ignore[arg-type]
         start = None if query.start is None else ((query.start - frame.centre) / frame.radius)[: problem.dims]
+        hidden = None if query.offset_std is None else (query.offset_std * frame.rate) ** 2 / problem.variance()
         found = search(problem, noise, start)
         if make is None:
-            position, verdict = found.best.position, judge(problem, noise, found)
+            position, verdict = found.best.position, judge(problem, noise, found, hidden)
         else:
-            overall = judge(problem, noise, found).status
+            overall = judge(problem, noise, found, hidden).status
             found, position, arrived = descend(problem, noise, found, start, make, iterations)
-            verdict = _after_descent(judge(problem, noise, found), overall, position, found.best.position, arrived)
+            verdict = _after_descent(
+                judge(problem, noise, found, hidden), overall, position, found.best.position, arrived
+            )
         if posed.contradictory is not None:
             verdict.status.masked_fill_(posed.contradictory & (problem.spare >= 0), Status.INCONSISTENT.value)
     return _report(posed, query, layout, found, position, verdict, graph)

@@ -75,9 +75,7 @@ class Noise(NamedTuple):
         # The F(2, ν) distribution's 95% point over the χ²(2) distribution's, both of which have closed forms.
         level = -2 * math.log(0.05)
         wide = squares * (level / dof).expm1_() / level
-        if self.dof:
-            return scale, wide, dof
-        if self.stated:  # believed until the residuals contradict it
+        if self.stated and not self.dof:  # believed until the residuals contradict it
             believed = ~self.exceeded(cost, spare, level=1.645)
             return scale.clamp(min=1), wide.masked_fill(believed, 1.0), dof.masked_fill(believed, KNOWN)
         return scale.clamp(min=1), wide.clamp(min=1), dof

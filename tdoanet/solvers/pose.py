@@ -56,7 +56,11 @@ def pose(query: Query, layout: Layout, count: int) -> Posed:
     origin = values.new_zeros(())
     if graph is None:
         origin = torch.where(used, values.detach(), torch.nan).nanmedian(0).values.nan_to_num()
-    values = torch.where(used, values - origin, 0.0) * frame.rate
+    values = values - origin
+    if query.offsets is not None:
+        late = query.offsets.expand(len(heard), -1)
+        values = values - (late if pairs is None else late[pairs[:, 0]] - late[pairs[:, 1]])
+    values = torch.where(used, values, 0.0) * frame.rate
 
     # Rounding to a spacing q adds a variance of q² / 12.
     spacing = (origin.abs() * frame.rate.detach() + 4) * layout.time_precision

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tdoanet.solvers.algebra import dot, identity
+from tdoanet.solvers.algebra import dot, identity, outer
 
 FAR = 1e4  # radii: as good as infinity, and near enough for float64 to see the wavefront's curvature
 
@@ -69,6 +69,12 @@ class Problem(NamedTuple):
         if self.precision is None:
             return centred * self.weights
         return torch.einsum("ijb,...jb->...ib", self.precision, centred)
+
+    def matrix(self) -> Tensor:
+        """W, written out."""
+        if self.precision is not None:
+            return self.precision
+        return self.weights * identity(len(self.weights), self.weights) - outer(self.weights) / self.weights.sum(0)
 
     def ranges(self, position: Tensor) -> Tensor:
         """``(..., dims, batch)`` positions give ``(..., sensors, batch)``."""

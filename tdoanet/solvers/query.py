@@ -27,6 +27,8 @@ class Query(NamedTuple):
     confidence: Tensor | None  # (measurements, batch)
     position_std: Tensor | None  # (sensors or 1, batch)
     clock_std: Tensor | None
+    offsets: Tensor | None
+    offset_std: Tensor | None  # (batch,)
     height: Tensor | None
     low: Tensor | None  # (dims, batch)
     high: Tensor | None
@@ -56,15 +58,15 @@ def read_query(
         raise ValueError(f"Give either arrivals or delays, got {'neither' if delays is None else 'both'}.")
     if arrivals is not None and pairs is not None:
         raise ValueError("pairs go with delays, and arrivals were given. Leave pairs out, or pass delays.")
-    if given["std"] is not None and given["covariance"] is not None:
+    if given.get("std") is not None and given.get("covariance") is not None:
         raise ValueError("Give std or covariance, not both.")
     if given["speed"] is None:
         raise ValueError("speed must be a positive number of metres a second, got None. Sound in air is about 343.")
-    given["low"], given["high"] = _corners(given.pop("bounds"))
+    given["low"], given["high"] = _corners(given.pop("bounds", None))
     if hasattr(delays, "valid"):  # a Delays, known by its fields because solvers do not import estimators
         if pairs is not None:
             raise ValueError("A Delays names its own pairs. Leave pairs out.")
-        if given["std"] is None and given["covariance"] is None:
+        if given.get("std") is None and given.get("covariance") is None:
             given["std"], std_dof = delays.std.clamp(min=1e-30), std_dof or 0.0
         given["confidence"], pairs = delays.confidence.detach(), delays.pairs
         delays = torch.where(delays.valid, delays.delay, torch.nan)
@@ -80,8 +82,11 @@ def read_query(
     links = None if delays is None else _pairs(pairs, count, device)
     size = count if links is None else len(links)
     _check_sizes(tensors, measured, size, count, dims)
-    tails = {"sensors": (count, dims), measured: (size,), "covariance": (size, size), "speed": (), "height": ()}
-    tails |= dict.fromkeys(["std", "confidence"], (size,)) | dict.fromkeys(["position_std", "clock_std"], (count,))
+    tails = {"sensors": (count, dims), measured: (size,), "covariance": (size, size), "speed": ()}
+    tails |= dict.fromkeys(["height", "offset_std"], ())
+    tails |= dict.fromkeys(["std", "confidence"], (size,)) | dict.fromkeys(
+        ["position_std", "clock_std", "offsets"], (count,)
+    )
     tails |= dict.fromkeys(["low", "high", "start"], (dims,))
     batch = _batch(tensors, tails)
     flat = {name: _flatten(value, batch, len(tails[name]), device) for name, value in tensors.items()}
@@ -191,10 +196,11 @@ def _check_values(query: Query) -> None:
     for name, unit, value in (
         ("position_std", "metres", query.position_std),
         ("clock_std", "seconds", query.clock_std),
+        ("offset_std", "seconds", query.offset_std),
     ):
         if value is not None:
             require((value >= 0) & (value < math.inf), value, name, f"zero or a positive number of {unit}")
-    for name, value in (("height", query.height), ("start", query.start)):
+    for name, value in (("offsets", query.offsets), ("height", query.height), ("start", query.start)):
         if value is not None:
             require(value.isfinite(), value, name, "finite")
     if query.low is not None and query.high is not None:

@@ -41,9 +41,12 @@ class Verdict(NamedTuple):
     alternative: Tensor  # (dims, batch)
 
 
-def judge(problem: Problem, noise: Noise, found: Found) -> Verdict:
+def judge(problem: Problem, noise: Noise, found: Found, hidden: Tensor | None = None) -> Verdict:
+    """``hidden`` is noise that no residual shows, as a multiple of the stated variance."""
     pool, best, shape = found
     scale, wide, dof = noise.scales(best.cost, best.spare)
+    if hidden is not None:
+        wide = wide + hidden
     information, covariance = shape.information, shape.covariance
     if problem.box is not None:  # no position is less certain than its box is wide
         half_width = ((problem.box[1] - problem.box[0]) / 2).clamp(min=1e-3 * (wide * problem.variance()).sqrt())
