@@ -1,0 +1,100 @@
+"""From a rough position to each sensor's arrival time.
+
+The position says where each pair's peak should be. Each pair takes its best peak near there, the arrivals are the
+weighted least-squares fit to those peaks, and the pairs then choose again, nearer to the arrivals' differences.
+Whatever bends a path or shifts a clock belongs to a sensor, so true peaks agree with one set of arrivals exactly.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tdoanet.estimators import Delays
+from tdoanet.localize.layout import Layout
+from tdoanet.localize.votes import Votes
+
+WINDOW = 6.0  # tolerances either side of the expected delay in which a pair looks for its peak
+AGREEMENT = 2.0  # steps between lags: how closely the peaks of one arrival agree
+REWEIGHTINGS = 3
+SUPPORT = 0.15  # of the best sensor's votes: a sensor with fewer fits by chance
+HEARD = 2.0  # log odds, summed over a sensor's pairs, for it to have heard the source
+
+
+class Arrivals(NamedTuple):
+    """Each ``(batch, sensors)``."""
+
+    times: Tensor  # seconds from a common origin; NaN where the sensor did not hear this source
+    std: Tensor  # seconds, from the peaks alone
+    live: Tensor  # neither silent nor damaged
+    elsewhere: Tensor  # shares a sound with the sensors that heard, but at a time that does not fit
+
+
+def match_arrivals(delays: Delays, votes: Votes, layout: Layout, position: Tensor) -> Arrivals:
+    incidence, step = layout.incidence, votes.step
+    ranges = (position[:, None] - layout.sensors.detach()).norm(dim=-1)
+    expected = (ranges - ranges.mean(-1, keepdim=True)) / layout.speed.detach()[:, None]
+    tolerance = layout.tolerance[:, None] + step
+
+    times = expected
+    for spread in (tolerance, tolerance / 4 + step):
+        peaks = _best_peaks(votes, times @ incidence.T, spread, WINDOW * tolerance)
+        trust = torch.sigmoid(votes.at(peaks)).square() * (votes.strength.sigmoid() + 0.01)
+        for scale in torch.linspace(1, 0, REWEIGHTINGS).tolist():
+            misfit = (peaks - times @ incidence.T) / (scale * spread + AGREEMENT * step)
+            times = _fit(peaks, trust / (1 + misfit.square()).square(), incidence, expected)
+
+    refined, std = delays.near(peaks)
+    usable = refined.isfinite() & std.isfinite()
+    refined, std = refined.double().where(usable, 0), std.detach().double().where(usable, step)
+    for _ in range(REWEIGHTINGS):
+        misfit = refined.detach() - times.detach() @ incidence.T
+        agreeing = usable / (1 + misfit.square() / (std.square() + (AGREEMENT * step) ** 2)).square()
+        weights = trust * agreeing / (1 + (std / step).square())
+        times = _fit(refined, weights, incidence, expected)
+
+    ends = incidence.abs()
+    # A pair's variance is the sum of its two sensors'.
+    variance = (weights * (std.square() + misfit.square()) / 2) @ ends / (weights @ ends).clamp_min(1e-30)
+    fitted = times.detach() @ incidence.T
+    vote = votes.at(fitted)
+    odds = (vote + votes.strength).clamp_min(-1) * agreeing
+    heard = torch.ones_like(times, dtype=torch.bool)
+    for _ in range(2):
+        with_heard = _partners(heard, layout)
+        support = (vote[..., None] * with_heard).sum(1)
+        heard = ((odds[..., None] * with_heard).sum(1) > HEARD) & (support > SUPPORT * support.amax(-1, keepdim=True))
+    shared = (votes.strength.clamp_min(0)[..., None] * with_heard).sum(1) > 2 * HEARD
+    live = delays.delay.isfinite().double() @ ends > 0
+    return Arrivals(times.where(heard, math.nan), variance.sqrt(), live, shared & ~heard)
+
+
+def _partners(heard: Tensor, layout: Layout) -> Tensor:
+    """``(batch, pairs, sensors)``: 1 where the pair joins the sensor to one that heard."""
+    ends = layout.incidence.abs()
+    return ends * ((heard.double() @ ends.T)[..., None] - heard.double()[:, None])
+
+
+def _best_peaks(votes: Votes, expected: Tensor, spread: Tensor, window: Tensor) -> Tensor:
+    """Each pair's likeliest lag in seconds, under a Cauchy prior of ``spread`` about ``expected``."""
+    lags = votes.likelihood.shape[-1]
+    reach = min(math.ceil(float(window.max()) / votes.step), lags)
+    centre = expected / votes.step + lags // 2
+    candidates = (centre.round().long()[..., None] + torch.arange(-reach, reach + 1, device=centre.device)).clamp_(
+        0, lags - 1
+    )
+    offsets = ((candidates - centre[..., None]) * (votes.step / spread[..., None])).float().square_()
+    posterior = (
+        (votes.likelihood.gather(-1, candidates) + 1e-9)
+        * (offsets <= (window / spread).square()[..., None])
+        / (1 + offsets)
+    )
+    return (candidates.gather(-1, posterior.argmax(-1, keepdim=True))[..., 0] - lags // 2).double() * votes.step
+
+
+def _fit(delays: Tensor, weights: Tensor, incidence: Tensor, expected: Tensor) -> Tensor:
+    """The arrivals whose differences fit ``delays`` best. A faint pull to ``expected`` fixes their origin."""
+    normal = (incidence.T * weights[:, None]) @ incidence
+    pull = 1e-9 * torch.eye(incidence.shape[1], dtype=normal.dtype, device=normal.device)
+    return expected + torch.linalg.solve(normal + pull, (weights * (delays - expected @ incidence.T)) @ incidence)

@@ -1,0 +1,109 @@
+"""Sharing a compact array's sound out among several sources.
+
+When sensors are a few samples apart, the sources' correlation peaks merge into one. But speech and most other sounds
+are sparse: a time-frequency bin seldom holds more than one. So each bin votes for the direction that best explains
+its phases, the peaks of the vote are the sources, and each source keeps the bins that voted for it.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tdoanet.localize.layout import Band, Layout
+
+COMPACT = 32  # samples across an array, up to which its sources are separated this way
+FRAME = 512  # samples: long against COMPACT, so that a delay is only a turn of phase
+DIRECTIONS = {2: 180, 3: 1500}  # 2° and 5° apart
+FLOOR_QUANTILE = 0.1  # of a frequency's frames: its noise floor
+ABOVE_FLOOR = 4.0  # times the floor: the power at which a bin starts to vote
+FIT = 0.9  # the least share of a bin's power that its direction must explain
+SPREAD = 0.08  # radians: the scatter of one source's votes
+CLAIM = 2.5  # spreads: a source takes the votes this near
+SUMMIT = 0.8  # of the highest vote nearby: less is a flank
+PROMINENCE = 1.5  # times the votes of an average direction, plus their scatter: less is no source
+
+
+def separate(signals: Tensor, sample_rate: float, layout: Layout, band: Band, sources: int) -> Tensor:
+    """One window's ``(sensors, samples)`` as ``(sources, sensors, samples)``, strongest first and silent if absent."""
+    window = torch.hann_window(FRAME, dtype=signals.real.dtype, device=signals.device)
+    two_sided = signals.is_complex()
+    spectra = torch.stft(
+        signals, FRAME, FRAME // 4, window=window, pad_mode="constant", onesided=not two_sided, return_complex=True
+    )
+    frequencies = torch.fft.fftfreq(FRAME, 1 / sample_rate, device=signals.device)[: spectra.shape[1]]
+    live = spectra.detach().abs().sum((1, 2)) > 0
+    offsets = ((layout.sensors[0] - layout.centre) / layout.speed).detach()[live]
+    if len(offsets) < 2:
+        return signals.new_zeros(sources, *signals.shape)
+    leads = (_directions(offsets.shape[-1]).to(offsets) @ (offsets - offsets.mean(0)).T).float()
+    masks = _masks(spectra.detach()[live], frequencies, leads, band, sources)
+    parts = (spectra * masks[:, None]).flatten(0, 1)
+    return torch.istft(
+        parts,
+        FRAME,
+        FRAME // 4,
+        window=window,
+        onesided=not two_sided,
+        length=signals.shape[-1],
+        return_complex=two_sided,
+    ).unflatten(0, (sources, -1))
+
+
+def _masks(spectra: Tensor, frequencies: Tensor, leads: Tensor, band: Band, sources: int) -> Tensor:
+    """Weights ``(sources, frequencies, frames)``, given each direction's ``(directions, sensors)`` lead in seconds."""
+    magnitudes = spectra.abs()
+    power = (magnitudes / magnitudes.amax((1, 2), keepdim=True)).square().mean(0)
+    floor = power.kthvalue(math.ceil(FLOOR_QUANTILE * power.shape[-1]), keepdim=True).values
+    # A bin that is dying away holds mostly echoes. A steady sound is its own floor, and votes with its loudest bins.
+    threshold = torch.minimum(ABOVE_FLOOR * floor, power.median(-1, keepdim=True).values)
+    voters = (power > threshold) & (power > functional.pad(power, (2, 0))[:, :-2])
+    if band is not None:
+        voters &= ((frequencies >= band[0]) & (frequencies <= band[1]))[:, None]
+    phases = spectra.sgn().cfloat().permute(1, 2, 0)  # (frequencies, frames, sensors)
+
+    choices, fits = torch.zeros_like(voters, dtype=torch.int64), torch.zeros_like(voters, dtype=torch.float32)
+    for index in voters.any(-1).nonzero()[:, 0].tolist():
+        frames = voters[index].nonzero()[:, 0]
+        fits[index, frames], choices[index, frames] = _fits(phases[index, frames], frequencies[index], leads).max(-1)
+    # Where the array is much less than a wavelength across, every direction fits.
+    sharpness = (4 * frequencies.abs() * leads.abs().max()).clamp(max=1).square()[:, None]
+    weights = ((fits - FIT) / (1 - FIT)).clamp(min=0) * sharpness
+
+    # Nearness is measured in delays, so that mirror images in a flat array are one direction.
+    gaps = torch.cdist(leads, leads) / (SPREAD * leads.norm(dim=-1).max())
+    kernel = (-gaps.square() / 2).exp()
+    masks = []
+    for _ in range(sources):
+        counts = torch.bincount(choices.flatten(), weights.flatten(), len(leads))
+        density = kernel @ counts
+        if not masks:  # what a source leaves on its flanks is no new source
+            summits = density >= SUMMIT * (density * (gaps < CLAIM)).amax(-1)
+        peak = (density * summits).argmax()
+        usual = kernel[peak].sum() * counts.mean()
+        present = density[peak] > PROMINENCE * (usual + 2 * usual.sqrt())
+        # Above the array's aliasing frequency, a source's bins also vote for its ghosts: it explains those as well.
+        explained = _fits(phases, frequencies[:, None, None], leads[peak, None])[..., 0]
+        owned = (gaps[peak][choices] < CLAIM) | (explained > fits - (1 - FIT) / 2 * sharpness.square())
+        masks.append(weights * owned * present)
+        weights = weights * ~owned
+    return torch.stack(masks)
+
+
+def _fits(phases: Tensor, frequency: Tensor, leads: Tensor) -> Tensor:
+    """The share of ``(..., frames, sensors)`` unit phasors that each direction explains: ``(..., frames, directions)``."""
+    angles = -2 * math.pi * frequency * leads.T
+    beams = phases @ torch.polar(torch.full_like(angles, 1 / leads.shape[-1]), angles)
+    return beams.real.square() + beams.imag.square()
+
+
+def _directions(dims: int) -> Tensor:
+    """Unit vectors spread evenly over the circle, or over the sphere on a Fibonacci spiral."""
+    steps = torch.arange(DIRECTIONS[dims], dtype=torch.float64)
+    if dims == 2:
+        angles = 2 * math.pi * steps / len(steps)
+        return torch.column_stack([angles.cos(), angles.sin()])
+    heights, angles = (2 * steps + 1) / len(steps) - 1, math.pi * (3 - math.sqrt(5)) * steps
+    radii = (1 - heights.square()).sqrt()
+    return torch.column_stack([radii * angles.cos(), radii * angles.sin(), heights])

@@ -1,0 +1,89 @@
+"""Each pair's evidence over lags, made fit to be multiplied with the others'.
+
+An estimator's likelihood ratio ``L`` trusts its own model: one path, exact geometry. Three steps take that trust back.
+Large ratios are tempered, so that an echo or a second source keeps its peak. ``L`` is blurred by a heavy-tailed kernel
+``K``, since real arrivals are a little off. And with ``mean L`` taken over the pair's possible lags, its vote is
+
+    (1 - MISLED) (K * L + 1) / (mean L + 1) + MISLED,
+
+the density of its delay relative to a blind guess, if it is as likely as not to hear the source. So a dead or noisy
+pair votes 1 everywhere, and no single pair can force or veto a position.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tdoanet.localize.layout import Layout
+
+BINS = 256  # across each pair's possible delays: finer than PATH_ERROR
+MISLED = 0.1  # the chance that a pair's peaks all miss the source
+TEMPER = 4  # evidence e counts as TEMPER log(1 + e / TEMPER): a Student-t in place of a Gaussian
+CHANCE = 2.0  # the mean tempered ratio of unrelated channels: a correlation's evidence is fitted, so seldom below 0
+KERNEL = ((0.25, 0.5), (1.5, 0.35), (5.0, 0.15))  # boxes: half-width in units of PATH_ERROR, and weight
+GREATEST_EVIDENCE = 1e4  # so that tempered ratios and their sums fit float32
+PEAK_GAP = 2  # lags: a dip shorter than twice this is only a carrier's zero crossing
+PEAK_FOOT = 1e-3  # of a peak's tempered ratio
+WIDEST_PEAK = 0.02  # of all lags, either side
+
+
+@dataclass(frozen=True)
+class Votes:
+    likelihood: Tensor  # (batch, pairs, lags), tempered
+    step: float  # seconds between lags; lag 0 is in the middle
+    reach: Tensor  # (batch, pairs) seconds: the bins span -reach to reach
+    density: Tensor  # (batch, pairs, BINS)
+    strength: Tensor  # (batch, pairs): log odds that the pair shares a signal at some lag
+
+    def at(self, delays: Tensor) -> Tensor:
+        """The log vote for ``(batch, pairs)`` delays."""
+        bins = ((delays / self.reach + 1) * (BINS / 2)).long().clamp(0, BINS - 1)
+        return self.density.gather(-1, bins[..., None])[..., 0].log()
+
+
+def tempered(evidence: Tensor) -> Tensor:
+    """Likelihood ratios from log ratios, growing only as a power of strong evidence."""
+    evidence = evidence.detach().float()
+    growth = evidence.clamp(0, GREATEST_EVIDENCE).div_(TEMPER).add_(1).square_().square_()
+    return evidence.clamp(max=0).exp_().mul_(growth).div_(CHANCE)
+
+
+def cast_votes(likelihood: Tensor, step: float, layout: Layout) -> Votes:
+    """Votes from tempered likelihood ratios ``(batch, pairs, lags)``, which are 0 past each pair's limit."""
+    batch, pairs, lags = likelihood.shape
+    reach = layout.limits + step / 2
+    totals = functional.pad(likelihood.cumsum(-1, dtype=torch.float64), (1, 0))
+    mean = totals[..., -1] / (2 * reach / step).clamp(max=lags)
+
+    shapes = reach.new_tensor(KERNEL)
+    least = 2 * layout.stated_error**2 * 3 + (step / 2) ** 2  # a box of half-width w has variance w² / 3
+    widths = ((shapes[:, 0] * layout.path_error[:, None]).square() + least[:, None]).sqrt()
+    widths = torch.maximum(widths[:, None], reach[..., None] / BINS)[..., None]  # (batch, pairs, boxes, 1)
+    centres = reach[..., None, None] * torch.linspace(1 / BINS - 1, 1 - 1 / BINS, BINS).to(reach)
+    edges = torch.cat([centres + widths, centres - widths], -1) / step + lags / 2
+    edges = edges.clamp_(0, lags - 1e-6).flatten(2)
+    below = edges.long()
+    sums = torch.lerp(totals.gather(-1, below), totals[..., 1:].gather(-1, below), edges - below)
+    upper, lower = sums.view(batch, pairs, len(KERNEL), 2, BINS).unbind(-2)
+    blurred = ((upper - lower) * (shapes[:, 1:] * step / 2 / widths)).sum(-2)
+
+    density = (blurred + 1) * ((1 - MISLED) / (mean[..., None] + 1)) + MISLED
+    return Votes(likelihood, step, reach, density.float(), mean.log1p() - math.log(2))
+
+
+def without(votes: Votes, arrivals: Tensor, layout: Layout) -> Votes:
+    """The votes that are left when a source with these ``(batch, sensors)`` arrivals has taken its peaks."""
+    lags = votes.likelihood.shape[-1]
+    delays = arrivals[:, layout.pairs[:, 0]] - arrivals[:, layout.pairs[:, 1]]
+    offsets = (torch.arange(lags, device=delays.device) - lags // 2 - delays[..., None] / votes.step).abs()
+    # A peak is as wide as its sound's band is narrow: it ends where it has stayed low for a few lags.
+    envelope = functional.max_pool1d(votes.likelihood, 2 * PEAK_GAP + 1, 1, PEAK_GAP)
+    top = envelope.gather(-1, offsets.nan_to_num().argmin(-1, keepdim=True))
+    low = envelope < (PEAK_FOOT * top).clamp(min=1)
+    width = offsets.where(low, math.inf).amin(-1, keepdim=True).clamp(max=WIDEST_PEAK * lags + PEAK_GAP)
+    # The next source may have the same delay at a pair or two, so they stay neutral and do not veto it.
+    left = votes.likelihood.where(~(offsets <= width), votes.likelihood.clamp(max=1))
+    return cast_votes(left, votes.step, layout)
