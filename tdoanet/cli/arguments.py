@@ -45,6 +45,7 @@ def build_parser() -> argparse.ArgumentParser:
     solve.add_argument(
         "--std", type=_positive, metavar="S", help="each time's or delay's error, in seconds (default: estimated)"
     )
+    solve.add_argument("--no-pool", action="store_true", help="estimate each event's noise from that event alone")
     _add_geometry(solve)
     _add_output(solve, "CSV, or GeoJSON if FILE ends in .geojson")
 

@@ -89,17 +89,13 @@ def read_arrivals(
         events, event = pl.Series(["1"]), np.zeros(len(table), np.int64)
 
     event_speeds = _event_speeds(table, events, event, sensors) if speed else None
-    std = None
-    if "std" in table:
-        std = table.numbers("std", SECONDS, required=False)
-        table.refuse(std < 0, "std", "is negative")
     if is_long:
-        return _from_rows(table, events, event, sensors, std, event_speeds, crs)
+        return _from_rows(table, events, event, sensors, event_speeds, crs)
     if sensors is None:
         raise ValueError(f"{path} holds no sensor positions. Give a sensor table with --sensors.")
     if is_pairs:
-        return _from_pairs(table, events, event, sensors, std, event_speeds)
-    return _from_columns(table, events, event, sensors, std, event_speeds, columns)
+        return _from_pairs(table, events, event, sensors, event_speeds)
+    return _from_columns(table, events, event, sensors, event_speeds, columns)
 
 
 def _from_rows(
@@ -107,7 +103,6 @@ def _from_rows(
     events: pl.Series,
     event: np.ndarray,
     sensors: Sensors | None,
-    std: np.ndarray | None,
     speed: np.ndarray | None,
     crs: str | None,
 ) -> Arrivals:
@@ -132,6 +127,7 @@ def _from_rows(
 
     seconds = _from_event_origin(table.times("time", required=False), event, len(events))
     _require_one_value(table, "sensor", seconds, layout.earlier, "time")
+    std = _std(table, np.isfinite(seconds))
     times, std = (_spread(values, event, layout.slot, layout.slots.shape) for values in (seconds, std))
     frame, placed = frame.per_event(placed)
     return Arrivals(events, names, layout.slots, placed, frame, times, None, None, std, speed)
@@ -142,7 +138,6 @@ def _from_columns(
     events: pl.Series,
     event: np.ndarray,
     sensors: Sensors,
-    std: np.ndarray | None,
     speed: np.ndarray | None,
     columns: dict[int, int],
 ) -> Arrivals:
@@ -165,6 +160,7 @@ def _from_columns(
         )
 
     slots = np.array([list(columns)])
+    std = _std(table, np.isfinite(times).any(1))
     std = None if std is None else np.broadcast_to(std[:, None], times.shape)
     slots, placed = np.broadcast_to(slots, times.shape), sensors.positions[slots[0]]
     return Arrivals(events, sensors.names, slots, placed, sensors.frame, times, None, None, std, speed)
@@ -175,7 +171,6 @@ def _from_pairs(
     events: pl.Series,
     event: np.ndarray,
     sensors: Sensors,
-    std: np.ndarray | None,
     speed: np.ndarray | None,
 ) -> Arrivals:
     sensor = _sensor_indices(table, ["first", "second"], sensors)
@@ -193,6 +188,7 @@ def _from_pairs(
         seconds = np.where(valid.to_numpy(), seconds, np.nan)
     cell = event * len(codes) + pair
     _require_one_value(table, "second", seconds, first_of_each(cell, len(events) * len(codes))[cell], "delay")
+    std = _std(table, np.isfinite(seconds))
     delays, std = (_spread(values, event, pair, (len(events), len(codes))) for values in (seconds, std))
     frame, placed = sensors.frame.per_event(_place(layout.slots, sensors))
     pairs = np.stack(np.divmod(codes, width), -1)
@@ -294,6 +290,15 @@ def _from_event_origin(ticks: pl.Series, event: np.ndarray, events: int) -> np.n
     known = np.flatnonzero(ticks.is_not_null().to_numpy())
     origins = np.append(known, 0)[first_of_each(event[known], events)]
     return (ticks - ticks.gather(origins[event])).cast(pl.Float64).to_numpy() / cells.TICKS
+
+
+def _std(table: Table, is_measured: np.ndarray) -> np.ndarray | None:
+    if "std" not in table or not table.text("std", required=False).count():
+        return None
+    std = np.full(len(table), np.nan)
+    std[is_measured] = table.subset(is_measured).numbers("std", SECONDS)
+    table.refuse(std <= 0, "std", "is not a positive number of seconds")
+    return std
 
 
 def _event_speeds(table: Table, events: pl.Series, event: np.ndarray, sensors: Sensors | None) -> np.ndarray | None:

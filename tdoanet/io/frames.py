@@ -28,7 +28,7 @@ class Frame:
         """``(..., dims)`` metres, to the order and units of ``axes``."""
         return points
 
-    def level(self, points: np.ndarray, height: float) -> np.ndarray:
+    def level(self, points: np.ndarray, height: float | np.ndarray) -> np.ndarray:
         """The local z ``(...)`` at which a point above ``points`` ``(..., dims)`` has the given height."""
         return np.full(points.shape[:-1], height)
 
@@ -39,6 +39,10 @@ class Frame:
     def per_event(self, sensors: np.ndarray) -> tuple["Frame", np.ndarray]:
         """A frame that is level at each event's ``sensors`` ``(events, sensors, dims)``, and the sensors in it."""
         return self, sensors
+
+    def centred_on(self, coordinates: np.ndarray) -> "Frame":
+        """One frame for all of ``coordinates`` ``(points, dims)``."""
+        return self
 
     def box(self, corners: np.ndarray) -> np.ndarray:
         """The local box ``(2, ..., dims)`` that holds the box between ``corners`` ``(2, dims)``."""
@@ -105,6 +109,9 @@ class EarthFrame(Frame):
         origin[:, 2] = self.origin[2]
         frame = EarthFrame(True, self.crs, self.axes, origin=origin)
         return frame, frame._from_geocentric(geocentric)[..., : sensors.shape[-1]]
+
+    def centred_on(self, coordinates: np.ndarray) -> Frame:
+        return self if self.origin.ndim == 1 else self.around(coordinates, str(self.crs))
 
     def box(self, corners: np.ndarray) -> np.ndarray:
         # The box's faces are curved in local metres, so points all over it are taken. Open heights stay open.

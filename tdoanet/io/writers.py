@@ -26,9 +26,9 @@ _FORMULA, _NUMBER = r"^[=+\-@\t\r]", r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)
 WriteRows = Callable[[pl.DataFrame], None]
 
 
-def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | None]) -> None:
     """Refuse, before any work is done, to write over an input or a folder, or two results to one file."""
-    sources = [path for path in inputs if path is not None and path.exists()]
+    sources = [path for path in inputs if path is not None and Path(path).exists()]
     targets = [path for path in outputs if path is not None]
     for path in targets:
         if path.is_dir():

@@ -61,7 +61,7 @@ def test_pairs_keep_their_order_and_drop_invalid_delays(save, sensors, names):
     table = read_arrivals(save(text.format(*names)), sensors)
     assert table.pairs.tolist() == [[0, 2], [1, 0], [1, 2]]
     np.testing.assert_allclose(table.delays, [[0.003, 0.002, np.nan]])
-    np.testing.assert_allclose(table.std, [[0.25, 0.5, 1]])
+    np.testing.assert_allclose(table.std, [[0.25, 0.5, np.nan]])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,184 @@
+"""The stretches of the recordings that a command works through, read a batch at a time."""
+
+import logging
+import math
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby, islice
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from tdoanet.estimators import METHODS
+from tdoanet.io import Events, Recordings
+from tdoanet.networks import SHIPPED, load
+
+log = logging.getLogger(__name__)
+
+BATCH_SAMPLES = 2**23  # over all windows and channels: 32 MB
+BATCH_WINDOWS = 256
+MIN_SAMPLES = 32  # of a window
+POINT_SECONDS = 0.25  # taken on each side of an event that is marked by one instant
+
+Band = tuple[float, float] | None
+# The seconds by which a sound may reach one of some sensors before another.
+Travel = Callable[[tuple[int, ...]], float]
+
+
+@dataclass(frozen=True)
+class Window:
+    index: int  # among the events
+    start: float  # seconds, as reported
+    end: float
+    first: int  # samples, as read
+    stop: int
+    sensors: tuple[int, ...]
+    band: Band
+    isolate: Callable[[Tensor], Tensor] | None = None  # silences what belongs to other events
+
+
+def plan_windows(
+    options: Namespace, recordings: Recordings, events: Events | None, travel: Travel
+) -> tuple[Iterable[Window], int]:
+    """The windows for ``--events``, ``--window`` or the whole recording, and how many they are."""
+    band, everyone = read_band(options, recordings), tuple(range(len(recordings.names)))
+    if events is not None:
+        windows = list(_marked(recordings, events, band, travel))
+        return windows, len(windows)
+    rate = recordings.sample_rate
+    spans = [(round(start * rate), round(end * rate)) for start, end in recordings.spans]
+    if max(stop - first for first, stop in spans) < MIN_SAMPLES:
+        raise ValueError(f"{recordings.paths[0]} shares fewer than {MIN_SAMPLES} samples with the other channels.")
+    if options.window is None:
+        first, stop = spans[0][0], spans[-1][1]
+        return [Window(0, first / rate, stop / rate, first, stop, everyone, band)], 1
+
+    length = min(options.window * rate, max(stop - first for first, stop in spans))
+    if length < MIN_SAMPLES:
+        raise ValueError(f"--window {options.window:g} is too short: give at least {MIN_SAMPLES / rate:.3g} seconds.")
+    # Each window runs on by the travel time, so that a sound which starts in it is in it for every sensor.
+    size = round(length) + math.ceil(travel(everyone) * rate)
+    counts = [max(0, math.floor((stop - first - MIN_SAMPLES) / length) + 1) for first, stop in spans]
+    starts = (
+        (first + round(step * length), first + round((step + 1) * length), stop)
+        for (first, stop), count in zip(spans, counts, strict=True)
+        for step in range(count)
+    )
+    return (
+        Window(index, first / rate, min(following, stop) / rate, first, min(first + size, stop), everyone, band)
+        for index, (first, following, stop) in enumerate(starts)
+    ), sum(counts)
+
+
+def read_band(options: Namespace, recordings: Recordings) -> Band:
+    if options.band is None:
+        return None
+    (low, high), nyquist = options.band, recordings.sample_rate / 2
+    if not 0 <= low < high:
+        raise ValueError(f"--band {low:g} {high:g} must be two frequencies in hertz, the lower first.")
+    if high > nyquist:
+        raise ValueError(
+            f"--band {low:g} {high:g} reaches above {nyquist:g} Hz, the Nyquist frequency of "
+            f"{recordings.slowest.path}. Give a band below it."
+        )
+    return low, high
+
+
+def read_method(name: str, device: torch.device) -> str | torch.nn.Module:
+    """An estimator's name as it is, or else the model that it names."""
+    if name in METHODS:
+        return name
+    if name not in SHIPPED and not Path(name).suffix and not Path(name).exists():
+        raise ValueError(f"Unknown --method {name!r}. Give a checkpoint's path, or one of: {', '.join(METHODS)}.")
+    return load(name).to(device)
+
+
+def batches(
+    windows: Iterable[Window], count: int | None, recordings: Recordings, device: torch.device
+) -> Iterator[tuple[list[Window], Tensor]]:
+    """Runs of like windows with their signals ``(windows, sensors, samples)``, under a bar if ``count`` is known.
+
+    The first batches are small, so that the first rows, or a mistake, show at once.
+    """
+    size = 1
+    with progress_bar(count, "event") as progress:
+        for (samples, sensors, _), run in groupby(windows, lambda one: (one.stop - one.first, one.sensors, one.band)):
+            while batch := list(islice(run, max(1, min(size, BATCH_SAMPLES // (samples * len(sensors)))))):
+                yield batch, read_windows(batch, recordings).to(device)
+                progress.update(len(batch))
+                size = min(2 * size, BATCH_WINDOWS)
+
+
+def read_windows(batch: list[Window], recordings: Recordings) -> Tensor:
+    sensors, samples = batch[0].sensors, batch[0].stop - batch[0].first
+    first, stop = min(window.first for window in batch), max(window.stop for window in batch)
+    if stop - first <= (len(batch) + 1) * samples:  # close together, so one read serves them all
+        stretch = torch.from_numpy(recordings.read_samples(first, stop, sensors))
+        parts = [stretch[:, window.first - first : window.stop - first] for window in batch]
+    else:
+        parts = [torch.from_numpy(recordings.read_samples(window.first, window.stop, sensors)) for window in batch]
+    parts = [window.isolate(part) if window.isolate else part for window, part in zip(batch, parts, strict=True)]
+    return parts[0][None] if len(parts) == 1 else torch.stack(parts)
+
+
+def progress_bar(total: float | None, unit: str) -> tqdm:
+    """A bar on standard error for runs of over two seconds. In a log file it is redrawn once a minute."""
+    interval = 0.2 if sys.stderr.isatty() else 60
+    return tqdm(
+        total=total, unit=unit, delay=2, mininterval=interval, maxinterval=60, leave=False, disable=total is None
+    )
+
+
+def frame_rows(batch: list[Window], rows: pl.DataFrame, events: Events | None) -> pl.DataFrame:
+    """Put each window's name and times before its share of ``rows``, and its event table's other columns after."""
+    owners = np.repeat(np.arange(len(batch)), len(rows) // max(len(batch), 1))
+    heads = pl.DataFrame(
+        [
+            (events.names[one.index] if events else str(one.index + 1), round(one.start, 9), round(one.end, 9))
+            for one in batch
+        ],
+        schema={"event": pl.String, "start": pl.Float64, "end": pl.Float64},
+        orient="row",
+    )
+    rows = heads[owners].hstack(rows)
+    if events is None or not events.columns.width:
+        return rows
+    others = events.columns[[window.index for window in batch]][owners]
+    # GIS programs do not tell Elevation from elevation, and GeoJSON output has a property called feature.
+    taken = {"feature", *rows.columns}
+    names = {name: f"event_{name}" for name in others.columns if name.lower() in taken}
+    others = others.drop(set(names.values()), strict=False).rename(names)
+    return rows.hstack(others)
+
+
+def _marked(recordings: Recordings, events: Events, band: Band, travel: Travel) -> Iterator[Window]:
+    rate, nyquist = recordings.sample_rate, recordings.sample_rate / 2
+    if (events.bands[:, 1] > nyquist).any():
+        log.warning(
+            f"{events.table.place(int((events.bands[:, 1] > nyquist).argmax()))}: this band and any like it are cut "
+            f"at {nyquist:g} Hz, the Nyquist frequency of {recordings.slowest.path}."
+        )
+    lows, highs = (
+        np.fmax(events.bands[:, 0], band[0] if band else 0),
+        np.fmin(events.bands[:, 1], band[1] if band else nyquist),
+    )
+    if (lows >= highs).any():
+        raise ValueError(f"{events.table.place(int((lows >= highs).argmax()))}: the event's band lies outside --band.")
+    earliest, latest = round(recordings.spans[0][0] * rate), round(recordings.spans[-1][1] * rate)
+    for index, (start, end, listed) in enumerate(zip(events.starts, events.ends, events.sensors, strict=True)):
+        sensors = tuple(sensor for sensor, name in enumerate(recordings.names) if not listed or name in listed)
+        # An event left with one sensor still gets its row, which says that nothing was heard.
+        sensors, isolate = (sensors, None) if len(sensors) > 1 else ((0, 1), torch.zeros_like)
+        # The table does not say at which sensor the sound was marked, so the others may be earlier or later.
+        margin = max(travel(sensors) + POINT_SECONDS * (start == end), MIN_SAMPLES / rate - (end - start))
+        first = round((start - margin) * rate)
+        stop = first + round((end - start + 2 * margin) * rate)
+        recordings.require_size(stop - first, len(sensors))
+        edges = None if (lows[index], highs[index]) == (0, nyquist) else (float(lows[index]), float(highs[index]))
+        yield Window(index, start, end, max(first, earliest), min(stop, latest), sensors, edges, isolate)

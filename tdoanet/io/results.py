@@ -1,0 +1,82 @@
+"""A `Fix` as rows of a table, in the sensors' own coordinates."""
+
+import math
+
+import numpy as np
+import polars as pl
+
+from tdoanet.io.frames import Frame
+from tdoanet.solvers import Fix, Status
+
+ELLIPSE_SCALE = math.sqrt(-2 * math.log(1 - 0.95))  # standard deviations along each axis of a 95% ellipse
+STATUS_NAMES = pl.Enum([status.name.lower() for status in sorted(Status)])
+PLACES = {"latitude": 11, "longitude": 11}  # decimal places: a micrometre, like the six of metres
+
+
+def fix_rows(fix: Fix, frame: Frame, names: list[str], slots: np.ndarray | None = None) -> pl.DataFrame:
+    """A row for each fix in the batch. ``slots`` ``(fixes, sensors)`` picks each one's sensors out of ``names``.
+
+    What is unknown, infinite or absent from two dimensions is null.
+    """
+    dims = fix.position.shape[-1]
+    position, direction, alternative = (
+        field.cpu().numpy().reshape(-1, dims) for field in (fix.position, fix.direction, fix.alternative)
+    )
+    covariance = frame.upright(position, fix.covariance.cpu().numpy().reshape(-1, dims, dims))
+    rejected = fix.rejected.cpu().numpy().reshape(len(position), fix.rejected.shape[-1])
+    azimuth = np.degrees(np.arctan2(direction[:, 1], direction[:, 0]))
+    with np.errstate(invalid="ignore"):  # an infinite covariance has no shape
+        major, minor, turn = _ellipses(covariance)
+    return pl.DataFrame(
+        {
+            **position_columns(position, frame),
+            **spread_columns(covariance),
+            "status": pl.Series(STATUS_NAMES.categories, dtype=STATUS_NAMES).gather(fix.status.cpu().numpy().ravel()),
+            "rejected": _name_lists(rejected, names, slots),
+            "azimuth": _angles(azimuth, 360),
+            "elevation": _known(np.degrees(np.arcsin(_in_three(direction)[2].clip(-1, 1)))).round(3),
+            **({"bearing": _angles(90 - azimuth, 360)} if frame.is_map else {}),
+            "ellipse_major": _known(major).round_sig_figs(5),
+            "ellipse_minor": _known(minor).round_sig_figs(5),
+            "ellipse_azimuth": _angles(turn, 180),
+            **position_columns(alternative, frame, "alternative_"),
+        }
+    )
+
+
+def position_columns(points: np.ndarray, frame: Frame, prefix: str = "") -> dict[str, pl.Series]:
+    own = zip(frame.axes, _in_three(frame.from_local(points)), strict=True)
+    return {prefix + axis: _known(values).round(PLACES.get(axis, 6)) for axis, values in own}
+
+
+def spread_columns(covariance: np.ndarray) -> dict[str, pl.Series]:
+    std = np.sqrt(_in_three(np.diagonal(covariance, axis1=1, axis2=2)).clip(0))
+    return {f"std_{axis}": _known(values).round_sig_figs(5) for axis, values in zip("xyz", std, strict=True)}
+
+
+def _ellipses(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The horizontal 95% ellipses' semi-axes, and the major one's degrees anticlockwise from +x."""
+    xx, yy, xy = covariance[:, 0, 0], covariance[:, 1, 1], covariance[:, 0, 1]
+    mean, gap = (xx + yy) / 2, np.hypot((xx - yy) / 2, xy)
+    turn = np.where(np.isfinite(mean), np.degrees(np.arctan2(2 * xy, xx - yy)) / 2, np.nan)
+    return ELLIPSE_SCALE * np.sqrt(mean + gap), ELLIPSE_SCALE * np.sqrt((mean - gap).clip(0)), turn
+
+
+def _name_lists(chosen: np.ndarray, names: list[str], slots: np.ndarray | None) -> pl.Series:
+    rows, columns = np.nonzero(chosen)
+    mentions = pl.DataFrame({"row": rows, "name": pl.Series(names).gather(columns if slots is None else slots[chosen])})
+    joined = mentions.group_by("row").agg(pl.col("name").str.join(";")).sort("row")
+    return pl.repeat(None, len(chosen), dtype=pl.String, eager=True).scatter(joined["row"], joined["name"])
+
+
+def _in_three(vectors: np.ndarray) -> np.ndarray:
+    """``(rows, dims)`` as ``(3, rows)``."""
+    return np.pad(vectors.T, ((0, 3 - vectors.shape[1]), (0, 0)), constant_values=np.nan)
+
+
+def _angles(degrees: np.ndarray, period: int) -> pl.Series:
+    return _known((degrees.round(3) % period).round(3))
+
+
+def _known(values: np.ndarray) -> pl.Series:
+    return pl.Series(np.where(np.isfinite(values), values, np.nan), nan_to_null=True)
