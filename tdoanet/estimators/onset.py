@@ -3,7 +3,7 @@
 Over hundreds of metres, or round buildings, two sensors hear different waveforms, but the sound still starts sharply
 at both. With ``P`` the power in a frame and frequency band, the envelope is
 
-    mean over bands of  max(0, log P - log (recent P + the band's noise floor)).
+    root mean square over bands of  max(0, log P - log (recent P + the band's noise floor)).
 
 The logarithm makes it blind to gain and colour, and comparing with the recent past keeps the first arrival and
 weakens its echoes.
@@ -75,13 +75,28 @@ def relative_powers(powers: Tensor) -> Tensor:
 
 def onset_strength(relative: Tensor) -> Tensor:
     """The envelopes ``(batch, sensors, frames)`` of what ``relative_powers`` gives."""
-    relative = relative.nan_to_num(1.0)
+    recorded = ~relative[..., :1, :].isnan()
     frames, longest = relative.shape[-1], max(MEMORIES)
-    # The past ends half a frame ago, before the present frame's own sound. Running sums need float64.
-    totals = functional.pad(relative, (longest + OVERLAP // 2, 0), value=1.0).cumsum(-1, dtype=torch.float64)
-    means = [(totals[..., longest:][..., :frames] - totals[..., longest - m :][..., :frames]) / m for m in MEMORIES]
-    recent = torch.maximum(*means).to(relative.dtype)
-    return (relative / (recent + NOISE_PEAK)).clamp_min(1).log().mean(-2)
+    # Running sums need float64.
+    totals, counts = (
+        functional.pad(values, (longest + 1, longest)).cumsum(-1, dtype=torch.float64)
+        for values in (relative.nan_to_num(), recorded)
+    )
+
+    def mean(first: int, stop: int) -> Tensor:
+        """Over the recorded frames from ``first`` to ``stop`` after each frame; 0 if there are none."""
+        total, count = (
+            sums[..., longest + stop :][..., :frames] - sums[..., longest + first :][..., :frames]
+            for sums in (totals, counts)
+        )
+        return total.to(relative.dtype) / count.clamp(min=1).to(relative.dtype)
+
+    # The past ends half a frame ago, before the present frame's own sound.
+    recent = torch.maximum(*(mean(-memory, -OVERLAP // 2) for memory in MEMORIES))
+    # A sound that is already there when the recording starts has no onset, unless it dies away as a click does.
+    recent = recent.where(recent > 0, mean(0, MEMORIES[0]))
+    rise = (mean(0, OVERLAP) / (recent + NOISE_PEAK)).clamp(min=1).log() * recorded
+    return (rise.square().mean(-2) + 1e-12).sqrt()
 
 
 def onset_envelopes(signals: Tensor, sample_rate: float, band: tuple[float, float] | None) -> tuple[Tensor, float]:
