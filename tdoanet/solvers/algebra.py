@@ -16,7 +16,7 @@ RIDGE = 1e-14  # share of a matrix's trace added to its diagonal, so that a sing
 
 def identity(size: int, like: Tensor) -> Tensor:
     """``(size, size, 1)``."""
-    return torch.eye(size, dtype=like.dtype, device=like.device).unsqueeze(-1)
+    return torch.eye(size, dtype=like.dtype, device=like.device).unsqueeze_(-1)
 
 
 def trace(matrix: Tensor) -> Tensor:
@@ -41,14 +41,16 @@ def unit(vector: Tensor) -> Tensor:
 
 
 def eliminate(system: Tensor, unknowns: int, ridge: float = RIDGE) -> Tensor:
-    """Gauss-Jordan elimination: ``[[A, B], [C, D]]`` gives ``[A⁻¹B; D − CA⁻¹B]``, for a positive definite ``A``."""
-    system = system.clone()
+    """Gauss-Jordan elimination: ``[[A, B], [C, D]]`` gives ``[A⁻¹B; D − CA⁻¹B]``, for a positive definite ``A``.
+
+    The ridge is added to ``system`` in place.
+    """
     diagonal = system.diagonal()[:, :unknowns]
     diagonal.add_(diagonal.sum(1, keepdim=True), alpha=ridge)
     for index in range(unknowns):
-        column, system = system[:, :1], system[:, 1:]
-        row = system[index] / column[index]
-        system = torch.addcmul(system, column, row, value=-1)
+        column, rest = system.split_with_sizes([1, system.shape[1] - 1], 1)
+        row = rest[index] / column[index]
+        system = torch.addcmul(rest, column, row, value=-1)
         system[index] = row
     return system
 
@@ -83,9 +85,17 @@ def pick(values: Tensor, index: Tensor) -> Tensor:
     return values.gather(-1, index.expand(*values.shape[:-1], -1))
 
 
-def take(record: Record, index: Tensor) -> Record:
+def take(record: Record, index: Tensor | slice) -> Record:
     """The given members of a named tuple of batches."""
+    if isinstance(index, slice):
+        return type(record)(*(field[..., index] if isinstance(field, Tensor) else field for field in record))
     return type(record)(*(pick(field, index) if isinstance(field, Tensor) else field for field in record))
+
+
+def put(record: Record, index: Tensor, members: Record) -> Record:
+    """A named tuple of batches, with the given members replaced."""
+    fields = zip(record, members, strict=True)
+    return type(record)(*(whole.scatter(-1, index.expand(part.shape), part) for whole, part in fields))
 
 
 def join(records: Sequence[Record]) -> Record:

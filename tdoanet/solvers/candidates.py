@@ -14,6 +14,7 @@ from tdoanet.solvers.starts import closed_form, plane
 CHUNK = 2**16  # sensors times events in one pass: enough to share between threads, few enough for the cache
 HOPE = 30.0  # refining is taken to divide a closed form's cost by this at most
 FLAT = 1e-3  # radii: an array thinner than this has an upper side
+UPPER_SIDE = 0.01  # the score by which that side is preferred: enough to break a tie, and no more
 NO_FIT = 1e300  # the score of an event that has too few sensors to be fitted
 
 
@@ -34,28 +35,20 @@ def chunk_size(values: int, device: torch.device) -> int:
     return max(1, CHUNK * (torch.get_num_threads() if device.type == "cpu" else 32) // values)
 
 
-def first_fits(problem: Problem, noise: Noise) -> Candidates:
-    """Fit all the sensors from the closed form's better root, and from the other where it could compete."""
-    roots = problem.confine(closed_form(problem))
-    costs, spare = problem.cost(roots), problem.spare
-    swap = costs[1] < costs[0]
-    event = torch.arange(swap.shape[0], device=swap.device)
-    found = _candidates(problem, noise, event, None, problem, torch.where(swap, roots[1], roots[0]))
-    second = where_true(noise.score(costs.amax(0) / HOPE, spare) < found.score + DECISIVE)
-    if second.shape[0] == 0:
-        return found
-    some, other = take(problem, second), pick(torch.where(swap, roots[0], roots[1]), second)
-    return join([found, _candidates(some, noise, second, None, some, other)])
-
-
-def fit_from(problem: Problem, noise: Noise, event: Tensor, rejected: Tensor, starts: Tensor) -> Candidates:
+def fit_from(
+    problem: Problem, noise: Noise, event: Tensor, rejected: Tensor, starts: Tensor, rough: bool = True
+) -> Candidates:
     """Fit the given events without their rejected sensors, once from each of ``(starts, dims, events)``."""
     event, rejected, starts = event.repeat(len(starts)), rejected.repeat(1, len(starts)), torch.cat(list(starts), -1)
     found = []
     for part in pieces(problem, event):
         whole = take(problem, event[part])
         kept = whole.without(rejected[:, part])
-        found.append(_candidates(whole, noise, event[part], rejected[:, part], kept, kept.confine(starts[:, part])))
+        position, cost, converged = refine(kept, kept.confine(starts[:, part]), rough)
+        cost = cost.clamp(min=0)
+        score = noise.score(cost, kept.spare) + _price(whole, noise, rejected[:, part], kept, position, cost)
+        score = score.nan_to_num_(NO_FIT, NO_FIT)
+        found.append(Candidates(event[part], rejected[:, part], position, cost, kept.spare, score, converged))
     return join(found)
 
 
@@ -88,31 +81,24 @@ def fit_without(problem: Problem, noise: Noise, event: Tensor, rejected: Tensor,
 def winners(problem: Problem, pool: Candidates) -> Candidates:
     """Each event's likeliest candidate. Ties go to the upper side of a flat array, and then to the nearer position."""
     count = problem.rank.shape[0]
-    if pool.event.shape[0] == count:
-        return pool
-    centre, normal, thickness = plane(problem)
-    side = dot(pool.position - pick(centre, pool.event), pick(normal * (thickness < FLAT**2), pool.event)).sign()
-    preference = 1e-4 * dot(pool.position, pool.position).log1p() - 1e-2 * side
-    return take(pool, lowest(pool.score + preference.nan_to_num(), pool.event, count)[1])
+    least, index = lowest(pool.score, pool.event, count)
+    tied = pool.score < least[pool.event] + 3 * UPPER_SIDE
+    contested = where_true(
+        torch.zeros_like(least).index_add_(0, pool.event, tied.to(least.dtype))[pool.event] * tied > 1
+    )
+    if contested.shape[0]:
+        event, position = pool.event[contested], pick(pool.position, contested)
+        centre, normal, thickness = plane(take(problem, event))
+        side = dot(position - centre, normal).sign() * (thickness < FLAT**2)
+        preference = UPPER_SIDE * (dot(position, position).log1p() / 100 - side)
+        index = lowest(pool.score.index_add(0, contested, preference.nan_to_num()), pool.event, count)[1]
+    return take(pool, index)
 
 
 def pieces(problem: Problem, event: Tensor) -> list[slice]:
     sensors = problem.times.shape[0]
     size = chunk_size(sensors if problem.precision is None else sensors * sensors // 4, event.device)
     return [slice(first, first + size) for first in range(0, event.shape[0], size)]
-
-
-def _candidates(
-    whole: Problem, noise: Noise, event: Tensor, rejected: Tensor | None, kept: Problem, start: Tensor
-) -> Candidates:
-    position, cost, converged = refine(kept, start)
-    cost, spare = cost.clamp(min=0), kept.spare
-    score = noise.score(cost, spare)
-    if rejected is None:
-        rejected = torch.zeros_like(whole.times, dtype=torch.bool)
-    else:
-        score += _price(whole, noise, rejected, kept, position, cost)
-    return Candidates(event, rejected, position, cost, spare, score.nan_to_num_(NO_FIT, NO_FIT), converged)
 
 
 def _price(whole: Problem, noise: Noise, rejected: Tensor, kept: Problem, position: Tensor, cost: Tensor) -> Tensor:

@@ -75,10 +75,14 @@ def descend(
     with torch.inference_mode(False), torch.enable_grad():
         kept = Problem(*(None if field is None else field.clone() for field in kept))  # type: ignore[arg-type]
         last = _iterate(kept, kept.confine(first), best.position if start is None else None, make, iterations)
-    reached = fit_from(problem, noise, best.event, best.rejected, last.unsqueeze(0))
+    reached = fit_from(problem, noise, best.event, best.rejected, last.unsqueeze(0), rough=False)
     offset = last - reached.position
     arrived = (dot(offset, offset) < CONVERGED**2) & (reached.score < best.score + DECISIVE / 2)
-    return conclude(problem, noise, join([found.pool, reached]), reached), last, arrived
+    return (
+        conclude(problem, noise, join([best, reached] if found.pool is None else [found.pool, best, reached]), reached),
+        last,
+        arrived,
+    )
 
 
 def _iterate(problem: Problem, position: Tensor, rescue: Tensor | None, make: MakeOptimizer, iterations: int) -> Tensor:
@@ -89,7 +93,7 @@ def _iterate(problem: Problem, position: Tensor, rescue: Tensor | None, make: Ma
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"method must return a torch.optim.Optimizer for a list of parameters, got {optimizer!r:.80}.")
     usable = problem.spare >= 0
-    problem = problem._replace(weights=torch.where(usable, problem.weights, 1.0))
+    problem = problem.reweighted(torch.where(usable, problem.weights, 1.0))
     goal = None if rescue is None else problem.cost(rescue) * (1 + 1e-3) + 1
     moving = usable
 

@@ -153,7 +153,7 @@ def _report(
     placed, known = _placed(status), status != Status.UNDERDETERMINED.value
     ambiguous = status == Status.AMBIGUOUS.value
     if graph:  # a NaN, even one that is masked later, would reach the gradients that events share
-        kept = kept._replace(weights=torch.where(known, kept.weights, 1.0))
+        kept = kept.reweighted(torch.where(known, kept.weights, 1.0))
         position, heading = torch.where(known, position, 0.5), torch.where(known, heading, 0.5)
         position = follow(kept, position, where_true(known))
         heading = torch.where(placed, position, follow(kept._replace(box=None), heading, where_true(known & ~placed)))

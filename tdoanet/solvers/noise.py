@@ -39,8 +39,10 @@ class Noise(NamedTuple):
 
     def score(self, cost: Tensor, spare: Tensor) -> Tensor:
         """−2 log of the probability of the inliers, with the scale integrated out."""
+        if self.dof == KNOWN:
+            return cost.add(spare, alpha=math.log(2 * math.pi))
         squares, dof = self.posterior(cost, spare)
-        return dof * (squares * math.pi).log_() - 2 * torch.lgamma(dof / 2)
+        return squares.mul_(math.pi).log_().mul_(dof).sub_((dof / 2).lgamma_(), alpha=2)
 
     def price(self, errors: Tensor, weights: Tensor, cost: Tensor, spare: Tensor) -> Tensor:
         """−2 log of the probability that an arrival is off by ``errors``, given a fit to the other arrivals."""
@@ -51,10 +53,10 @@ class Noise(NamedTuple):
     def exceeded(self, cost: Tensor, spare: Tensor, level: float = MISFIT_LEVEL) -> Tensor:
         """Whether the cost is more than the stated noise allows, by Wilson and Hilferty's χ² quantile."""
         spare = spare.clamp(min=1)
-        if self.dof:
+        if self.dof and self.dof != KNOWN:
             cost = (spare / 2 + self.dof) * (cost / self.dof).log1p_()
-        spread = (2 / 9) / spare
-        return cost > spare * (1 - spread + level * spread.sqrt()) ** 3
+        spread = spare.reciprocal().mul_(2 / 9)
+        return (cost / spare).pow_(1 / 3).add_(spread).sub_(spread.sqrt(), alpha=level) > 1
 
     def misfit(self, cost: Tensor, spare: Tensor, variance: Tensor, largest: float = LARGEST_NOISE) -> Tensor:
         """Whether noise cannot account for the cost. ``variance`` is a typical arrival's, as stated."""
@@ -62,8 +64,7 @@ class Noise(NamedTuple):
         if self.dof == KNOWN:
             return exceeded
         # A fit hides more of a fault the fewer measurements it has to spare, so the limit is lower for it.
-        spare = spare.clamp(min=1)
-        huge = cost * variance > spare * spare.clamp(max=6) * largest**2
+        huge = cost * variance > spare.clamp(min=1).mul_(spare.clamp(1, 6)).mul_(largest**2)
         return exceeded | huge if self.dof else exceeded & huge
 
     def scales(self, cost: Tensor, spare: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -74,7 +75,7 @@ class Noise(NamedTuple):
         scale = squares / dof
         # The F(2, ν) distribution's 95% point over the χ²(2) distribution's, both of which have closed forms.
         level = -2 * math.log(0.05)
-        wide = squares * (level / dof).expm1_() / level
+        wide = squares * dof.reciprocal().mul_(level).expm1() / level
         if self.stated and not self.dof:  # believed until the residuals contradict it
             believed = ~self.exceeded(cost, spare, level=1.645)
             return scale.clamp(min=1), wide.masked_fill(believed, 1.0), dof.masked_fill(believed, KNOWN)
@@ -83,4 +84,4 @@ class Noise(NamedTuple):
 
 def allowance(scale: Tensor, dof: Tensor, level: Tensor | float) -> Tensor:
     """The rise in cost at which twice the log of the posterior density has fallen by ``level``."""
-    return scale * dof * (level / (dof + 1)).expm1_()
+    return scale * dof * (dof + 1).reciprocal_().mul_(level).expm1_()

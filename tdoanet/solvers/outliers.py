@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tdoanet.solvers.algebra import dot, eliminate, pick, take, where_true
+from tdoanet.solvers.algebra import dot, pick, take, times, where_true
 from tdoanet.solvers.candidates import Candidates, pieces
 from tdoanet.solvers.noise import Noise
 from tdoanet.solvers.problem import Local, Problem
@@ -19,6 +19,7 @@ from tdoanet.solvers.starts import closed_form
 
 LOOK_AHEAD = 5  # removals tried in the linear model, because outliers of like size hide each other from a single test
 SUSPICION = 2.0  # a removal is fitted in full if the linear model scores it at most this much worse than none
+RIVAL_GAIN = 0.5  # so is any other that gains this share of what the best one does
 SUSPECTS = 8  # single sensors tried in one round
 CROWD = 10  # spare measurements from which residuals can be judged against their own median
 CONSENSUS = 5.5  # times the median absolute residual, which is 3.7 standard deviations
@@ -37,41 +38,54 @@ def allowed(best: Candidates) -> Tensor:
     return ((best.spare - best.rejected.sum(0)) / 2).floor_()
 
 
-def screen(kept: Problem, noise: Noise, best: Candidates, local: Local) -> Suspicion:
-    """Leave out the worst sensor, then the next, in the cost linearised at each event's best position."""
-    dims, room = kept.dims, allowed(best)
-    spare, lead = best.spare, torch.full_like(room, SUSPICION)
-    base = noise.score(best.cost, spare)
-    first = torch.zeros_like(kept.weights)
-    group = removed = torch.zeros_like(best.rejected)
+def screen(kept: Problem, noise: Noise, best: Candidates, local: Local, covariance: Tensor) -> Suspicion:
+    """Leave out the worst sensor, then the next, in the cost linearised at each event's best position.
+
+    The residuals are R times the arrivals, where R = W − WJ (JᵀWJ)⁻¹ JᵀW. Leaving out sensor k takes the outer product of
+    R's k-th column, over its k-th element, off R.
+    """
+    room, weights, design = allowed(best), kept.weights, local.weighted[:-1]
     steps = min(LOOK_AHEAD, int(room.max()))
+    if steps < 1:
+        return Suspicion(room > 0, torch.zeros_like(weights), torch.zeros_like(best.rejected))
+    response = (covariance.unsqueeze(2) * design).sum(1)
+    downhill = local.gram[-1, :-1]
+    pull, share = local.weighted[-1] - dot(response, downhill.unsqueeze(1)), weights / kept.total
+    own = weights.addcmul(weights, share, value=-1) if kept.precision is None else kept.precision.diagonal().T
+    redundancy, least = own - dot(design, response), weights * 1e-9
+    removed, found = [], []
     for step in range(steps):
-        solved = eliminate(torch.cat([local.gram, local.weighted], 1), dims)
-        pull, weights = solved[dims, 1:], kept.weights
-        own = weights - weights * weights / weights.sum(0) if kept.precision is None else kept.precision.diagonal().T
-        redundancy = own - dot(local.weighted[:dims], solved[:dims, 1:])
-        errors = torch.where((redundancy > 1e-9 * weights) & (weights > 0), pull / redundancy, 0.0)
+        errors = (pull / redundancy).where(redundancy > least, 0.0)
         gains = errors * pull
-        gain, worst = gains.max(0, keepdim=True)
-        cost, spare = (solved[dims, 0] - gain[0]).clamp_(min=0), spare - 1
-        base = base - noise.price(errors.gather(0, worst)[0], weights.gather(0, worst)[0], cost, spare)
-        change = noise.score(cost, spare) - base
-        latest = torch.zeros_like(removed).scatter_(0, worst, gain > 0)
-        removed, better = removed | latest, (change < lead) & (room > step)
-        lead, group = torch.where(better, change, lead), torch.where(better, removed, group)
         if step == 0:
             first = gains
+        chosen = torch.zeros_like(weights).scatter_(0, gains.max(0, keepdim=True).indices, 1.0)
+        found.append(torch.stack([gains, errors, weights]).mul_(chosen).sum(1))
+        removed.append(chosen)
         if step + 1 < steps:
-            kept = kept.without(latest)
-            local = kept.regress(local.rows, local.ranges)
-    return Suspicion(lead < SUSPICION, first, group)
+            column = kept.weighted(kept.centred(chosen)) - dot(response, (design * chosen).sum(1, keepdim=True))
+            design = torch.cat([design, column.unsqueeze(0)])
+            response = torch.cat([response, (column / dot(column, chosen)).unsqueeze(0)])
+            pull, redundancy = pull.addcmul(column, found[-1][1], value=-1), redundancy - column * response[-1]
+
+    gain, error, weight = torch.stack(found, 1)
+    depth = torch.arange(1, steps + 1, device=room.device).unsqueeze(1)
+    cost, spare = (
+        (best.cost - dot(times(covariance, downhill), downhill) - gain.cumsum(0)).clamp_(min=0),
+        best.spare - depth,
+    )
+    scores = noise.score(cost, spare) + noise.price(error, weight, cost, spare).cumsum(0)
+    score, last = scores.where((depth <= room) & (gain > 0), torch.inf).min(0)
+    doubtful = score < noise.score(best.cost, best.spare) + SUSPICION
+    group = (torch.stack(removed) * (depth <= (last + 1) * doubtful).unsqueeze(1)).any(0)
+    return Suspicion(doubtful, first, group)
 
 
 def removals(problem: Problem, best: Candidates, suspicion: Suspicion, gross: Tensor) -> tuple[Tensor, Tensor]:
-    """Events, and for each a set of sensors to reject. Where the misfit is ``gross`` the linear model is not trusted."""
-    event = where_true((suspicion.doubtful | gross) & (allowed(best) > 0))
+    """Events, and for each a set of sensors to reject. The linear model is not trusted with a ``gross`` misfit."""
+    event = where_true(suspicion.doubtful | (gross & (allowed(best) > 0)))
     rejected, gains, group = (pick(values, event) for values in (best.rejected, suspicion.gains, suspicion.group))
-    tried = (pick(problem.weights, event) > 0) & ~rejected & (gross[event] | (gains > gains.amax(0) / 2))
+    tried = (pick(problem.weights, event) > 0) & ~rejected & (gross[event] | (gains > gains.amax(0) * RIVAL_GAIN))
     if gains.shape[0] > SUSPECTS:
         tried &= torch.zeros_like(tried).scatter_(0, gains.masked_fill(~tried, -1).topk(SUSPECTS, 0).indices, True)
     sensor, single = tried.nonzero().unbind(1)
@@ -86,7 +100,7 @@ def reconsidered(problem: Problem, best: Candidates) -> tuple[Tensor, Tensor]:
     if event.shape[0] == 0:
         return event, best.rejected[:, :0]
     some = take(problem, event)
-    rejected, _ = _consensus(some, pick(best.position, event))
+    rejected, _ = consensus(some, pick(best.position, event))
     changed = where_true((rejected != pick(best.rejected, event)).any(0))
     return event[changed], pick(rejected, changed)
 
@@ -106,10 +120,10 @@ def sampled(problem: Problem, event: Tensor) -> tuple[Tensor, Tensor]:
     for part in pieces(problem, owner):
         whole = take(some, owner[part])
         weights = torch.zeros_like(whole.weights).scatter_(0, members[:, part], 1.0)
-        subset = whole._replace(weights=weights, precision=None)
+        subset = whole.reweighted(weights)._replace(precision=None)
         roots = subset.confine(closed_form(subset))
         costs = subset.cost(roots)
-        mask, spread = _consensus(whole, torch.where(costs[1] < costs[0], roots[1], roots[0]))
+        mask, spread = consensus(whole, torch.where(costs[1] < costs[0], roots[1], roots[0]))
         masks.append(mask)
         spreads.append(spread.nan_to_num(torch.inf))
     chosen = torch.cat(spreads).view(SUBSETS, -1).topk(BEST_SUBSETS, 0, largest=False).indices
@@ -117,7 +131,7 @@ def sampled(problem: Problem, event: Tensor) -> tuple[Tensor, Tensor]:
     return event.repeat(BEST_SUBSETS), rejected.flatten(1)
 
 
-def _consensus(problem: Problem, position: Tensor) -> tuple[Tensor, Tensor]:
+def consensus(problem: Problem, position: Tensor) -> tuple[Tensor, Tensor]:
     """The sensors far from the majority at ``position``, and the largest residual within that majority."""
     used = problem.weights > 0
     residuals = torch.where(used, problem.times - problem.ranges(position), torch.nan)

@@ -38,7 +38,7 @@ def events_at_once(query: Query, layout: Layout) -> int:
     """How many events to pose together, so that memory does not grow with the batch."""
     measurements, sensors = query.values.shape[0], query.sensors.shape[1]
     matrix = max(0 if query.covariance is None else measurements, 0 if layout.pairs is None else sensors) ** 2
-    return chunk_size(max(sensors, measurements // 4, matrix // 8), query.sensors.device)
+    return chunk_size(max(sensors // 4, measurements // 8, matrix // 16, 1), query.sensors.device)
 
 
 def pose(query: Query, layout: Layout, count: int) -> Posed:
@@ -84,7 +84,8 @@ def pose(query: Query, layout: Layout, count: int) -> Posed:
     else:
         offsets, lift = offsets[:2], (offsets[2] - frame.height) ** 2 + 1e-30
     box = None if query.low is None or query.high is None else _box(query.low, query.high, frame)[:, : len(offsets)]
-    problem = Problem(offsets, lift, timing.times, timing.weights, timing.rank * spread, timing.precision, box)
+    total = timing.weights.sum(0)
+    problem = Problem(offsets, lift, timing.times, timing.weights, total, timing.rank * spread, timing.precision, box)
     return Posed(problem, frame, used, values, timing.kept, heard, timing.contradictory)
 
 

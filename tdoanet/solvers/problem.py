@@ -25,6 +25,7 @@ class Problem(NamedTuple):
     lift: Tensor  # (sensors or 1, batch): the squared distance to that height; never 0, so that no range is
     times: Tensor  # (sensors, batch)
     weights: Tensor  # (sensors, batch): inverse variances; 0 for a sensor that is not used
+    total: Tensor  # (batch,): their sum
     rank: Tensor  # (batch,): the number of independent differences
     precision: Tensor | None  # (sensors, sensors, batch): W, where the weights and one emission time cannot describe it
     box: Tensor | None  # (2, dims, batch): the low and high corners
@@ -39,7 +40,7 @@ class Problem(NamedTuple):
 
     def variance(self) -> Tensor:
         """A typical arrival's stated variance."""
-        return (self.rank + 1) / self.weights.sum(0)
+        return (self.rank + 1) / self.total
 
     def limits(self) -> tuple[Tensor | float, Tensor | float]:
         return (-FAR, FAR) if self.box is None else (self.box[0], self.box[1])
@@ -58,11 +59,14 @@ class Problem(NamedTuple):
             errors = torch.linalg.solve_ex(rows * mask.mT + diagonal, rows).result
             precision = (full - rows.mT @ errors).permute(1, 2, 0)
         weights = self.weights.masked_fill(rejected, 0.0)
-        return self._replace(weights=weights, rank=self.rank - rejected.sum(0), precision=precision)
+        return self.reweighted(weights)._replace(rank=self.rank - rejected.sum(0), precision=precision)
+
+    def reweighted(self, weights: Tensor) -> "Problem":
+        return self._replace(weights=weights, total=weights.sum(0))
 
     def centred(self, values: Tensor) -> Tensor:
         """``(..., sensors, batch)`` values less their weighted mean."""
-        return values - (values * self.weights).sum(-2, keepdim=True) / self.weights.sum(0)
+        return values - (values * self.weights).sum(-2, keepdim=True) / self.total
 
     def weighted(self, centred: Tensor) -> Tensor:
         """W times ``(..., sensors, batch)`` centred values."""
@@ -74,7 +78,7 @@ class Problem(NamedTuple):
         """W, written out."""
         if self.precision is not None:
             return self.precision
-        return self.weights * identity(len(self.weights), self.weights) - outer(self.weights) / self.weights.sum(0)
+        return self.weights * identity(len(self.weights), self.weights) - outer(self.weights) / self.total
 
     def ranges(self, position: Tensor) -> Tensor:
         """``(..., dims, batch)`` positions give ``(..., sensors, batch)``."""

@@ -9,14 +9,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tdoanet.solvers.algebra import dot, eliminate, identity, is_positive_definite, outer, take, trace, where_true
+from tdoanet.solvers.algebra import dot, eliminate, identity, is_positive_definite, outer, pick, take, trace, where_true
 from tdoanet.solvers.problem import Local, Problem
 
-PLAIN_STEPS = 3  # ordinary events finish within these, and never pay for second derivatives
+HURRIED_STEPS = 2
+PLAIN_STEPS = 3  # most rough fits finish within these, and never pay for second derivatives
 MOST_STEPS = 60
+ROUGH_STEPS = 12
+ROUGH_TOLERANCE = 1e-2
 TOLERANCE = 1e-7  # stop when a step would gain less than this share of the cost, and take that step
 RESOLUTION = 1e-13  # radii: how well float64 gives a range near the array
 LONGEST_STEP = 1.0  # radians on the homogeneous sphere
+TRUSTED_STEP = 1e-4  # where the cost is flat, a last step that gains nothing can be long, and is not taken
 SHORTEST_STEP = 1e-9  # a search that must step shorter sits at a sensor, where the cost has a corner
 
 
@@ -27,55 +31,73 @@ class Minimum(NamedTuple):
 
 
 class _Walk(NamedTuple):
-    index: Tensor
     position: Tensor
     cost: Tensor
     step: Tensor
     reach: Tensor  # how long a step may be
     taken: Tensor  # how long the last one was
-    resolution: Tensor
     moving: Tensor
+    unfinished: Tensor
 
 
-def refine(problem: Problem, start: Tensor) -> Minimum:
-    """Each event stops by its own test, so its answer does not depend on the rest of the batch."""
-    count = start.shape[-1]
-    trial, cost = start, start.new_full((count,), torch.inf)
-    moving = torch.ones(count, dtype=torch.bool, device=start.device)
-    result = Minimum(torch.empty_like(start), torch.empty_like(cost), torch.empty_like(moving))
-    resolution = problem.weights.sum(0) * RESOLUTION**2
-    reach = torch.full_like(cost, LONGEST_STEP)
-    walk = _Walk(torch.arange(count, device=start.device), start, cost, start, reach, reach, resolution, moving)
+def hurry(problem: Problem, position: Tensor) -> Tensor:
+    """Gauss-Newton steps with no checks, which are all that an ordinary event needs after the closed form."""
+    for _ in range(HURRIED_STEPS):
+        step = eliminate(problem.linearise(position).gram[:-1], problem.dims)[:, 0]
+        outward = dot(position, step) / dot(position, position).add_(1)
+        position = problem.confine(position.addcdiv(step, outward.neg_().add_(1).clamp_(min=0.1)))
+    return position
 
-    for turn in range(MOST_STEPS):
+
+def settled(problem: Problem, position: Tensor, cost: Tensor, gain: Tensor) -> Tensor:
+    """Whether a step that would lower the cost by ``gain`` is too small to matter."""
+    return gain <= torch.addcmul(cost * TOLERANCE, problem.total, dot(position, position).add_(1), value=RESOLUTION**2)
+
+
+def refine(problem: Problem, start: Tensor, rough: bool = False) -> Minimum:
+    """Each event stops by its own test, so its answer does not depend on the rest of the batch.
+
+    With ``rough``, events that converge slowly stop once their cost is known well enough to rank them.
+    """
+    trial, walk, result = start, None, None
+    last = (ROUGH_STEPS if rough else MOST_STEPS) - 1
+
+    for turn in range(last + 1):
         local = problem.linearise(trial)
-        plain = turn < PLAIN_STEPS and problem.box is None
-        system = local.gram if plain else newton_system(problem, trial, local, curved=turn >= PLAIN_STEPS)
-        solved = eliminate(system, problem.dims).squeeze(1)
-        step, cost, position, reach = solved[:-1], local.gram[-1, -1], trial, walk.reach
-        gain, moving = cost - solved[-1], walk.moving
-        if turn:
-            better = (cost <= walk.cost) & moving
-            position, cost = torch.where(better, trial, walk.position), torch.where(better, cost, walk.cost)
-            step, gain = torch.where(better, step, walk.step), torch.where(better, gain, cost)
-            reach = torch.where(better, (reach * 4).clamp_(max=LONGEST_STEP), walk.taken / 4)
-        norm = dot(position, position) + 1
-        trial, taken = _advance(problem, position, norm, step, reach, plain)
-        unfinished = gain > torch.addcmul(cost * TOLERANCE, walk.resolution, norm)
-        # Where the cost is flat, a step that gains nothing can still be long, and is not to be trusted unseen.
-        position = torch.where(moving & ~unfinished & (taken < 1e-4), trial, position)
-        moving = moving & unfinished & (reach > SHORTEST_STEP)
-        walk = _Walk(walk.index, position, cost, step, reach, taken, walk.resolution, moving)
+        plain = rough and turn < PLAIN_STEPS and problem.box is None
+        system = local.gram if plain else newton_system(problem, trial, local, curved=not rough or turn >= PLAIN_STEPS)
+        solved = eliminate(system, problem.dims)[:, 0]
+        position, cost, step = trial, local.gram[-1, -1], solved[:-1]
+        gain = cost - solved[-1]
+        if walk is None:
+            reach = torch.full_like(cost, LONGEST_STEP)
+        else:
+            better = (cost <= walk.cost) & walk.moving
+            position, cost = position.where(better, walk.position), cost.where(better, walk.cost)
+            step, gain = step.where(better, walk.step), gain.where(better, cost)
+            reach = (walk.reach * 4).clamp_(max=LONGEST_STEP).where(better, walk.taken / 4)
+        trial, taken = _advance(problem, position, step, reach, plain)
+        unfinished = ~settled(problem, position, cost, gain) & (reach > SHORTEST_STEP)
+        moving = unfinished & (gain > cost * ROUGH_TOLERANCE) if rough and turn >= PLAIN_STEPS - 1 else unfinished
+        final = ~unfinished & (taken < TRUSTED_STEP)
+        if walk is not None:
+            final, moving = final & better, moving & walk.moving
+            unfinished = unfinished.where(walk.moving, walk.unfinished)
+        walk = _Walk(trial.where(final, position), cost, step, reach, taken, moving, unfinished)
 
         left = where_true(moving)
-        if 2 * left.shape[0] <= moving.shape[0] or turn == MOST_STEPS - 1:
-            if left.shape[0] == 0 and moving.shape[0] == count:
-                return Minimum(position, cost, ~moving)
-            for whole, part in zip(result, (position, cost, ~moving), strict=True):
-                whole[..., walk.index] = part
-            if left.shape[0] == 0:
-                break
-            problem, walk, trial = take(problem, left), take(walk, left), trial[:, left]
+        if 4 * left.shape[0] > 3 * moving.shape[0] and turn < last:
+            continue
+        if result is None:
+            result, index = Minimum(walk.position, cost.clone(), ~unfinished), left
+        else:
+            for whole, part in zip(result, (walk.position, cost, ~unfinished), strict=True):
+                whole[..., index] = part
+            index = index[left]
+        if left.shape[0] == 0:
+            break
+        problem, walk, trial = take(problem, left), take(walk, left), pick(trial, left)
+    assert result is not None
     return result
 
 
@@ -94,10 +116,9 @@ def newton_system(problem: Problem, position: Tensor, local: Local, curved: bool
     return system
 
 
-def _advance(
-    problem: Problem, position: Tensor, norm: Tensor, step: Tensor, reach: Tensor, plain: bool
-) -> tuple[Tensor, Tensor]:
+def _advance(problem: Problem, position: Tensor, step: Tensor, reach: Tensor, plain: bool) -> tuple[Tensor, Tensor]:
     """Where ``step`` leads if it may be ``reach`` radians long at most, and the length that it then has."""
+    norm = dot(position, position).add_(1)
     outward = dot(position, step) / norm
     length = torch.addcmul(dot(step, step) / norm, outward, outward, value=-1).clamp_(min=1e-60).sqrt_()
     taken = torch.minimum(length, reach)

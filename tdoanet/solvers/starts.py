@@ -17,7 +17,7 @@ def closed_form(problem: Problem) -> Tensor:
     flat array and for the fewest sensors, and nearly so for a far source, so its weakest direction is left free.
     That gives a line, which meets the quadric twice.
     """
-    share = problem.weights / problem.weights.sum(0)
+    share = problem.weights / problem.total
     events = torch.cat([problem.sensors, -problem.times.unsqueeze(0)])
     mean = (events * share).sum(1)
     events = events - mean.unsqueeze(1)
@@ -60,9 +60,3 @@ def plane(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     up = normal[-1] + 1e-6 * normal[-2] + 1e-12 * normal[0]  # a wall's normal points to +y, or failing that to +x
     normal = torch.where(up < 0, -normal, normal)
     return centre, normal, dot(normal, times(scatter, normal))
-
-
-def mirrored(problem: Problem, position: Tensor) -> Tensor:
-    """The image of ``position`` in the sensors' plane."""
-    centre, normal, _ = plane(problem)
-    return position - 2 * dot(position - centre, normal) * normal

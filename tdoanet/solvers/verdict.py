@@ -69,11 +69,11 @@ def judge(problem: Problem, noise: Noise, found: Found, hidden: Tensor | None = 
     covariance = covariance * wide
 
     alternative = torch.full_like(heading, torch.nan)
-    if pool.event.shape[0] > best.event.shape[0]:
+    if pool is not None:  # otherwise every event has converged, and fits
         covariance, alternative = _rivals(problem, noise, pool, best, covariance, dof)
         status.masked_fill_((status == Status.OK.value) & ~alternative[0].isnan(), Status.AMBIGUOUS.value)
-    status.masked_fill_(~best.converged & (status <= Status.AMBIGUOUS.value), Status.NOT_CONVERGED.value)
-    status.masked_fill_(noise.misfit(best.cost, best.spare, problem.variance()), Status.INCONSISTENT.value)
+        status.masked_fill_(~best.converged & (status <= Status.AMBIGUOUS.value), Status.NOT_CONVERGED.value)
+        status.masked_fill_(noise.misfit(best.cost, best.spare, problem.variance()), Status.INCONSISTENT.value)
     status.masked_fill_(~((best.spare >= 0) & (variance + best.cost < torch.inf)), Status.UNDERDETERMINED.value)
     return Verdict(status, covariance, heading, alternative)
 
