@@ -3,6 +3,17 @@
 from tdoanet.networks.base import Assessment, Batch, DelayNetwork
 from tdoanet.networks.checkpoint import SHIPPED, load, save
 from tdoanet.networks.chirp import ChirpNetwork
+from tdoanet.networks.filter_bank import ChirpFilterBank
 from tdoanet.networks.mlp import ChirpMLP
 
-__all__ = ["SHIPPED", "Assessment", "Batch", "ChirpMLP", "ChirpNetwork", "DelayNetwork", "load", "save"]
+__all__ = [
+    "SHIPPED",
+    "Assessment",
+    "Batch",
+    "ChirpFilterBank",
+    "ChirpMLP",
+    "ChirpNetwork",
+    "DelayNetwork",
+    "load",
+    "save",
+]

@@ -65,6 +65,9 @@ class ChirpMLP(ChirpNetwork):
             self.register_buffer("basis", _dct_basis(frame, width), persistent=False)
         self.hidden = nn.Linear(width, hidden_units)
         self.output = nn.Linear(hidden_units, max_lag + 1)
+        # The trained outputs are a few hundredths high. Random ones would bury them for the first epochs.
+        nn.init.zeros_(self.output.weight)
+        nn.init.zeros_(self.output.bias)
 
     def features(self, signals: Tensor) -> Tensor:
         """The input layer's values for ``(..., 2, frame)``."""
@@ -73,7 +76,8 @@ class ChirpMLP(ChirpNetwork):
         return signals.sum(-2) @ self.basis if self.inputs == "dct" else signals.sum(-2)
 
     def respond(self, signals: Tensor) -> tuple[Tensor, Tensor]:
-        activity = self.hidden(self.features(signals)).sigmoid()
+        # With the batch on the last axis, the product runs half as fast again.
+        activity = torch.addmm(self.hidden.bias[:, None], self.hidden.weight, self.features(signals).T).sigmoid().T
         return self.output(activity), activity
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:

@@ -129,7 +129,7 @@ def chirp_pairs(recipe: ChirpRecipe, dataset: int, split: str, indices: Tensor, 
 
 @cache
 def _windows(recipe: ChirpRecipe, device: torch.device) -> Tensor:
-    """Every chirp at every onset, as overlapping views of the chirps laid end to end with a silent frame before each."""
+    """Every chirp at every onset, as overlapping views of the chirps laid end to end, each after a silent frame."""
     padded = torch.nn.functional.pad(chirp_family(recipe, device), (recipe.frame, 0))
     return padded.flatten().unfold(0, recipe.frame, 1)
 

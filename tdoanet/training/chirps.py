@@ -8,7 +8,7 @@ from tdoanet.simulation.chirps import ChirpRecipe, chirp_pairs
 from tdoanet.training.stream import StreamDataModule
 
 # Pairs generated in one call: what stays in a CPU's cache, and what hides a GPU's launches.
-CPU_BLOCK, GPU_BLOCK = 400, 10_000
+CPU_BLOCK, GPU_BLOCK = 200, 10_000
 
 
 class ChirpDataModule(StreamDataModule):

@@ -12,6 +12,7 @@ from tdoanet.networks import DelayNetwork
 from tdoanet.networks.checkpoint import shipped_folder
 from tdoanet.training.module import OptimizerSettings
 from tdoanet.training.saving import CONFIG, LAST
+from tdoanet.training.sweep import SweepSettings
 
 DEFAULT_NETWORK = {"class_path": "tdoanet.networks.ChirpMLP"}
 DEFAULT_DATA = {"class_path": "tdoanet.training.ChirpDataModule"}
@@ -40,6 +41,7 @@ def build_parser() -> ArgumentParser:
     parser.add_subclass_arguments(DelayNetwork, "network", default=DEFAULT_NETWORK)
     parser.add_subclass_arguments(LightningDataModule, "data", default=DEFAULT_DATA)
     parser.add_class_arguments(OptimizerSettings, "optimizer")
+    parser.add_argument("--sweep", type=SweepSettings | None, help="Train a net for each set and learning rate.")
     parser.add_class_arguments(Trainer, "trainer", skip={"enable_checkpointing", "plugins"}, instantiate=False)
     parser.set_defaults({f"trainer.{name}": value for name, value in TRAINER_DEFAULTS.items()})
     return parser

@@ -13,9 +13,11 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
+from tdoanet.dsp import cross_correlate
 from tdoanet.evaluation.metrics import Tally, q_kl
 from tdoanet.networks import Assessment, Batch, DelayNetwork, checkpoint
 from tdoanet.plots.delays import plot_responses
+from tdoanet.training.muon import MuonAdamW
 
 PICTURED_EXAMPLES = 3
 
@@ -25,7 +27,7 @@ class OptimizerSettings:
     """How the weights are updated. The defaults are the paper's.
 
     Args:
-        method: SGD with momentum, or AdamW.
+        method: SGD with momentum, AdamW, or Muon for matrices with AdamW for the rest.
         learning_rate: The constant rate, or the cycle's peak.
         momentum: SGD's momentum, or AdamW's first beta.
         weight_decay: The optimizer's own decay, on every parameter.
@@ -33,7 +35,7 @@ class OptimizerSettings:
         warmup: The share of the cycle in which the rate rises.
     """
 
-    method: Literal["sgd", "adamw"] = "sgd"
+    method: Literal["sgd", "adamw", "muon"] = "sgd"
     learning_rate: float = 0.02
     momentum: float = 0.9
     weight_decay: float = 1e-7
@@ -66,6 +68,11 @@ class MonitoredModule(LightningModule):
     def is_logging_step(self) -> bool:
         return self.global_step % self.trainer.log_every_n_steps == 0
 
+    def log_losses(self, board: SummaryWriter, terms: dict[str, Tensor]) -> None:
+        values = {name: value.item() for name, value in terms.items()}
+        for name, value in {**values, "total": sum(values.values())}.items():
+            board.add_scalar(f"loss/{name}", value, self.global_step)
+
     def close_tally(self) -> None:
         tally, self.tally = self.tally, Tally()
         tally.sums = {name: self.trainer.strategy.reduce(total, reduce_op="sum") for name, total in tally.sums.items()}
@@ -96,7 +103,8 @@ class TrainingModule(MonitoredModule):
         if settings.method == "sgd":
             optimizer = torch.optim.SGD(self.parameters(), momentum=settings.momentum, **shared)
         else:
-            optimizer = torch.optim.AdamW(self.parameters(), betas=(settings.momentum, 0.999), **shared)
+            adaptive = torch.optim.AdamW if settings.method == "adamw" else MuonAdamW
+            optimizer = adaptive(self.parameters(), betas=(settings.momentum, 0.999), **shared)
         if settings.schedule == "constant":
             return optimizer
         steps = self.trainer.estimated_stepping_batches
@@ -112,8 +120,7 @@ class TrainingModule(MonitoredModule):
         if self.is_logging_step:
             self._stop_if_diverged()
             if board := self.board:
-                for name, value in {**terms, "total": loss}.items():
-                    board.add_scalar(f"loss/{name}", value.detach(), self.global_step)
+                self.log_losses(board, terms)
                 board.add_scalar(
                     "optimizer/learning_rate", self.trainer.optimizers[0].param_groups[0]["lr"], self.global_step
                 )
@@ -188,9 +195,8 @@ def _correlation_errors(batch: Batch, assessment: Assessment) -> Tensor:
     """The errors of plain cross-correlation's highest peak, among the lags that the network searched."""
     signals, delays = batch[:2]
     lags = assessment.lags.round().long()
-    length = 2 * signals.shape[-1]
-    first, second = torch.fft.rfft(signals.float(), length).unbind(-2)
-    correlation = torch.fft.irfft(first * second.conj(), length)[:, lags]
+    reach = int(lags.abs().max())
+    correlation = cross_correlate(signals.float(), lags.new_tensor([[0, 1]]), reach)[:, 0, lags + reach]
     if assessment.limits is not None:
         correlation = correlation.masked_fill(lags.abs() > assessment.limits[:, None], -math.inf)
     return (lags[correlation.argmax(-1)] - delays).abs()

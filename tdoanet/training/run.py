@@ -4,36 +4,66 @@ from typing import Any
 
 import torch
 from jsonargparse import ArgumentParser, Namespace
-from lightning import Callback, Trainer
+from lightning import Callback, LightningDataModule, LightningModule, Trainer
 
-from tdoanet.networks import ChirpNetwork, DelayNetwork, load
+from tdoanet.evaluation.report import print_table
+from tdoanet.networks import ChirpMLP, ChirpNetwork, DelayNetwork, load
 from tdoanet.training.chirps import ChirpDataModule
 from tdoanet.training.config import run_folder
-from tdoanet.training.module import Diverged, TrainingModule
+from tdoanet.training.module import Diverged, OptimizerSettings, TrainingModule
 from tdoanet.training.progress import Progress
 from tdoanet.training.saving import LAST, AtomicCheckpoints, RunFolder
+from tdoanet.training.sweep import SweepDataModule, SweepModule
 
 
 def train(parser: ArgumentParser, config: Namespace) -> None:
-    """Train, test the best epoch, and print its error beside cross-correlation's, then its path."""
+    """Train, print the results, and end with the best checkpoint's path."""
     torch.manual_seed(config.seed)
     built = parser.instantiate(config)
     network = _network(parser, config, built.network)
     _check_fit(network, built.data)
-    module = TrainingModule(network, built.optimizer, config.compile)
     trainer, run = _trainer(parser, config, built.trainer.as_dict())
-    try:
-        trainer.fit(module, datamodule=built.data, ckpt_path=run.resumed and run.resumed / LAST)
-    except Diverged as error:
-        kept = f"Its last good checkpoint is {run.folder / LAST}." if (run.folder / LAST).exists() else ""
-        raise Diverged(f"{error} {kept or 'No epoch was finished, so there is no checkpoint.'}") from error
-    trainer.test(module, datamodule=built.data, ckpt_path=run.best_path, verbose=False)
+    if built.sweep is None:
+        _train_one(trainer, run, TrainingModule(network, built.optimizer, config.compile), built.data)
+    else:
+        _check_sweep(network, built.data, built.optimizer, trainer)
+        data = SweepDataModule(built.data, built.sweep.datasets)
+        _train_sweep(trainer, run, SweepModule(network, built.optimizer, built.sweep), data)
     if trainer.is_global_zero:
-        figures = module.figures
-        print(
-            f"Mean test error: {figures['error_mean']:.2f} samples; cross-correlation: {figures['xcorr_error_mean']:.2f}"
-        )
         print(run.best_path)
+
+
+def _train_one(trainer: Trainer, run: RunFolder, module: TrainingModule, data: LightningDataModule) -> None:
+    _fit(trainer, run, module, data)
+    trainer.test(module, datamodule=data, ckpt_path=run.best_path, verbose=False)
+    if trainer.is_global_zero and module.figures:
+        ours, theirs = module.figures["error_mean"], module.figures["xcorr_error_mean"]
+        print(f"Mean test error: {ours:.2f} samples; cross-correlation: {theirs:.2f} samples")
+
+
+def _train_sweep(trainer: Trainer, run: RunFolder, module: SweepModule, data: SweepDataModule) -> None:
+    _fit(trainer, run, module, data)
+    if trainer.is_global_zero:
+        rows = module.export(run.folder)
+        diverged = sum(row["checkpoint"] is None for row in rows)
+        picked = [row | {"learning_rate": str(row["learning_rate"])} for row in rows if row["picks"]]
+        print_table(picked, f"Validation errors in samples. {diverged} of {len(rows)} nets diverged.")
+
+
+def _fit(trainer: Trainer, run: RunFolder, module: LightningModule, data: LightningDataModule) -> None:
+    try:
+        trainer.fit(module, datamodule=data, ckpt_path=run.resumed and run.resumed / LAST)
+    except Diverged as error:
+        raise Diverged(f"{error} {run.what_is_kept()}") from error
+
+
+def _check_sweep(network: DelayNetwork, data: object, optimizer: OptimizerSettings, trainer: Trainer) -> None:
+    plain = (optimizer.method, optimizer.schedule, trainer.precision) == ("sgd", "constant", "32-true")
+    if not (type(network) is ChirpMLP and type(data) is ChirpDataModule and plain):
+        raise ValueError(
+            "A sweep trains ChirpMLP on ChirpDataModule, by SGD at constant rates and in float32. "
+            "Leave those settings as they are, or set sweep to null."
+        )
 
 
 def _network(parser: ArgumentParser, config: Namespace, network: DelayNetwork) -> DelayNetwork:

@@ -76,6 +76,11 @@ class RunFolder(Callback):
         """The epoch that validation chose or, with no validation, the last."""
         return self.folder / (BEST if self.best < math.inf else LAST)
 
+    def what_is_kept(self) -> str:
+        """A sentence for a run that has stopped early."""
+        last = self.folder / LAST
+        return f"Its last good checkpoint is {last}." if last.exists() else "It finished no epoch, so saved nothing."
+
     def _score(self, trainer: Trainer) -> float | None:
         figures = {
             name.removeprefix("validation/"): float(value)
