@@ -1,11 +1,13 @@
 """The entry point: pick the command, and turn a mistake in the input into one message."""
 
+import gc
 import logging
 import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from types import ModuleType
 
 from tdoanet.cli.arguments import OWN_PARSERS, build_parser
 
@@ -45,15 +47,25 @@ def run_command(command: Callable[[list[str]], object], argv: Sequence[str] | No
 
 def _dispatch(argv: list[str]) -> None:
     if argv and argv[0] in OWN_PARSERS:
-        import_module(f"tdoanet.cli.{argv[0]}").main(argv[1:])
+        _import_command(argv[0]).main(argv[1:])
         return
     options = build_parser().parse_args(argv)
     # A scheduler's request to stop ends a run as Ctrl-C does, with its finished rows kept.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        import_module(f"tdoanet.cli.{options.command}").run(options)
+        _import_command(options.command).run(options)
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def _import_command(name: str) -> ModuleType:
+    """Importing torch makes many objects that never die. Sparing them garbage collection speeds start and exit."""
+    gc.disable()
+    try:
+        return import_module(f"tdoanet.cli.{name}")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class _Messages(logging.Handler):

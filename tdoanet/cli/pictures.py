@@ -16,6 +16,8 @@ from tdoanet.plots.maps import Marks, Network, View, bound_map, position_map
 GRID_POINTS = 241  # along each side of a likelihood map
 FAR = 1000  # array widths: where a point stands for a direction
 CLOSE_UP_SHARE = 0.02  # an ellipse smaller than this share of the map cannot be seen on it
+CLOSE_UP_REACH = 6  # semi-major axes on each side
+FINEST_SHARE = 0.001  # the likelihood allows for bent paths, so it is flat over a smaller share of the map than this
 
 # An event's log-likelihood at points (..., dims).
 Likelihood = Callable[[np.ndarray], np.ndarray]
@@ -74,13 +76,14 @@ def _positions(
     is_sure = (statuses == "ok") | (statuses == "ambiguous")
     corners = _extent(network.positions[:, :2], np.concatenate([positions[is_sure], alternatives])[:, :2])
     # The close-up is of an event with a likelihood map whose ellipse is of middling size among them.
-    candidates = np.flatnonzero((statuses == "ok") & np.isin(events, list(likelihoods)) & (ellipses[:, 0] > 0))
+    candidates = np.flatnonzero(is_sure & np.isin(events, list(likelihoods)) & (ellipses[:, 0] > 0))
     chosen = candidates[np.argsort(ellipses[candidates, 0])][len(candidates) // 2 :][:1]
     if not (len(chosen) and ellipses[chosen[0], 0] < CLOSE_UP_SHARE * np.ptp(corners[:, 0])):
         return position_map(network, marks, view(corners, likelihoods))
     row = chosen[0]
-    reach = max(4 * ellipses[row, 0], np.ptp(corners[:, 0]) / 200)
-    close_up = view(positions[row, :2] + [[-reach], [reach]], [events[row]])
+    reach = CLOSE_UP_REACH * ellipses[row, 0]
+    is_resolved = reach > FINEST_SHARE * np.ptp(corners[:, 0])
+    close_up = view(positions[row, :2] + [[-reach], [reach]], [events[row]] if is_resolved else [])
     return position_map(network, marks, view(corners, likelihoods), (close_up, f"Event {labels[row]}"))
 
 

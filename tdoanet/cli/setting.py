@@ -42,7 +42,7 @@ class Setting:
 
     def above_ground(self, speed: np.ndarray) -> "Setting":
         """On a map, add a floor below the lowest sensor, which rules out a flat network's mirror image underground."""
-        is_free = self.height is None and (self.bounds is None or np.isinf(self.bounds[0, ..., 2]).all())
+        is_free = self.height is None and (self.bounds is None or np.isinf(self.bounds[0, ..., -1]).all())
         is_in_air = ((speed < WATER_AND_ROCK[0]) | (speed > WATER_AND_ROCK[1])).all()
         if not (self.frame.is_map and self.sensors.shape[-1] == 3 and is_free and is_in_air):
             return self

@@ -13,11 +13,14 @@ from tdoanet.simulation.scene import simulate_scene
 
 log = logging.getLogger(__name__)
 
+SURVEY_PLACES = 1  # a good field survey gives decimetres, and that is what limits real positions
+
 
 def run(options: Namespace) -> None:
     scene, folder = simulate_scene(options.seed), options.folder
     names = [f"R{number}" for number in range(1, len(scene.sensors) + 1)]
-    sensors = pl.DataFrame({"sensor": names, **dict(zip("xyz", scene.sensors.T.tolist(), strict=True))})
+    surveyed = scene.sensors.numpy().round(SURVEY_PLACES)
+    sensors = pl.DataFrame({"sensor": names, **dict(zip("xyz", surveyed.T, strict=True))})
     truth = pl.DataFrame(
         {
             "event": range(1, len(scene.times) + 1),

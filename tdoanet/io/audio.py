@@ -2,8 +2,10 @@
 
 import logging
 import math
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from fractions import Fraction
 from pathlib import Path
 
@@ -71,22 +73,21 @@ class AudioFile:
         position, end = max(start, 0), min(stop, self.frames)
         if position >= end:
             return signals
-        try:
-            # Vorbis seeks exactly only in a file just opened. MP3 finds its place quickly only in one kept open.
+        # Vorbis seeks exactly only in a file just opened. MP3 finds its place quickly only in one kept open.
+        is_mp3 = self.format == "MP3"
+        run_in = min(position, MP3_RUN_IN) if is_mp3 else 0
+        # soundfile seeks after every read, so those two are read in one piece.
+        block_frames = end - position if is_mp3 or self.format == "OGG" else BLOCK_FRAMES
+        with suppress(soundfile.LibsndfileError), _quiet_decoder() if is_mp3 else nullcontext():
             file = self._handle = self._handle or soundfile.SoundFile(self.path)
-            run_in = min(position, MP3_RUN_IN) if self.format == "MP3" else 0
             file.seek(position - run_in)
-            # soundfile seeks after every read, so compressed files are read in one piece.
-            block_frames = end - position if self.format in ("MP3", "OGG") else BLOCK_FRAMES
             while position < end:
                 block = file.read(run_in + min(block_frames, end - position), "float32", always_2d=True)[run_in:]
                 if not len(block):
                     break
                 signals[:, position - start : position - start + len(block)] = block.T
                 position, run_in = position + len(block), 0
-        except soundfile.LibsndfileError:
-            pass  # reported below, like a short read
-        if position < end or self.format != "MP3":
+        if position < end or not is_mp3:
             self.close()
         if position < end:
             self._report_damage(position)
@@ -104,6 +105,19 @@ class AudioFile:
                 f"{self.path} is cut off or damaged, at or before {frame / self.sample_rate:.2f} s. "
                 "What is missing counts as silence."
             )
+
+
+@contextmanager
+def _quiet_decoder() -> Iterator[None]:
+    """libmpg123 prints errors about the frames that follow a seek, which are thrown away, and cannot be told not to."""
+    errors, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(nowhere, 2)
+        yield
+    finally:
+        os.dup2(errors, 2)
+        os.close(errors)
+        os.close(nowhere)
 
 
 def resample(read: Callable[[int, int], np.ndarray], first: Fraction, step: Fraction, count: int) -> np.ndarray:

@@ -98,8 +98,9 @@ class EarthFrame(Frame):
     def upright(self, points: np.ndarray, covariance: np.ndarray) -> np.ndarray:
         dims = points.shape[-1]
         turn = (_east_north_up(self.geodetic(points)) @ _east_north_up(self.origin).mT)[..., :dims, :dims]
-        finite = np.isfinite(covariance).all((-2, -1), keepdims=True)
-        return np.where(finite, turn @ np.where(finite, covariance, 0) @ turn.mT, covariance)
+        # A known height has no variance, and must not gain any.
+        turns = np.isfinite(covariance).all((-2, -1), keepdims=True) & (covariance[..., -1:, -1:] > 0)
+        return np.where(turns, turn @ np.where(turns, covariance, 0) @ turn.mT, covariance)
 
     def per_event(self, sensors: np.ndarray) -> tuple[Frame, np.ndarray]:
         if sensors.ndim < 3 or np.ptp(sensors[..., :2], axis=(0, 1)).max() < LEVEL_SPAN:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.collections import EllipseCollection
+from matplotlib.collections import EllipseCollection, PathCollection
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.patheffects import withStroke
@@ -14,6 +14,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 from tdoanet.plots import COLOURS, literal, new_figure
 
 MOST_LABELS = 30
+LETTER_SIZE = 0.02  # about, as a share of the axes
 MOST_ELLIPSES = 300
 MANY_POINTS = 200  # beyond this, marks are small and, in vector formats, drawn as an image
 LIKELIHOOD_COLOURS = LinearSegmentedColormap.from_list("likelihood", ["white", "#DCEBF5", "#7DB4D8", "#08386B"])
@@ -68,17 +69,20 @@ def position_map(network: Network, marks: Marks, overview: View, close_up: tuple
                 origin="lower",
                 interpolation="bilinear",
             )
-        _draw_marks(axes, network, marks, view.corners)
         _draw_network(axes, network, view.corners)
+        _draw_marks(axes, network, marks, view.corners)
     if overview.likelihood is not None:
         figure.colorbar(image, ax=panels, label=LIKELIHOOD_LABEL, shrink=0.8, aspect=30, pad=0.02)
     if close_up:
         (low, high), title = close_up[0].corners, close_up[1]
         panels[1].set_title(literal(title), fontsize="medium")
         panels[0].set_title("All events", fontsize="medium")
-        side = max((high - low).max(), np.ptp(overview.corners, axis=0).max() / 20)
-        panels[0].indicate_inset((*((low + high - side) / 2), side, side), edgecolor="black", alpha=1)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+        side = max((high - low).max(), np.ptp(overview.corners, axis=0).max() / 30)
+        panels[0].indicate_inset((*((low + high - side) / 2), side, side), edgecolor="black", linewidth=0.8, alpha=1)
+    legend = figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    for handle in legend.legend_handles:
+        if isinstance(handle, PathCollection):
+            handle.set_sizes([40])
     return figure
 
 
@@ -103,17 +107,23 @@ def bound_map(network: Network, points: np.ndarray, error: np.ndarray) -> Figure
 
 
 def label_points(axes: Axes, labels: list[str], points: np.ndarray, colour: str) -> None:
-    """Write each label beside its point, unless they are too many to read."""
-    for label, point in zip(labels, points, strict=True) if len(labels) <= MOST_LABELS else ():
-        text = axes.annotate(literal(label), point, (5, 5), textcoords="offset points", color=colour, size="small")
-        text.set(path_effects=[withStroke(linewidth=2, foreground="white")], in_layout=False)
+    """Write each label beside its point, but for those that would cover an earlier one. Set the limits first."""
+    places = (axes.transData - axes.transAxes).transform(points)
+    written: list[int] = []
+    for index in range(len(labels) if len(labels) <= MOST_LABELS else 0):
+        room = LETTER_SIZE * np.array([[max(len(labels[index]), len(labels[other])), 2] for other in written])
+        if not written or (np.abs(places[written] - places[index]) > room).any(-1).all():
+            written.append(index)
+            text = axes.annotate(literal(labels[index]), points[index], (6, 6), textcoords="offset points")
+            halo = withStroke(linewidth=2, foreground="white")
+            text.set(color=colour, size="small", path_effects=[halo], in_layout=False, zorder=6)
 
 
 def _draw_network(axes: Axes, network: Network, corners: np.ndarray) -> None:
     positions = network.positions[:, :2]
     axes.scatter(*positions.T, 50, "black", marker="^", edgecolors="white", linewidths=0.6, label="sensor", zorder=4)
-    label_points(axes, network.names, positions, "black")
     axes.set(xlim=corners[:, 0], ylim=corners[:, 1], aspect="equal")
+    label_points(axes, network.names, positions, "black")
     unit, scale = ("km", 1000) if np.ptp(corners, axis=0).max() > 10_000 else ("m", 1)
     for axis, meaning in zip((axes.xaxis, axes.yaxis), network.axes, strict=True):
         axis.set_label_text(f"{meaning} ({unit})")
@@ -156,7 +166,4 @@ def _draw_marks(axes: Axes, network: Network, marks: Marks, corners: np.ndarray)
         rays = centre + reach * np.stack([np.cos(azimuths), np.sin(azimuths)], -1)[:, None] * [[0], [1], [np.nan]]
         axes.plot(*rays.reshape(-1, 2).T, "--", color=MARKS["direction_only"][1], linewidth=0.8, label="direction only")
 
-    # Events on one spot, such as a bird's songs from a perch, share the first one's label.
-    spots = np.unique(marks.positions[is_placed] // (np.ptp(corners, axis=0).max() / 25), axis=0, return_index=True)[1]
-    if is_placed.sum() <= MOST_LABELS:
-        label_points(axes, marks.labels[is_placed][spots].tolist(), marks.positions[is_placed][spots], MARKS["ok"][1])
+    label_points(axes, marks.labels[is_placed].tolist(), marks.positions[is_placed], MARKS["ok"][1])

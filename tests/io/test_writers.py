@@ -1,0 +1,40 @@
+import polars as pl
+import pytest
+
+from tdoanet.io import read_table
+from tdoanet.io.writers import check_outputs, open_results
+
+TEXTS = ["=1+1", "+SUM(A1)", "-2+3", "@home", "-12.5", "$5 and $6", "007", 'a,"b"\nc']
+
+
+def test_text_that_a_spreadsheet_would_run_is_marked_as_text_and_reads_back_as_it_was(tmp_path):
+    with open_results(tmp_path / "out.csv") as write:
+        write(pl.DataFrame({"name": TEXTS, "=heading": -1.5}))
+    written = pl.read_csv(tmp_path / "out.csv", infer_schema=False)
+    assert written.columns == ["name", "'=heading"]
+    assert written["name"].to_list() == ["'" + text for text in TEXTS[:4]] + TEXTS[4:]
+    assert read_table(tmp_path / "out.csv", {"name": ["name"]}).text("name").to_list() == TEXTS
+
+
+def test_a_file_is_replaced_only_by_a_complete_one(tmp_path, save):
+    path = save("older")
+    with pytest.raises(ZeroDivisionError), open_results(path) as write:  # noqa: PT012
+        write(pl.DataFrame({"a": [1]}))
+        raise ZeroDivisionError
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["older"]
+    with open_results(path) as write:
+        write(pl.DataFrame({"a": [1]}))
+        write(pl.DataFrame({"a": [2]}))
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["a\n1\n2\n"]
+
+
+def test_rows_reach_the_file_as_they_are_written(tmp_path):
+    with open_results(tmp_path / "out.tsv", keep_partial=True) as write:
+        write(pl.DataFrame({"a": [1], "b": [2]}))
+        assert (tmp_path / "out.tsv").read_text() == "a\tb\n1\t2\n"
+
+
+def test_an_input_is_not_an_output_under_another_name(tmp_path, save):
+    (tmp_path / "link.csv").symlink_to(path := save("data"))
+    with pytest.raises(ValueError, match="one of the inputs"):
+        check_outputs([tmp_path / "link.csv"], [path])
