@@ -112,8 +112,12 @@ def _add_geometry(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_output(parser: argparse.ArgumentParser, formats: str) -> None:
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=f"{formats} (default: standard output)")
+    parser.add_argument("-o", "--output", type=_output, metavar="FILE", help=f"{formats} (default: standard output)")
     parser.add_argument("--device", default="cpu", help="cpu (default), cuda, cuda:1, ...")
+
+
+def _output(text: str) -> Path | None:
+    return None if text == "-" else Path(text)
 
 
 def _finite(text: str) -> float:

@@ -40,10 +40,9 @@ def run(options: Namespace) -> None:
     check_outputs([options.output, options.plot], inputs)
     events = read_events(options.events, recordings) if options.events else None
     locator = _Locator(options, sensors, recordings, events)
-    if options.detect:
-        windows, count = locator.detect(), None
-    else:
-        windows, count = plan_windows(options, recordings, events, cache(locator.travel))
+    windows, count = (
+        (locator.detect(), None) if options.detect else plan_windows(options, recordings, events, cache(locator.travel))
+    )
 
     summary = Summary()
     drawn: list[pl.DataFrame] = []

@@ -64,7 +64,7 @@ def _positions(
     marks = Marks(labels, statuses, positions[:, :2], ellipses, alternatives[:, :2], rows["azimuth"].to_numpy())
 
     def view(corners: np.ndarray, shown: Iterable[str]) -> View:
-        grid = np.stack(np.meshgrid(*np.linspace(*corners, GRID_POINTS).T), -1)
+        grid = np.stack(np.meshgrid(*np.linspace(corners[0], corners[1], GRID_POINTS).T), -1)
         slices = []
         for event in shown:
             # Each event's likelihood is cut at the height where it was found.

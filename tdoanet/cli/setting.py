@@ -4,6 +4,7 @@ import logging
 from argparse import Namespace
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import overload
 
 import numpy as np
 import torch
@@ -108,7 +109,11 @@ def read_device(name: str) -> torch.device:
     return device
 
 
-def on_device(values: np.ndarray | float | None, device: torch.device) -> Tensor | None:
+@overload
+def on_device(values: np.ndarray, device: torch.device) -> Tensor: ...
+@overload
+def on_device(values: None, device: torch.device) -> None: ...
+def on_device(values: np.ndarray | None, device: torch.device) -> Tensor | None:
     return None if values is None else torch.from_numpy(np.array(values, np.float64)).to(device)
 
 

@@ -21,7 +21,8 @@ class Summary:
 
     def add(self, rows: pl.DataFrame) -> None:
         self.statuses.update(dict(rows["status"].value_counts().rows()))
-        self.rejected.update(dict(rows["rejected"].drop_nulls().str.split(";").explode().value_counts().rows()))
+        answered = rows.filter(pl.col("status") != "underdetermined")
+        self.rejected.update(dict(answered["rejected"].drop_nulls().str.split(";").explode().value_counts().rows()))
         placed = pl.col("ellipse_major").is_null() & pl.col("status").is_in(["ok", "ambiguous"])
         self.without_std += rows.select(placed.sum()).item()
 

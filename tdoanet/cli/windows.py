@@ -6,7 +6,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -104,7 +104,8 @@ def batches(
 ) -> Iterator[tuple[list[Window], Tensor]]:
     """Runs of like windows with their signals ``(windows, sensors, samples)``, under a bar if ``count`` is known.
 
-    The first batches are small, so that the first rows, or a mistake, show at once.
+    The first batches are small, so that the first rows, or a mistake, show at once. Windows that are still being
+    found come one by one, as the next may be hours away.
     """
     size = 1
     with progress_bar(count, "event") as progress:
@@ -112,7 +113,7 @@ def batches(
             while batch := list(islice(run, max(1, min(size, BATCH_SAMPLES // (samples * len(sensors)))))):
                 yield batch, read_windows(batch, recordings).to(device)
                 progress.update(len(batch))
-                size = min(2 * size, BATCH_WINDOWS)
+                size = 1 if count is None else min(2 * size, BATCH_WINDOWS)
 
 
 def read_windows(batch: list[Window], recordings: Recordings) -> Tensor:
@@ -120,6 +121,9 @@ def read_windows(batch: list[Window], recordings: Recordings) -> Tensor:
     first, stop = min(window.first for window in batch), max(window.stop for window in batch)
     if stop - first <= (len(batch) + 1) * samples:  # close together, so one read serves them all
         stretch = torch.from_numpy(recordings.read_samples(first, stop, sensors))
+        steps = {after.first - before.first for before, after in pairwise(batch)}
+        if len(steps) == 1 and min(steps) > 0 and not any(window.isolate for window in batch):
+            return stretch.unfold(1, samples, min(steps)).transpose(0, 1)  # evenly spaced, so they need no copy
         parts = [stretch[:, window.first - first : window.stop - first] for window in batch]
     else:
         parts = [torch.from_numpy(recordings.read_samples(window.first, window.stop, sensors)) for window in batch]
@@ -128,11 +132,9 @@ def read_windows(batch: list[Window], recordings: Recordings) -> Tensor:
 
 
 def progress_bar(total: float | None, unit: str) -> tqdm:
-    """A bar on standard error for runs of over two seconds. In a log file it is redrawn once a minute."""
-    interval = 0.2 if sys.stderr.isatty() else 60
-    return tqdm(
-        total=total, unit=unit, delay=2, mininterval=interval, maxinterval=60, leave=False, disable=total is None
-    )
+    """A bar on standard error for runs of over two seconds. In a log file it is redrawn every five seconds."""
+    interval = 0.2 if sys.stderr.isatty() else 5
+    return tqdm(total=total, unit=unit, delay=2, mininterval=interval, leave=False, disable=total is None)
 
 
 def frame_rows(batch: list[Window], rows: pl.DataFrame, events: Events | None) -> pl.DataFrame:

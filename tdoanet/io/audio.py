@@ -131,7 +131,7 @@ def resample(read: Callable[[int, int], np.ndarray], first: Fraction, step: Frac
     from scipy.signal import upfirdn  # takes half a second to import, and most recordings never need it
 
     up, down = step.denominator, step.numerator
-    stretch = max(step, 1)
+    stretch = max(step, Fraction(1))
     reach = math.ceil(ZERO_CROSSINGS * stretch)
     start = math.floor(first) - reach
     signals = read(start, math.ceil(first + count * step) + reach)

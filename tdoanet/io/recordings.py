@@ -171,7 +171,7 @@ def _starts(names: list[str], sources: list[Source], sensors: Sensors | None) ->
         stated = dict(zip(sensors.names, sensors.table.times("start").to_list(), strict=True))
         return [Fraction(stated[names[source.sensor]], cells.TICKS) for source in sources], sensors.path.name
     files = list(dict.fromkeys(source.file for source in sources))
-    starts, basis = start_times(files)
+    starts, basis = start_times(files, names)
     by_file = dict(zip(files, starts, strict=True))
     return [by_file[source.file] for source in sources], basis
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
 from fractions import Fraction
 from typing import NamedTuple
@@ -25,7 +25,7 @@ class _BroadcastTimes(NamedTuple):
     created: Fraction
 
 
-def start_times(files: Sequence[AudioFile]) -> tuple[list[Fraction], str | None]:
+def start_times(files: Sequence[AudioFile], sensors: Collection[str]) -> tuple[list[Fraction], str | None]:
     """Each file's start in seconds since 1970, and where that was found; zeros and None if no file tells."""
     named = [_stamp(file.path.stem) for file in files]
     tagged = _tagged(files) if len(files) > 1 or named[0] is None else [None]
@@ -37,6 +37,7 @@ def start_times(files: Sequence[AudioFile]) -> tuple[list[Fraction], str | None]
         if 0 < max(gaps) - min(gaps) < SAME_CLOCK_SECONDS:
             return [tag - round(min(gaps) / 900) * 900 for tag in by_tag], "their metadata"  # in the names' time zone
     if len(by_name) == len(files):
+        _warn_of_milliseconds(files, sensors)
         return by_name, "their names"
 
     either = [tag if name is None else name for name, tag in zip(named, tagged, strict=True)]
@@ -53,6 +54,17 @@ def start_times(files: Sequence[AudioFile]) -> tuple[list[Fraction], str | None]
         log.warning(f"No start time was found for {unknown}: taken to be that of the other recordings.")
         return known[:1] * len(files), "their names or metadata"
     return [Fraction(0)] * len(files), None
+
+
+def _warn_of_milliseconds(files: Sequence[AudioFile], sensors: Collection[str]) -> None:
+    """In ``053000_250``, some recorders mean milliseconds and others a serial number."""
+    endings = [re.search(rf"{STAMP.pattern}_(?P<digits>\d{{3}})(?!\d)", file.path.stem) for file in files]
+    digits = {ending["digits"] for ending in endings if ending}
+    if all(endings) and len(digits) > 1 and not digits & set(sensors):
+        log.warning(
+            f"The three digits after the time in names like {files[0].path.name} are not taken as milliseconds. "
+            "If they are, put a point before them, or give the sensor table a start column."
+        )
 
 
 def _stamp(text: str) -> Fraction | None:

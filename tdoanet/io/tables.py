@@ -51,7 +51,8 @@ class Table:
 
         first, others = pl.nth(0), pl.nth(range(1, grid.cells.width))
         is_remark = first.str.starts_with("#") | first.str.starts_with("```") | first.is_null()
-        self.keep(self._cells.select(~(pl.all_horizontal(others.is_null()) & is_remark)).to_series())
+        is_sentence = first.str.starts_with("# ").fill_null(False)  # which may hold separators, unlike a name like #3
+        self.keep(self._cells.select(~(is_sentence | (pl.all_horizontal(others.is_null()) & is_remark))).to_series())
         self._take_units_row()
         if len(self) and {"total", "totals", "sum"} & {str(cell).lower() for cell in self._cells.row(-1)[:1]}:
             self._cells = self._cells.head(-1)

@@ -52,7 +52,8 @@ def direction_plot(
     points = np.column_stack([np.radians(directions[:, 0]), radii])
     is_many, colour = len(points) > MANY_POINTS, MARKS["ok"][1]
     axes.scatter(
-        *points.T,
+        points[:, 0],
+        radii,
         6 if is_many else 36,
         colour,
         edgecolors="white",

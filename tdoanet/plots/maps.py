@@ -1,7 +1,7 @@
 """Maps of sensors, positions, their ellipses and the accuracy that an array can reach."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -121,7 +121,8 @@ def label_points(axes: Axes, labels: list[str], points: np.ndarray, colour: str)
 
 def _draw_network(axes: Axes, network: Network, corners: np.ndarray) -> None:
     positions = network.positions[:, :2]
-    axes.scatter(*positions.T, 50, "black", marker="^", edgecolors="white", linewidths=0.6, label="sensor", zorder=4)
+    x, y = positions.T
+    axes.scatter(x, y, 50, "black", marker="^", edgecolors="white", linewidths=0.6, label="sensor", zorder=4)
     axes.set(xlim=corners[:, 0], ylim=corners[:, 1], aspect="equal")
     label_points(axes, network.names, positions, "black")
     unit, scale = ("km", 1000) if np.ptp(corners, axis=0).max() > 10_000 else ("m", 1)
@@ -135,19 +136,25 @@ def _draw_network(axes: Axes, network: Network, corners: np.ndarray) -> None:
 
 def _draw_marks(axes: Axes, network: Network, marks: Marks, corners: np.ndarray) -> None:
     is_many = len(marks.labels) > MANY_POINTS
-    style = {"s": 6 if is_many else 30, "linewidths": 0 if is_many else 0.6, "rasterized": is_many, "zorder": 3}
+    style: dict[str, Any] = {
+        "s": 6 if is_many else 30,
+        "linewidths": 0 if is_many else 0.6,
+        "rasterized": is_many,
+        "zorder": 3,
+    }
     is_placed = np.isfinite(marks.positions[:, 0])
     for status, (marker, colour) in MARKS.items():
         chosen = is_placed & (marks.statuses == status)
         if chosen.any():
             name = "position" if status == "ok" else status.replace("_", " ")
-            axes.scatter(*marks.positions[chosen].T, c=colour, marker=marker, edgecolors="white", label=name, **style)
+            x, y = marks.positions[chosen].T
+            axes.scatter(x, y, c=colour, marker=marker, edgecolors="white", label=name, **style)
     others = marks.alternatives[np.isfinite(marks.alternatives[:, 0])]
     if len(others):
         marker, colour = MARKS["ambiguous"]
-        axes.scatter(
-            *others.T, c="none", marker=marker, edgecolors=colour, label="alternative", **style | {"linewidths": 0.8}
-        )
+        x, y = others.T
+        style["linewidths"] = 0.8
+        axes.scatter(x, y, c="none", marker=marker, edgecolors=colour, label="alternative", **style)
 
     outlined = np.flatnonzero(is_placed & np.isfinite(marks.ellipses[:, 0]))
     if len(outlined):

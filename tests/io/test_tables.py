@@ -28,7 +28,7 @@ CLEAN = "name,x,y\n007,1234.5,-2\nSüd,0.25,1.125\n"
         CLEAN.replace("-", "−"),
         "sep=,\n" + CLEAN,
         "Survey of x and y, May\n\nSite:,north,\n" + CLEAN + ",,\n\n",
-        "```csv\n" + CLEAN + "# checked\n```\n",
+        "```csv\n" + CLEAN + "# checked, twice\n```\n",
         CLEAN + "Total,1234.75,-0.875\n",
         "Y, NAME ,note,X\n-2,007,,1234.5\n\n  \n1.125,Süd,a,2.5e-1\n",
         '"name", "x", "y"\n"007", "1,234.5" , "-2"\n"Süd", "0.25", "1.125"\n',
