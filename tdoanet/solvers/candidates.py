@@ -29,6 +29,10 @@ class Candidates(NamedTuple):
     score: Tensor  # −2 log probability, comparable within an event
     converged: Tensor
 
+    def renumbered(self) -> "Candidates":
+        """The same candidates, as the only ones of events 0, 1, 2 and so on."""
+        return self._replace(event=torch.arange(self.event.shape[0], device=self.event.device))
+
 
 def chunk_size(values: int, device: torch.device) -> int:
     """How many events to take at once, if each has ``values`` numbers."""
@@ -41,7 +45,7 @@ def fit_from(
     """Fit the given events without their rejected sensors, once from each of ``(starts, dims, events)``."""
     event, rejected, starts = event.repeat(len(starts)), rejected.repeat(1, len(starts)), torch.cat(list(starts), -1)
     found = []
-    for part in pieces(problem, event):
+    for part in pieces(problem, event.shape[0]):
         whole = take(problem, event[part])
         kept = whole.without(rejected[:, part])
         position, cost, converged = refine(kept, kept.confine(starts[:, part]), rough)
@@ -55,7 +59,7 @@ def fit_from(
 def fit_without(problem: Problem, noise: Noise, event: Tensor, rejected: Tensor, best: Candidates) -> Candidates | None:
     """Fit events without their rejected sensors, from those starts that could compete with each event's best."""
     starts, scores, hopes = [], [], []
-    for part in pieces(problem, event):
+    for part in pieces(problem, event.shape[0]):
         whole = take(problem, event[part])
         kept = whole.without(rejected[:, part])
         roots, before = kept.confine(closed_form(kept)), pick(best.position, event[part])
@@ -95,10 +99,10 @@ def winners(problem: Problem, pool: Candidates) -> Candidates:
     return take(pool, index)
 
 
-def pieces(problem: Problem, event: Tensor) -> list[slice]:
+def pieces(problem: Problem, count: int) -> list[slice]:
     sensors = problem.times.shape[0]
-    size = chunk_size(sensors if problem.precision is None else sensors * sensors // 4, event.device)
-    return [slice(first, first + size) for first in range(0, event.shape[0], size)]
+    size = chunk_size(sensors if problem.precision is None else sensors * sensors // 4, problem.times.device)
+    return [slice(first, first + size) for first in range(0, count, size)]
 
 
 def _price(whole: Problem, noise: Noise, rejected: Tensor, kept: Problem, position: Tensor, cost: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from tdoanet.solvers.candidates import fit_from
 from tdoanet.solvers.noise import DECISIVE, Noise
 from tdoanet.solvers.problem import Problem
 from tdoanet.solvers.refine import newton_system
-from tdoanet.solvers.search import Found, conclude
+from tdoanet.solvers.shape import Found, conclude
 from tdoanet.solvers.starts import plane
 
 MakeOptimizer = Callable[[Iterable[Tensor]], Optimizer]

@@ -1,4 +1,4 @@
-"""Gradients at the minimum, by the implicit function theorem: the iterations that found it are not part of the graph."""
+"""Gradients at the minimum, by the implicit function theorem: the iterations are not part of the graph."""
 
 import torch
 from torch import Tensor

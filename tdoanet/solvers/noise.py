@@ -14,6 +14,7 @@ from torch import Tensor
 KNOWN = 1e8  # degrees of freedom that stand for noise known exactly
 DECISIVE = 12.0  # twice the log odds (400 to 1) past which an explanation is dropped
 POSSIBLE = 6.0  # the same for 20 to 1: an explanation that a 95% ellipse must allow for
+LENIENCE = 5.0  # off DECISIVE with one spare measurement, where it would discard ranges known to a few percent
 
 # Before an event is seen, one arrival in twenty is taken to be a gross error. Its size is equally likely in each of
 # three decades above the noise, and echoes and detours make it late three times as often as early.
@@ -82,6 +83,10 @@ class Noise(NamedTuple):
         return scale.clamp(min=1), wide.clamp(min=1), dof
 
 
-def allowance(scale: Tensor, dof: Tensor, level: Tensor | float) -> Tensor:
-    """The rise in cost at which twice the log of the posterior density has fallen by ``level``."""
-    return scale * dof * (dof + 1).reciprocal_().mul_(level).expm1_()
+def far_allowance(scale: Tensor, dof: Tensor, distance: Tensor) -> Tensor:
+    """By how much a plane wave's cost must exceed that of a fit at a squared ``distance``, to be ruled out.
+
+    Most of space is far away, so the farther the fit, the more it must win by.
+    """
+    level = distance.log1p().add_(dof.reciprocal(), alpha=-LENIENCE).add_(DECISIVE)
+    return scale * dof * (level / (dof + 1)).expm1_()

@@ -20,6 +20,7 @@ from tdoanet.solvers.starts import closed_form
 LOOK_AHEAD = 5  # removals tried in the linear model, because outliers of like size hide each other from a single test
 SUSPICION = 2.0  # a removal is fitted in full if the linear model scores it at most this much worse than none
 RIVAL_GAIN = 0.5  # so is any other that gains this share of what the best one does
+BENT = 0.02  # radii of noise, past which the linear model may blame the wrong sensor
 SUSPECTS = 8  # single sensors tried in one round
 CROWD = 10  # spare measurements from which residuals can be judged against their own median
 CONSENSUS = 5.5  # times the median absolute residual, which is 3.7 standard deviations
@@ -41,8 +42,8 @@ def allowed(best: Candidates) -> Tensor:
 def screen(kept: Problem, noise: Noise, best: Candidates, local: Local, covariance: Tensor) -> Suspicion:
     """Leave out the worst sensor, then the next, in the cost linearised at each event's best position.
 
-    The residuals are R times the arrivals, where R = W − WJ (JᵀWJ)⁻¹ JᵀW. Leaving out sensor k takes the outer product of
-    R's k-th column, over its k-th element, off R.
+    The residuals are R times the arrivals, where R = W − WJ (JᵀWJ)⁻¹ JᵀW. Leaving out sensor k takes the outer
+    product of R's k-th column, over its k-th element, off R.
     """
     room, weights, design = allowed(best), kept.weights, local.weighted[:-1]
     steps = min(LOOK_AHEAD, int(room.max()))
@@ -83,6 +84,7 @@ def screen(kept: Problem, noise: Noise, best: Candidates, local: Local, covarian
 
 def removals(problem: Problem, best: Candidates, suspicion: Suspicion, gross: Tensor) -> tuple[Tensor, Tensor]:
     """Events, and for each a set of sensors to reject. The linear model is not trusted with a ``gross`` misfit."""
+    gross = gross & (best.cost * problem.variance() > best.spare * BENT**2)
     event = where_true(suspicion.doubtful | (gross & (allowed(best) > 0)))
     rejected, gains, group = (pick(values, event) for values in (best.rejected, suspicion.gains, suspicion.group))
     tried = (pick(problem.weights, event) > 0) & ~rejected & (gross[event] | (gains > gains.amax(0) * RIVAL_GAIN))
@@ -117,7 +119,7 @@ def sampled(problem: Problem, event: Tensor) -> tuple[Tensor, Tensor]:
 
     owner = torch.arange(event.shape[0], device=event.device).repeat(SUBSETS)
     masks, spreads = [], []
-    for part in pieces(problem, owner):
+    for part in pieces(problem, owner.shape[0]):
         whole = take(some, owner[part])
         weights = torch.zeros_like(whole.weights).scatter_(0, members[:, part], 1.0)
         subset = whole.reweighted(weights)._replace(precision=None)

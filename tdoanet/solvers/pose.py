@@ -192,7 +192,7 @@ def _weights(variances: Tensor, used: Tensor, layout: Layout) -> Tensor:
 
 
 def _factor(covariance: Tensor, used: Tensor, layout: Layout) -> Tensor:
-    """The Cholesky factor of the used part of ``(batch, size, size)``. All pairs of one set of arrivals are singular."""
+    """The Cholesky factor of the used part of ``(batch, size, size)``. A ridge admits singular ones."""
     diagonal = covariance.diagonal(0, 1, 2).detach()
     ridge = max(1e-10, 4 * used.shape[1] * layout.covariance_precision)
     covariance = covariance * (used.unsqueeze(1) & used.unsqueeze(2))

@@ -1,8 +1,8 @@
 """The one cost that every solver minimises.
 
-With arrivals t in units of length, sensors s and the ranges ρᵢ = |p − sᵢ|, the cost is (t − ρ)ᵀ W (t − ρ), where W is the
-arrivals' precision with the unknown emission time projected out. It equals (Δd − g)ᵀ C⁻¹ (Δd − g) for any set of
-range differences Δd that joins the sensors, and no sensor is the reference.
+With arrivals t in units of length, sensors s and the ranges ρᵢ = |p − sᵢ|, the cost is (t − ρ)ᵀ W (t − ρ), where W
+is the arrivals' precision with the unknown emission time projected out. It equals (Δd − g)ᵀ C⁻¹ (Δd − g) for any set
+of range differences Δd that joins the sensors, and no sensor is the reference.
 
 Lengths are measured from the centre of the sensors, in units of their root-mean-square distance from it (the array's
 radius), so one set of tolerances serves every array. The batch is the last axis.
@@ -41,6 +41,9 @@ class Problem(NamedTuple):
     def variance(self) -> Tensor:
         """A typical arrival's stated variance."""
         return (self.rank + 1) / self.total
+
+    def has_several_clocks(self) -> Tensor:
+        return self.rank + 1 < (self.weights > 0).sum(0)
 
     def limits(self) -> tuple[Tensor | float, Tensor | float]:
         return (-FAR, FAR) if self.box is None else (self.box[0], self.box[1])

@@ -1,7 +1,7 @@
 """From a start to the nearest minimum, by Gauss-Newton and then Newton steps.
 
-Steps are taken in homogeneous coordinates: p + δ / (1 − p·δ / (1 + |p|²)). Near the array that is p + δ. Far from it, it is
-a step in direction and inverse range, in which the cost is nearly quadratic all the way to infinity.
+Steps are taken in homogeneous coordinates: p + δ / (1 − p·δ / (1 + |p|²)). Near the array that is p + δ. Far from
+it, it is a step in direction and inverse range, in which the cost is nearly quadratic all the way to infinity.
 """
 
 from typing import NamedTuple

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tdoanet.solvers.algebra import dot, inverse, longest_axis, times
+from tdoanet.solvers.algebra import dot, inverse, longest_axis, times, unit
 from tdoanet.solvers.problem import FAR, Problem, gram
 
 SCATTER_RADII = (0.6, 3.0)  # radii: one ring of starts inside the array, and one outside
@@ -31,13 +31,28 @@ def closed_form(problem: Problem) -> Tensor:
     # A line that just misses the quadric gives starts on either side, never the saddle between them.
     q = -b - torch.addcmul(b * b, a, c, value=-1).abs_().sqrt_().copysign_(b)
     along = torch.stack([q / a, c / q]).nan_to_num_(0.0).clamp_(-FAR, FAR)
-    return torch.addcmul(point[:-1] + mean[:-1], along.unsqueeze(1), line[:-1])
+    roots = torch.addcmul(point, along.unsqueeze(1), line)
+    # A root with negative ranges has been carried through infinity by noise, from the opposite direction.
+    space, emission = roots[:, :-1], roots[:, -1:]
+    return space.where(emission <= 0, space / emission * (-FAR / 10)) + mean[:-1]
 
 
 def _interval(first: Tensor, second: Tensor) -> Tensor:
     """Space times space, less time times time."""
     products = first * second
     return products[:-1].sum(0) - products[-1]
+
+
+def plane_waves(problem: Problem) -> Tensor:
+    """Two unit vectors u, ``(2, dims, batch)``, for which tᵢ ≈ −u·sᵢ. The array's thinnest axis is left to |u| = 1."""
+    offsets = problem.centred(problem.sensors)
+    weighted = problem.weighted(offsets)
+    spread = inverse(gram(weighted, offsets), ridge=1e-11)
+    line, slope = longest_axis(spread), -times(spread, times(weighted, problem.centred(problem.times)))
+    across = slope - dot(slope, line) * line
+    # Never in the plane of a flat array, where the cost may have a saddle.
+    along = (1 - dot(across, across)).clamp(min=1e-3).sqrt() * _upward(line)
+    return torch.stack([unit(across + along), unit(across - along)])
 
 
 def scattered(problem: Problem) -> Tensor:
@@ -56,7 +71,10 @@ def plane(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     centre = (problem.sensors * share).sum(1)
     offsets = problem.sensors - centre.unsqueeze(1)
     scatter = gram(offsets * share, offsets)
-    normal = longest_axis(inverse(scatter))
-    up = normal[-1] + 1e-6 * normal[-2] + 1e-12 * normal[0]  # a wall's normal points to +y, or failing that to +x
-    normal = torch.where(up < 0, -normal, normal)
+    normal = _upward(longest_axis(inverse(scatter)))
     return centre, normal, dot(normal, times(scatter, normal))
+
+
+def _upward(normal: Tensor) -> Tensor:
+    """A wall's normal points to +y, or failing that to +x."""
+    return normal.where(normal[-1] + 1e-5 * normal[-2] + 1e-10 * normal[0] >= 0, -normal)

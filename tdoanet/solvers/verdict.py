@@ -16,22 +16,22 @@ from tdoanet.solvers.algebra import (
     take,
     times,
     trace,
-    unit,
     where_true,
 )
-from tdoanet.solvers.candidates import Candidates
+from tdoanet.solvers.candidates import HOPE, Candidates
 from tdoanet.solvers.fix import Status
-from tdoanet.solvers.noise import DECISIVE, POSSIBLE, Noise, allowance
+from tdoanet.solvers.noise import DECISIVE, POSSIBLE, Noise, far_allowance
 from tdoanet.solvers.problem import FAR, Problem, gram
 from tdoanet.solvers.refine import refine
-from tdoanet.solvers.search import Found
-from tdoanet.solvers.starts import plane
+from tdoanet.solvers.shape import RANGE_MARGIN, Found
+from tdoanet.solvers.starts import plane, plane_waves
 
 SEPARATE = 10.0  # standard deviations between two minima at which the ridge between them passes the 95% level
 SINGULAR = 1e12  # ratio of the largest variance to the least, past which only rounding limits the largest
 VAGUE = 0.7  # standard deviation, over the distance from the array, at which a position says nothing
 VAGUE_DIRECTION = 0.3  # radians
-UNCHECKED_RANGE = 20.0  # radii: with nothing known about the noise, a longer range is as likely to come from it
+NOISY = 0.02  # radii: noise that may be this large can turn a plane wave into a fit close to the array
+UNCHECKED_RANGE = 15.0  # radii: with nothing known about the noise, a longer range is as likely to come from it
 
 
 class Verdict(NamedTuple):
@@ -59,13 +59,14 @@ def judge(problem: Problem, noise: Noise, found: Found, hidden: Tensor | None = 
     unchecked = (best.spare == 0) & (distance > UNCHECKED_RANGE**2) & (not noise.stated)
     variance = trace(covariance)
     loose = (variance * scale > VAGUE**2) | (variance * trace(information) > SINGULAR)
-    hard = where_true((shape.curved | shape.remote | unchecked | loose) & (best.spare >= 0))
+    noisy = wide * problem.variance() * DECISIVE > NOISY**2
+    hard = where_true((shape.curved | shape.remote | unchecked | loose | noisy) & (best.spare >= 0))
     if hard.shape[0]:
         some = take(best, hard)
         kept = take(problem, hard).without(some.rejected)
         bent = _bent_covariance(kept, some.position, pick(information, hard), wide[hard])
         covariance, heading = covariance.index_copy(2, hard, bent), heading.clone()
-        status[hard], heading[:, hard] = _extent(kept, some, bent, scale[hard], dof[hard], unchecked[hard])
+        status[hard], heading[:, hard] = _extent(kept, some, bent, scale[hard], dof[hard], unchecked[hard], noisy[hard])
     covariance = covariance * wide
 
     alternative = torch.full_like(heading, torch.nan)
@@ -73,7 +74,8 @@ def judge(problem: Problem, noise: Noise, found: Found, hidden: Tensor | None = 
         covariance, alternative = _rivals(problem, noise, pool, best, covariance, dof)
         status.masked_fill_((status == Status.OK.value) & ~alternative[0].isnan(), Status.AMBIGUOUS.value)
         status.masked_fill_(~best.converged & (status <= Status.AMBIGUOUS.value), Status.NOT_CONVERGED.value)
-        status.masked_fill_(noise.misfit(best.cost, best.spare, problem.variance()), Status.INCONSISTENT.value)
+        spare = best.spare + (status == Status.DIRECTION_ONLY.value)  # a range that is not fitted uses nothing up
+        status.masked_fill_(noise.misfit(best.cost, spare, problem.variance()), Status.INCONSISTENT.value)
     status.masked_fill_(~((best.spare >= 0) & (variance + best.cost < torch.inf)), Status.UNDERDETERMINED.value)
     return Verdict(status, covariance, heading, alternative)
 
@@ -97,7 +99,7 @@ def _bent_covariance(kept: Problem, position: Tensor, information: Tensor, scale
 
 
 def _extent(
-    kept: Problem, best: Candidates, covariance: Tensor, scale: Tensor, dof: Tensor, unchecked: Tensor
+    kept: Problem, best: Candidates, covariance: Tensor, scale: Tensor, dof: Tensor, unchecked: Tensor, noisy: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Whether each event has a position, a direction or neither, and a point in that direction."""
     position, variance = best.position, trace(covariance)
@@ -106,10 +108,12 @@ def _extent(
     vague = singular | (variance * scale > VAGUE**2 * (1 + distance))
     status = torch.where(vague, Status.UNDERDETERMINED.value, Status.OK.value)
 
-    # Most of space is far away, so the farther the fit, the more it must beat a plane wave by.
-    room = allowance(scale, dof, DECISIVE + distance.log1p())
-    radial = dot(position, times(covariance, position)) * room * (4 if kept.box is None else 1)
-    remote = where_true(vague | unchecked | (radial > distance * (1 + distance)))
+    room = far_allowance(scale, dof, distance)
+    radial = dot(position, times(covariance, position)) * room * (RANGE_MARGIN if kept.box is None else 1)
+    remote = vague | unchecked | (radial > distance * (1 + distance))
+    if kept.box is None:
+        remote |= noisy & (kept.cost(plane_waves(kept) * FAR).amin(0) < HOPE * (best.cost + room))
+    remote = where_true(remote)
     if remote.shape[0] == 0:
         return status, position
     some = take(kept, remote)
@@ -124,18 +128,22 @@ def _extent(
 
 
 def _plane_wave(kept: Problem, position: Tensor) -> tuple[Tensor, Tensor]:
-    """The best source at infinity on the same side of the array as ``position``, and its cost."""
-    centre, normal, _ = plane(kept)
-    side = torch.where(dot(position - centre, normal) < -1e-3, -normal, normal)
-    start = unit(position + 1e-3 * side) + 0.05 * side  # off the plane, where the cost may have a saddle
+    """The best source at infinity, and its cost. A tie goes to the upper side, unless bounds chose the lower."""
+    count = position.shape[1]
+    start = torch.cat(list(plane_waves(kept)), -1)
     start = start * (FAR / start.abs().amax(0))
     face = start.abs() == start.abs().amax(0)
     face &= face.cumsum(0) == 1
-    box = torch.stack([torch.where(face, start, -100 * FAR), torch.where(face, start, 100 * FAR)])
-    heading, cost, _ = refine(kept._replace(box=box), start)
-    # Steps may cross the plane of a flat array, whose two sides fit alike.
+    box = torch.stack([start.where(face, -100 * FAR), start.where(face, 100 * FAR)])
+    twice = take(kept, torch.arange(2 * count, device=start.device) % count)
+    headings, costs, _ = refine(twice._replace(box=box), start)
+    lower = costs[count:] < costs[:count]
+    heading, cost = headings[:, count:].where(lower, headings[:, :count]), torch.minimum(costs[:count], costs[count:])
+
+    centre, normal, _ = plane(kept)
+    side = normal if kept.box is None else normal.where(dot(position - centre, normal) > -1e-3, -normal)
     image = heading - 2 * dot(heading, side).clamp(max=0) * side
-    return torch.where(kept.cost(image) < cost * 1.001 + 0.01, image, heading), cost
+    return image.where(kept.cost(image) < cost * 1.001 + 0.01, heading), cost
 
 
 def _rivals(
