@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+from torch import Tensor
+
 from tdoanet.estimators import gcc
 from tdoanet.estimators.correlation import Correlation
 from tdoanet.estimators.onset import onset_envelopes
@@ -14,7 +16,7 @@ def correlate_onsets(job: Job) -> Correlation:
     envelopes, frame_rate = onset_envelopes(job.signals, job.sample_rate, band)
     step = job.sample_rate / frame_rate
     frames = Job(
-        envelopes - envelopes.mean(-1, keepdim=True),
+        _centred(envelopes),
         frame_rate,
         job.pairs,
         job.limits / step,
@@ -22,3 +24,9 @@ def correlate_onsets(job: Job) -> Correlation:
         None,
     )
     return replace(gcc.correlate(frames, gcc.WEIGHTINGS["xcorr"]), step=step, invertible=False)
+
+
+def _centred(envelopes: Tensor) -> Tensor:
+    """Less their mean over the frames that were recorded, so that the recorders' hours do not correlate."""
+    recorded = envelopes > 0
+    return (envelopes - envelopes.sum(-1, keepdim=True) / recorded.sum(-1, keepdim=True).clamp(min=1)) * recorded

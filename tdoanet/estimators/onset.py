@@ -15,20 +15,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tdoanet.dsp import power
+
 FRAME = 0.01  # s: short against the echoes of buildings, long enough to resolve 100 Hz
 FEWEST_FRAMES = 16  # a short recording gets shorter frames, so that it has a past to compare with
 OVERLAP = 4  # frames that cover each sample
 BANDS = 20  # equally wide in the square root of frequency: distant sounds keep only their low end
 MEMORIES = (24, 144)  # frames of recent past: about 60 ms for a sound's own tail, and 350 ms for its echoes
-FLOOR_QUANTILE = 0.3  # of a band's frames: sounds may fill the rest
+FLOOR_QUANTILE = 0.05  # of a band's stretches of 60 ms: sounds may fill the rest
 DYNAMIC_RANGE = 1e-9  # of a channel's greatest power; less is rounding
+PRESENT = 2  # frames averaged into the present, which steadies weak onsets
 NOISE_PEAK = 1.5  # times the floor, on top of the recent past: steady noise seldom rises further
 
 
 def band_powers(signals: Tensor, sample_rate: float, band: tuple[float, float] | None) -> tuple[Tensor, float]:
     """Power in frequency bands, ``(batch, sensors, bands, frames)``, and the frame rate in hertz.
 
-    Frame ``k`` is centred on ``k / frame_rate`` seconds. Frames that reach past the recording's ends are 0.
+    Frame ``k`` is centred on ``k / frame_rate`` seconds. Frames that are constant, or reach past an end, are 0.
     """
     longest = min(FRAME * sample_rate, signals.shape[-1] / FEWEST_FRAMES)
     frame = 2 ** max(3, round(math.log2(longest)))
@@ -43,7 +46,8 @@ def band_powers(signals: Tensor, sample_rate: float, band: tuple[float, float] |
     for channel in signals.flatten(0, 1):  # one at a time: the frames take eight times the samples' memory
         channel = channel / channel.detach().abs().max().clamp_min(torch.finfo(window.dtype).tiny)
         spectra = transform(channel.unfold(-1, frame, hop) * window)
-        powers.append(pooling @ (spectra.real.square() + spectra.imag.square()).T)
+        changes = (channel.detach().diff() != 0).unfold(-1, frame - 1, hop).any(-1)
+        powers.append(pooling @ power(spectra).T * changes)
     padded = functional.pad(torch.stack(powers), (OVERLAP // 2, OVERLAP // 2))
     return padded.unflatten(0, signals.shape[:2]), sample_rate / hop
 
@@ -63,12 +67,13 @@ def _pooling(frequencies: Tensor, band: tuple[float, float] | None) -> Tensor:
 
 
 def relative_powers(powers: Tensor) -> Tensor:
-    """Band powers over their noise floors, and NaN where the recorder was not running (exact zeros)."""
+    """Band powers over their noise floors, and NaN where the recorder was not running (constant samples)."""
     silent = powers.sum(-2, keepdim=True) == 0
     # A frame that is only partly recorded would look like a quiet moment before an onset.
     silent = functional.max_pool2d(silent.float(), (1, 2 * OVERLAP + 1), 1, (0, OVERLAP)) > 0
-    sampled = powers.detach().masked_fill(silent, math.nan)[..., ::OVERLAP]
-    floor = sampled.nanquantile(FLOOR_QUANTILE, dim=-1, keepdim=True, interpolation="lower").nan_to_num(1.0)
+    block = min(MEMORIES[0], powers.shape[-1] // 4)
+    blocks = powers.detach().masked_fill(silent, math.nan).unfold(-1, block, block).mean(-1)
+    floor = blocks.nanquantile(FLOOR_QUANTILE, dim=-1, keepdim=True, interpolation="lower").nan_to_num()
     floor = floor + DYNAMIC_RANGE * powers.detach().amax((-2, -1), keepdim=True)
     return (powers / floor).masked_fill(silent, math.nan)
 
@@ -95,8 +100,8 @@ def onset_strength(relative: Tensor) -> Tensor:
     recent = torch.maximum(*(mean(-memory, -OVERLAP // 2) for memory in MEMORIES))
     # A sound that is already there when the recording starts has no onset, unless it dies away as a click does.
     recent = recent.where(recent > 0, mean(0, MEMORIES[0]))
-    rise = (mean(0, OVERLAP) / (recent + NOISE_PEAK)).clamp(min=1).log() * recorded
-    return (rise.square().mean(-2) + 1e-12).sqrt()
+    rise = (mean(0, PRESENT) / (recent + NOISE_PEAK)).clamp(min=1).log()
+    return (rise.square().mean(-2) + 1e-12).sqrt() * recorded[..., 0, :]
 
 
 def onset_envelopes(signals: Tensor, sample_rate: float, band: tuple[float, float] | None) -> tuple[Tensor, float]:

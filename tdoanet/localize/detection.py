@@ -32,7 +32,6 @@ NOTE = 0.5  # if they have this share of its strength
 ECHO_TIME = 1.5  # s for which a sound's echoes are expected
 ECHO_POWER, ECHO_STRENGTH = 0.3, 0.7  # of a sound's own: an onset below both is its echo
 RENEWED = 2.0  # times the least power since an onset: until it rises this far again, the same sound goes on
-WAVER = 0.35  # of a sound's strength: weaker onsets while it lasts are its own changes of pitch
 FADED = 0.01  # of a sound's peak power: where it ends,
 QUIET = 2.5  # unless it sinks to this many noise floors first
 LONGEST = 5.0  # s: a longer sound is cut here
@@ -109,50 +108,54 @@ def _shifts(strength: Tensor, rate: float, layout: Layout) -> Tensor:
 def _take_sounds(
     envelopes: Envelopes, window: slice, shifts: Tensor, slack: int, witnesses: int
 ) -> Iterator[tuple[Tensor, int]]:
-    """The spans of the sounds in ``window`` that arrive with these shifts. Their onsets leave ``envelopes``."""
+    """Each sound in ``window`` that arrives with these shifts: its spans, and how many sensors heard it.
+
+    Its onsets and their echoes leave ``envelopes``.
+    """
     strength, level, rate = envelopes
-    gap, echoes, longest = (round(seconds * rate) for seconds in (GAP, ECHO_TIME, LONGEST))
+    gap, longest = round(GAP * rate), round(LONGEST * rate)
     moments = torch.arange(window.start - int(shifts.max()), window.stop + longest, device=shifts.device)
     frames = moments + shifts[:, None]
     inside = (frames >= 0) & (frames < strength.shape[-1])
     frames = frames.clamp(0, strength.shape[-1] - 1)
     levels = level.gather(1, frames) * inside
-    least = 0.0
+    weakest = 0.0
     while True:
         exact = strength.gather(1, frames) * inside
         aligned = _widened(exact, slack)
-        counts = (aligned > FAINT).sum(0)
-        eligible = (
-            (counts >= witnesses) & (aligned.amax(0) > THRESHOLD) & (aligned.mean(0) > least) & (moments < window.stop)
-        )
-        scores = (aligned / FAINT).log1p().sum(0) * eligible
+        eligible = ((aligned > FAINT).sum(0) >= witnesses) & (aligned.amax(0) > THRESHOLD)
+        eligible &= (aligned.mean(0) > weakest) & (moments < window.stop)
         if not eligible.any():
             return
-        peak = int((scores + 1e-3 * exact.mean(0) * eligible).argmax())
-        heard = aligned[:, peak] > FAINT
+        peak = int((((aligned / FAINT).log1p() + 1e-3 * exact).sum(0) * eligible).argmax())
+        own = aligned[:, peak]
+        heard = own > FAINT
+        notes = eligible & (aligned[heard].mean(0) > NOTE * own[heard].mean())
+        chain = (_widened(notes.float(), gap // 2) == 0).cumsum(0)
+        first, last = (int(index) for index in (notes & (chain == chain[peak])).nonzero().aminmax())
+        # A long sound from another place also overlaps here, but some sensors heard it begin too early.
+        early = (exact[:, max(0, first - gap) : max(0, first - slack)] > own[:, None].clamp(min=FAINT)).any(-1)
+        if weakest and early.sum() > (1 - REPEAT) / 2 * heard.sum():
+            return
         witnesses = max(witnesses, math.ceil(REPEAT * int(heard.sum())))
-        least = max(least, WEAKEST_REPEAT * float(aligned[:, peak].mean()))
+        weakest = max(weakest, WEAKEST_REPEAT * float(own.mean()))
 
-        notes = eligible & (aligned[heard].mean(0) > NOTE * aligned[heard, peak].mean())
-        chain = (~_widened(notes.float(), gap // 2).bool()).cumsum(0)
-        onsets = (notes & (chain == chain[peak])).nonzero()[:, 0]
-        first, last = int(onsets[0]), int(onsets[-1])
         loudness = levels[heard].clamp(min=1).log().mean(0).exp()
         faded = loudness[last:] < max(QUIET, FADED * float(loudness[first : last + 1].max()))
         end = min(last + int((faded.cumsum(0) == 0).sum()), first + longest)
-
-        tail = slice(last, last + echoes)
-        power = levels[:, first : last + gap].amax(-1, keepdim=True)
-        explained = torch.zeros_like(inside)
-        explained[:, tail] = (levels[:, tail] < ECHO_POWER * power) & (
-            exact[:, tail] < ECHO_STRENGTH * aligned[:, peak, None]
-        )
-        explained[:, tail] |= levels[:, tail] < RENEWED * levels[:, tail].cummin(-1).values
-        explained[:, last:end] |= exact[:, last:end] < WAVER * aligned[:, peak, None]
+        explained = _echoes(exact / own[:, None], levels, first, last, rate)
         explained[:, max(0, first - slack) : last + gap // 2 + slack] = True
         sensor, moment = (explained & inside).nonzero().T
         strength[sensor, frames[sensor, moment]] = 0
-        span = (
-            moments[0] + shifts[:, None] + shifts.new_tensor([first, end])
-        ).double() / rate + MARGIN * shifts.new_tensor([-1, 1])
-        yield span, int(heard.sum())
+        span = (moments[0] + shifts[:, None] + shifts.new_tensor([first, end])).double() / rate
+        yield span + span.new_tensor([-MARGIN, MARGIN]), int(heard.sum())
+
+
+def _echoes(shares: Tensor, levels: Tensor, first: int, last: int, rate: float) -> Tensor:
+    """Which onsets belong to a sound whose notes run from ``first`` to ``last``, given as ``shares`` of its own."""
+    tail = slice(last, last + round(ECHO_TIME * rate))
+    power = levels[:, first : last + round(GAP * rate)].amax(-1, keepdim=True)
+    echoes = torch.zeros_like(shares, dtype=torch.bool)
+    echoes[:, tail] = (levels[:, tail] < ECHO_POWER * power) & (shares[:, tail] < ECHO_STRENGTH)
+    echoes[:, tail] |= levels[:, tail] < RENEWED * levels[:, tail].cummin(-1).values
+    return echoes

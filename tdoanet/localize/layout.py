@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -159,8 +160,8 @@ def checked_layout(
         parts["bounds"] = corners.movedim(0, -2), 2
     batches = {name: tuple(value.shape[: value.ndim - own]) for name, (value, own) in parts.items()}
     try:
-        batch = torch.broadcast_shapes(shape[:-2], *batches.values())
-    except RuntimeError as error:
+        batch = torch.Size(np.broadcast_shapes(shape[:-2], *batches.values()))
+    except ValueError as error:
         raise ValueError(f"The batch axes of signals {tuple(shape[:-2])} do not broadcast with {batches}.") from error
     flat = {
         name: value.expand(batch + (tail := value.shape[value.ndim - own :])).reshape(batch.numel(), *tail)

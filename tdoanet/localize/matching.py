@@ -18,8 +18,9 @@ from tdoanet.localize.votes import Votes
 WINDOW = 6.0  # tolerances either side of the expected delay in which a pair looks for its peak
 AGREEMENT = 2.0  # steps between lags: how closely the peaks of one arrival agree
 REWEIGHTINGS = 3
-SUPPORT = 0.15  # of the best sensor's votes: a sensor with fewer fits by chance
-HEARD = 2.0  # log odds, summed over a sensor's pairs, for it to have heard the source
+FAVOUR = 30.0  # odds for the peak that a pair is sure of on its own
+SUPPORT = 0.25  # of the best sensor's votes: a sensor with fewer fits by chance
+HEARD = 1.7  # log odds, summed over a sensor's pairs and over the root of their number, for it to have heard the source
 
 
 class Arrivals(NamedTuple):
@@ -29,6 +30,7 @@ class Arrivals(NamedTuple):
     std: Tensor  # seconds, from the peaks alone
     live: Tensor  # neither silent nor damaged
     elsewhere: Tensor  # shares a sound with the sensors that heard, but at a time that does not fit
+    clarity: Tensor  # (batch,): how surely the pairs would have chosen these peaks on their own
 
 
 def match_arrivals(delays: Delays, votes: Votes, layout: Layout, position: Tensor) -> Arrivals:
@@ -39,7 +41,7 @@ def match_arrivals(delays: Delays, votes: Votes, layout: Layout, position: Tenso
 
     times = expected
     for spread in (tolerance, tolerance / 4 + step):
-        peaks = _best_peaks(votes, times @ incidence.T, spread, WINDOW * tolerance)
+        peaks = _best_peaks(delays, votes, times @ incidence.T, spread, WINDOW * tolerance)
         trust = torch.sigmoid(votes.at(peaks)).square() * (votes.strength.sigmoid() + 0.01)
         for scale in torch.linspace(1, 0, REWEIGHTINGS).tolist():
             misfit = (peaks - times @ incidence.T) / (scale * spread + AGREEMENT * step)
@@ -48,6 +50,9 @@ def match_arrivals(delays: Delays, votes: Votes, layout: Layout, position: Tenso
     refined, std = delays.near(peaks)
     usable = refined.isfinite() & std.isfinite()
     refined, std = refined.double().where(usable, 0), std.detach().double().where(usable, step)
+    # A pair's own std also covers its doubt between the cycles of a narrow band.
+    own = (refined - delays.delay).detach().abs() < AGREEMENT * delays.std.detach() + step
+    std = std.maximum(delays.std.detach().where(own, 0))
     for _ in range(REWEIGHTINGS):
         misfit = refined.detach() - times.detach() @ incidence.T
         agreeing = usable / (1 + misfit.square() / (std.square() + (AGREEMENT * step) ** 2)).square()
@@ -62,35 +67,37 @@ def match_arrivals(delays: Delays, votes: Votes, layout: Layout, position: Tenso
     odds = (vote + votes.strength).clamp_min(-1) * agreeing
     heard = torch.ones_like(times, dtype=torch.bool)
     for _ in range(2):
-        with_heard = _partners(heard, layout)
-        support = (vote[..., None] * with_heard).sum(1)
-        heard = ((odds[..., None] * with_heard).sum(1) > HEARD) & (support > SUPPORT * support.amax(-1, keepdim=True))
-    shared = (votes.strength.clamp_min(0)[..., None] * with_heard).sum(1) > 2 * HEARD
+        partners = with_heard(heard, layout)
+        support = (vote[..., None] * partners).sum(1)
+        # A sensor's pairs share its noise, and so its chance peaks.
+        needed = HEARD * partners.sum(1).sqrt()
+        heard = ((odds[..., None] * partners).sum(1) > needed) & (support > SUPPORT * support.amax(-1, keepdim=True))
+    shared = (votes.strength.clamp_min(0)[..., None] * partners).sum(1) > needed
+    among = (heard.double() @ ends.T == 2).double()
+    clarity = (delays.confidence.detach() * own * among).sum(-1) / among.sum(-1).clamp(min=1)
     live = delays.delay.isfinite().double() @ ends > 0
-    return Arrivals(times.where(heard, math.nan), variance.sqrt(), live, shared & ~heard)
+    return Arrivals(times.where(heard, math.nan), variance.sqrt(), live, shared & ~heard, clarity)
 
 
-def _partners(heard: Tensor, layout: Layout) -> Tensor:
+def with_heard(heard: Tensor, layout: Layout) -> Tensor:
     """``(batch, pairs, sensors)``: 1 where the pair joins the sensor to one that heard."""
     ends = layout.incidence.abs()
     return ends * ((heard.double() @ ends.T)[..., None] - heard.double()[:, None])
 
 
-def _best_peaks(votes: Votes, expected: Tensor, spread: Tensor, window: Tensor) -> Tensor:
+def _best_peaks(delays: Delays, votes: Votes, expected: Tensor, spread: Tensor, window: Tensor) -> Tensor:
     """Each pair's likeliest lag in seconds, under a Cauchy prior of ``spread`` about ``expected``."""
-    lags = votes.likelihood.shape[-1]
-    reach = min(math.ceil(float(window.max()) / votes.step), lags)
-    centre = expected / votes.step + lags // 2
-    candidates = (centre.round().long()[..., None] + torch.arange(-reach, reach + 1, device=centre.device)).clamp_(
-        0, lags - 1
-    )
-    offsets = ((candidates - centre[..., None]) * (votes.step / spread[..., None])).float().square_()
-    posterior = (
-        (votes.likelihood.gather(-1, candidates) + 1e-9)
-        * (offsets <= (window / spread).square()[..., None])
-        / (1 + offsets)
-    )
-    return (candidates.gather(-1, posterior.argmax(-1, keepdim=True))[..., 0] - lags // 2).double() * votes.step
+    lags, step = votes.likelihood.shape[-1], votes.step
+    reach = min(math.ceil(float(window.max()) / step), lags)
+    centre = (expected / step + lags // 2)[..., None]
+    candidates = (centre.round().long() + torch.arange(-reach, reach + 1, device=centre.device)).clamp_(0, lags - 1)
+    offsets = ((candidates - centre) * (step / spread[..., None])).float().square_()
+    prior = (offsets <= (window / spread).square()[..., None]) / (1 + offsets)
+    # Tempering levels a narrow band's cycles, between which the estimator has already chosen on the full evidence.
+    own = candidates == (delays.delay.detach().nan_to_num() / step + lags // 2).round().long()[..., None]
+    favour = 1 + own * (FAVOUR * delays.confidence.detach().float()[..., None] ** 4)
+    best = ((votes.likelihood.gather(-1, candidates) + 1e-9) * prior * favour).argmax(-1, keepdim=True)
+    return (candidates.gather(-1, best)[..., 0] - lags // 2).double() * step
 
 
 def _fit(delays: Tensor, weights: Tensor, incidence: Tensor, expected: Tensor) -> Tensor:

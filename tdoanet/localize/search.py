@@ -19,9 +19,8 @@ from tdoanet.localize.votes import BINS, Votes
 
 SCALE = 0.7  # puts the outermost sensors about half-way to the ball's edge
 EDGE = 0.998  # of the ball: 175 array sizes away, where every wavefront is flat
-FIRST_CELLS = {2: 32, 3: 8}  # along each axis, before the first halving
-FINEST_CELLS = 512  # along each axis: a cell then covers about one bin of votes
-BEAM = 64  # cells halved at each level
+FIRST_CELLS = {2: 16, 3: 8}  # along each axis, before the first halving; after the last, a cell covers about one bin
+BEAMS = (128, 256, 256, 64, 16)  # cells halved at each level: most at first, when scores say least
 OUTSIDE = 1e3  # score lost by a cell beyond the bounds
 POINTS = 4096  # of a map, scored at once
 APART = 4.0  # tolerances between the delays of two positions that count as different answers
@@ -30,7 +29,6 @@ APART = 4.0  # tolerances between the delays of two positions that count as diff
 class Found(NamedTuple):
     position: Tensor  # (batch, dims)
     log_odds: Tensor  # (batch,): one source somewhere, against unrelated channels
-    votes: Tensor  # (batch,): the log of the mean vote over all space, which compares between estimators
     rival: Tensor  # (batch, dims): the best place that needs other peaks
     doubt: Tensor  # (batch,): the probability of all such places
 
@@ -67,7 +65,7 @@ def search(votes: Votes, layout: Layout) -> Found:
     overcount = max(1.0, layout.sensors.shape[1] / 2)
 
     leaves = []  # every cell that was not halved: together they tile the space
-    while True:
+    for beam in (*BEAMS, 1):
         half /= 2
         cells = (parents[:, :, None] + half * corners).flatten(2)  # (batch, free, children × parents)
         points, excluded = _unfold(cells, half, children, box)
@@ -78,11 +76,9 @@ def search(votes: Votes, layout: Layout) -> Found:
         scores = cell_scores(votes, bins, widths) - OUTSIDE * excluded
         if ground.isfinite().any():
             scores += overcount * _height_prior(points, half, ground)
-        finest = half * FINEST_CELLS <= 1
-        best = scores.topk(1 if finest else BEAM).indices
+        finest = beam == 1
+        best = scores.topk(beam).indices
         leaves.append((points, bins, widths, scores if finest else scores.scatter(1, best, -math.inf), half**free))
-        if finest:
-            break
         parents = cells.gather(2, best[:, None].expand(-1, free, -1))
 
     rows = torch.arange(batch, device=device)
@@ -96,9 +92,9 @@ def search(votes: Votes, layout: Layout) -> Found:
         apart.append(((bins - chosen[..., None]).abs_().sub_(widths).sub_(margin.float()[..., None])).amax(1) > 0)
     shares = torch.cat(masses, 1).softmax(1) * torch.cat(apart, 1)
     rival = torch.cat(points, 2)[rows, :, shares.argmax(1)]
-    mean_vote = torch.cat(marginal, 1).logsumexp(1)
+    log_odds = torch.cat(marginal, 1).logsumexp(1) + votes.strength.sum(1)
     position, rival = (layout.centre + layout.size[:, None] * point for point in (position, rival))
-    return Found(position, mean_vote + votes.strength.sum(1), mean_vote, rival, shares.sum(1))
+    return Found(position, log_odds, rival, shares.sum(1))
 
 
 def _height_prior(points: Tensor, half: float, ground: Tensor) -> Tensor:

@@ -16,11 +16,13 @@ from tdoanet.localize.listening import DOUBT, Heard
 from tdoanet.solvers import Fix, Status, solve
 
 PRESENT = 5.0  # log odds of a source against unrelated channels, below which a window is empty
-STRAY = 0.3  # of the time to cross the array: the residual of an arrival that has nothing to do with the others
-ELSEWHERE_ODDS = 0.02  # that a synchronised sensor hears the sound clearly, but at the wrong time
+# The residual of an arrival that has nothing to do with the others, as a share of the time to cross the array. Onsets
+# may come from any other sound; a waveform is the same sound, on a clock that may be only a little off.
+STRAY_ONSET, STRAY_WAVEFORM = 0.3, 0.1
+# That a synchronised sensor hears the sound clearly but at the wrong time. An echo has an onset, but seldom coheres.
+ELSEWHERE_ONSET, ELSEWHERE_WAVEFORM = 0.02, 0.004
 DEAF_ODDS = 0.3  # that a working sensor does not hear it
 SYNCHRONISED_ODDS = 5.0  # needed against stray arrivals, once a sensor is left out
-LARGEST_NOISE = 2.0  # times the tolerance
 GROUND_FIT = 2.0  # standard deviations of residual within which a source on the ground fits
 
 
@@ -29,14 +31,13 @@ def judge(heard: Heard, layout: Layout) -> Fix:
     fix = _solve(times, heard.std, layout, None if layout.bounds is None else layout.box)
     fix = _prefer_ground(fix, heard, times, layout)
 
-    placed = fix.status <= Status.AMBIGUOUS
     doubtful = fix.ok & (heard.doubt > DOUBT)
-    status = fix.status.masked_fill(doubtful, Status.AMBIGUOUS).masked_fill(
-        placed & _stray(fix, heard, layout), Status.INCONSISTENT
-    )
+    stray = (fix.status <= Status.DIRECTION_ONLY) & _stray(fix, heard, layout)
+    status = fix.status.masked_fill(doubtful, Status.AMBIGUOUS).masked_fill(stray, Status.INCONSISTENT)
     alternative = heard.rival.where(doubtful[:, None], fix.alternative)
     return replace(
         fix,
+        position=heard.position.where(stray[:, None] & fix.position.isnan(), fix.position),
         status=status,
         alternative=alternative.where((status == Status.AMBIGUOUS)[:, None], math.nan),
         rejected=~fix.inliers & (status != Status.UNDERDETERMINED)[:, None],
@@ -88,11 +89,16 @@ def _prefer_ground(fix: Fix, heard: Heard, times: Tensor, layout: Layout) -> Fix
 def _stray(fix: Fix, heard: Heard, layout: Layout) -> Tensor:
     """Whether arrivals from unsynchronised clocks, or from different sounds, would fit as well."""
     floor = torch.hypot(heard.std.where(fix.inliers, math.nan).nanmean(-1), layout.stated_error)
-    elsewhere = heard.elsewhere | (heard.times.isfinite() & ~fix.inliers)
-    deaf = heard.live & ~fix.inliers & ~elsewhere
-    agreement = fix.spare * (STRAY * layout.crossing / floor.fmax(fix.noise)).log()
-    log_odds = agreement + elsewhere.sum(-1) * math.log(ELSEWHERE_ODDS) + deaf.sum(-1) * math.log(DEAF_ODDS)
-    left_out = (elsewhere | deaf).any(-1)
-    return (left_out & (log_odds < math.log(SYNCHRONISED_ODDS))) | (
-        fix.noise > LARGEST_NOISE * (layout.tolerance + floor)
-    )
+    allowed = layout.tolerance + floor + layout.stated_error
+    misfits = fix.residuals.detach().abs()
+    elsewhere = heard.elsewhere | (~fix.inliers & (misfits > allowed[:, None] / 2))
+    deaf = heard.live & heard.times.isnan() & ~elsewhere
+    # If the clocks are to blame, they are off by about as much as the sensors that were left out.
+    stray = torch.where(heard.onset, STRAY_ONSET, STRAY_WAVEFORM) * layout.crossing
+    stray = stray.fmin(misfits.where(elsewhere, math.nan).nanmean(-1).where(~heard.onset, math.nan))
+    spare = fix.spare + (fix.status == Status.DIRECTION_ONLY)
+    log_odds = spare * (stray / floor.fmax(fix.noise)).log()
+    log_odds += elsewhere.sum(-1) * torch.where(heard.onset, ELSEWHERE_ONSET, ELSEWHERE_WAVEFORM).log() + deaf.sum(
+        -1
+    ) * math.log(DEAF_ODDS)
+    return ((elsewhere | deaf).any(-1) & (log_odds < math.log(SYNCHRONISED_ODDS))) | (fix.noise > allowed)

@@ -26,7 +26,7 @@ CHANCE = 2.0  # the mean tempered ratio of unrelated channels: a correlation's e
 KERNEL = ((0.25, 0.5), (1.5, 0.35), (5.0, 0.15))  # boxes: half-width in units of PATH_ERROR, and weight
 GREATEST_EVIDENCE = 1e4  # so that tempered ratios and their sums fit float32
 PEAK_GAP = 2  # lags: a dip shorter than twice this is only a carrier's zero crossing
-PEAK_FOOT = 1e-3  # of a peak's tempered ratio
+PEAK_FOOT = 1e-6  # of a peak's tempered ratio
 WIDEST_PEAK = 0.02  # of all lags, either side
 
 
@@ -82,7 +82,7 @@ def without(votes: Votes, arrivals: Tensor, layout: Layout) -> Votes:
     # A peak is as wide as its sound's band is narrow: it ends where it has stayed low for a few lags.
     envelope = functional.max_pool1d(votes.likelihood, 2 * PEAK_GAP + 1, 1, PEAK_GAP)
     top = envelope.gather(-1, offsets.nan_to_num().argmin(-1, keepdim=True))
-    low = envelope < (PEAK_FOOT * top).clamp(min=1)
+    low = envelope < (PEAK_FOOT * top).clamp(min=2 * CHANCE)
     width = offsets.where(low, math.inf).amin(-1, keepdim=True).clamp(max=WIDEST_PEAK * lags + PEAK_GAP)
     # The next source may have the same delay at a pair or two, so they stay neutral and do not veto it.
     left = votes.likelihood.where(~(offsets <= width), votes.likelihood.clamp(max=1))
