@@ -42,7 +42,8 @@ def read_text(path: Path) -> str:
     text = str(min(readings, key=lambda reading: ENCODINGS.index(reading.encoding)))
     if not text.isascii():
         text = unicodedata.normalize("NFC", text.removeprefix("\ufeff"))
-        text = re.sub("[\uff10-\uff19]", lambda digit: str(int(digit[0])), text)  # full-width, from Asian keyboards
+        # Full-width digits, points and signs, as East Asian keyboards type them.
+        text = re.sub("[\uff0d\uff0e\uff10-\uff19]", lambda match: unicodedata.normalize("NFKC", match[0]), text)
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     return text.replace("\0", "")
@@ -71,9 +72,12 @@ def split(text: str, path: Path, names: Collection[str], implied: Sequence[str] 
     # Two spare columns catch the rows that are too long, even after a trailing separator.
     width = len(headings)
     header = separator.join(map(str, range(width + 2)))
+    content = f"{header}\n{body}".encode()
+    # Raven and Audacity quote nothing, so their labels may hold a lone quotation mark.
+    quote = '"' if b'"' in content and (b'\n"' in content or f'{separator}"'.encode() in content) else None
     try:
         cells = pl.read_csv(
-            f"{header}\n{body}".encode(), separator=separator, infer_schema=False, truncate_ragged_lines=True
+            content, separator=separator, quote_char=quote, infer_schema=False, truncate_ragged_lines=True
         )
     except pl.exceptions.ComputeError as error:
         odd = (number for number, line in enumerate(body.split("\n"), skipped + 1) if line.count('"') % 2)

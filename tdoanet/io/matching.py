@@ -79,7 +79,9 @@ def _is_one_recorder(files: list[AudioFile], sensors: Sensors, unreadable: list[
     if len(files) == 1 and not unreadable:
         return True
     owners = {find_name(_labels(file.path), sensors.names) for file in files}
-    return len(owners) == 1 and all(file.channels >= len(sensors.names) for file in files)
+    if owners >= set(range(len(sensors.names))) or (unreadable and owners != {None}):
+        return False
+    return all(file.channels >= len(sensors.names) for file in files)
 
 
 def _by_channel(file: AudioFile, sensors: Sensors) -> list[Source]:

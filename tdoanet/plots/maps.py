@@ -114,7 +114,9 @@ def label_points(axes: Axes, labels: list[str], points: np.ndarray, colour: str)
         room = LETTER_SIZE * np.array([[max(len(labels[index]), len(labels[other])), 2] for other in written])
         if not written or (np.abs(places[written] - places[index]) > room).any(-1).all():
             written.append(index)
-            text = axes.annotate(literal(labels[index]), points[index], (6, 6), textcoords="offset points")
+            fits = places[index, 0] + LETTER_SIZE * (len(labels[index]) + 1) < 1
+            offset, side = ((6, 6), "left") if fits else ((-6, 6), "right")
+            text = axes.annotate(literal(labels[index]), points[index], offset, textcoords="offset points", ha=side)
             halo = withStroke(linewidth=2, foreground="white")
             text.set(color=colour, size="small", path_effects=[halo], in_layout=False, zorder=6)
 

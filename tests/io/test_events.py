@@ -44,9 +44,9 @@ def test_a_locar_row_lists_its_stations(save, recordings):
     assert read_events(save(LOCAR), recordings).sensors == [["B", "A"], []]
 
 
-def test_an_audacity_label_may_be_a_heading_s_word_or_nothing(save):
-    events = read_events(save("1\t2\tstart\n3\t3\t\n"))
-    assert (events.ends.tolist(), events.columns["label"].to_list()) == ([2, 3], ["start", None])
+def test_an_audacity_label_may_be_any_text_or_nothing(save):
+    events = read_events(save('1\t2\tstart\n3\t3\t\n4\t5\t5" bird, far\n'))
+    assert (events.ends.tolist(), events.columns["label"].to_list()) == ([2, 3, 5], ["start", None, '5" bird, far'])
 
 
 def test_birdnet_times_count_from_the_file_that_each_row_names(save, recordings):

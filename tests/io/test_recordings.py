@@ -79,6 +79,19 @@ def test_channels_match_sensors_by_number_or_else_in_order(tmp_path, table, name
     assert_aligned(recordings, gains=gains)
 
 
+def test_a_multichannel_recorder_may_have_a_series_of_files(tmp_path, table):
+    record(tmp_path / "take1_20240501_053000.wav", 0, 2, gains=[0.1, 0.2, 0.3])
+    record(tmp_path / "take2_20240501_053002.wav", 2, 2, gains=[0.1, 0.2, 0.3])
+    assert_aligned(read_recordings(tmp_path, table(*"123")), 1.9, 2.1, gains=[0.1, 0.2, 0.3])
+
+
+def test_a_stereo_file_does_not_stand_in_for_an_unreadable_one(tmp_path, table, save):
+    record(tmp_path / "A.wav", gains=[1, 1])
+    save("RIFF", "B.wav")
+    with pytest.raises(ValueError, match=r"1 sensor\(s\) found"):
+        read_recordings(tmp_path, table("A", "B"))
+
+
 def test_the_table_may_name_each_sensor_s_file_and_channel(tmp_path, table):
     record(tmp_path / "left.wav", gains=[0.1, 0.2])
     record(tmp_path / "right.wav", gains=[0.3, 0.4])

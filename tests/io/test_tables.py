@@ -66,7 +66,7 @@ def test_short_utf8_tables_are_never_taken_for_another_encoding(save):
         ("name,x\nA,1,5\n", "line 2: '5' stands beyond"),
         ("name\tx\nA\t1,234\n", "line 2: x '1,234' could have a decimal comma or a thousands comma"),
         ("name;x\nA;1,5\nB;2,5\nC;3.5\n", "line 4: x '3.5' is not a number"),
-        ('name,x\nA,1\n5" mic,2\n', "line 3: a quotation mark"),
+        ('name,x\nA,1\n"mic,2\n', "line 3: a quotation mark"),
         ("name,x (furlongs)\nA,1\n", r"unit of 'x \(furlongs\)' must be one of: m, cm"),
         ("x,X\n1,2\n", "two columns headed 'x'"),
         ("a,b\n1,2\n", "no x column.*'a, b'"),
