@@ -8,6 +8,7 @@ data:
     dataset: 8
     batch_size: 256
     validation_samples: 5000
+    test_samples: 5000
 optimizer:
   method: adamw
   learning_rate: 0.03
@@ -15,5 +16,5 @@ optimizer:
   schedule: one_cycle
   warmup: 0.05
 trainer:
-  max_epochs: 1
+  max_epochs: 2
   log_every_n_steps: 50

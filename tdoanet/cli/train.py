@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 
 import torch
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from tdoanet.training.config import build_parser, parse
 from tdoanet.training.run import train
@@ -13,6 +14,10 @@ from tdoanet.training.run import train
 def main(argv: Sequence[str]) -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)  # its notices are about its own services
     warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")  # Lightning's use of torch
+    warnings.filterwarnings("ignore", message=".*smaller than the logging interval")  # step 0 is always logged
     torch.set_flush_denormal(True)  # decaying weights and tails reach denormals, on which some CPUs crawl
     parser = build_parser()
-    train(parser, parse(parser, argv))
+    try:
+        train(parser, parse(parser, argv))
+    except MisconfigurationException as error:
+        raise ValueError(f"The trainer's settings are wrong: {error}") from error

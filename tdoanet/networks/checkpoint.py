@@ -69,10 +69,10 @@ def save(network: DelayNetwork, path: str | os.PathLike[str]) -> None:
 def describe(network: DelayNetwork) -> dict[str, Any]:
     """The ``"tdoanet"`` entry of a checkpoint."""
     names = {path: name for name, path in ARCHITECTURES.items()}
-    class_path = _class_path(type(network))
+    own = class_path(type(network))
     return {
         "format": FORMAT,
-        "architecture": names.get(class_path, class_path),
+        "architecture": names.get(own, own),
         "settings": network.settings,
         "input": network.valid_input(),
         "weights": {name: weights.cpu() for name, weights in network.state_dict().items()},
@@ -124,7 +124,7 @@ def read(path: Path) -> dict[str, Any]:
         ) from error
     try:
         contents = torch.load(path, map_location="cpu", weights_only=True)
-        version = int(contents["tdoanet"]["format"])
+        version = int(contents.get("tdoanet")["format"])
     except Exception as error:  # and so do other programs' archives and pickles
         raise ValueError(foreign) from error
     if version > FORMAT:
@@ -137,7 +137,7 @@ def _architecture(name: Any, path: Path) -> type[DelayNetwork]:
         return resolve_name(ARCHITECTURES[name])
     # A file must not be able to choose what is imported, so a user's own class has to be there already.
     for subclass in _subclasses(DelayNetwork):
-        if _class_path(subclass) == name:
+        if class_path(subclass) == name:
             return subclass
     raise ValueError(
         f"{path} holds the unknown architecture {name!r}. "
@@ -145,11 +145,12 @@ def _architecture(name: Any, path: Path) -> type[DelayNetwork]:
     )
 
 
-def _subclasses(parent: type) -> Iterator[type]:
+def _subclasses(parent: Any) -> Iterator[type[DelayNetwork]]:
     for child in parent.__subclasses__():
         yield child
         yield from _subclasses(child)
 
 
-def _class_path(architecture: type) -> str:
+def class_path(architecture: type) -> str:
+    """The dotted name by which a config selects ``architecture``."""
     return f"{architecture.__module__}.{architecture.__qualname__}"

@@ -60,3 +60,8 @@ def join_orders(given: Tensor, swapped: Tensor) -> Tensor:
     """Log weights over ``0..max_lag``, one for each order of the channels, as log probabilities of signed lags."""
     zero = torch.maximum(given[:, :1], swapped[:, :1])
     return torch.cat([swapped[:, 1:].flip(-1), zero, given[:, 1:]], -1).log_softmax(-1)
+
+
+def noise_variance(signals: Tensor) -> Tensor:
+    """Of each channel, from its first differences, to which a slow chirp adds almost nothing."""
+    return signals.diff().square().mean(-1) / 2

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from tdoanet.networks.base import Batch
-from tdoanet.networks.chirp import ChirpNetwork, join_orders
+from tdoanet.networks.chirp import ChirpNetwork, join_orders, noise_variance
 
 SCORE_RANGE = 40.0  # scores further below the best are raised to this, so that products of two stay normal floats
 LEAD_IN = 8  # taps before a filter's chirp, with which it can learn to sharpen the onset
@@ -44,8 +44,8 @@ class ChirpFilterBank(ChirpNetwork):
         filters: int = 128,
         taps: int = 312,
         max_onset: int = 119,
-        clustering: float = 1.0,
-        delay_share: float = 0.125,
+        clustering: float = 5.0,
+        delay_share: float = 0.0625,
         frame: int = 704,
         sample_rate: float = 16000.0,
         max_lag: int = 400,
@@ -77,14 +77,14 @@ class ChirpFilterBank(ChirpNetwork):
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         signals, delays = batch
         starts = nn.functional.pad(signals[:, 1], (LEAD_IN, 0))[:, : self.filters.shape[-1]]
-        scores = starts @ self.filters.T - self.filters.square().sum(-1) / 2
-        shares = scores.detach().log_softmax(1)
+        misfits = (starts.square().sum(-1, keepdim=True) + self.filters.square().sum(-1)) / 2 - starts @ self.filters.T
+        shares = (-misfits.detach()).log_softmax(1)
         for _ in range(BALANCING_ROUNDS):
             shares = shares.log_softmax(0).log_softmax(1)
         some = math.ceil(self.delay_share * len(delays))
         return {
             "cross_entropy": nn.functional.cross_entropy(self._log_weights(signals[:some])[0], delays[:some]),
-            "clustering": -self.clustering * (shares.exp() * scores).sum(1).mean(),
+            "clustering": self.clustering * (shares.exp() * misfits).sum(1).mean(),
         }
 
     def signed_log_probability(self, signals: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,13 +92,13 @@ class ChirpFilterBank(ChirpNetwork):
         outputs = self._filter(signals.flatten(0, 1), self.onsets + self.max_lag) / self.filters.norm(
             dim=-1, keepdim=True
         )
-        heard = outputs.amax((-2, -1)).view(-1, 2) > DETECTION * _noise_variance(signals).sqrt()
+        heard = outputs.amax((-2, -1)).view(-1, 2) > DETECTION * noise_variance(signals).sqrt()
         return join_orders(given, swapped), heard.all(-1)
 
     def _log_weights(self, signals: Tensor) -> tuple[Tensor, Tensor]:
         """``log P(τ)`` before it is normalised, and each filter's share of the best scores."""
         slope, floor = self.log_variance.exp()
-        gain = 1 / (slope * _noise_variance(signals).mean(-1) + floor)[:, None, None]
+        gain = 1 / (slope * noise_variance(signals).mean(-1) + floor)[:, None, None]
         offsets = 2 * self.biases - gain * self.filters.square().sum(-1, keepdim=True)
         reference = gain * self._filter(signals[:, 1], self.onsets)
         delayed = gain * self._filter(signals[:, 0], self.onsets + self.max_lag)
@@ -117,8 +117,3 @@ class ChirpFilterBank(ChirpNetwork):
         taps, before = self.filters.shape[-1], EARLY + LEAD_IN
         padded = nn.functional.pad(channel, (before, onsets + taps - 1 - before - self.frame))
         return nn.functional.conv1d(padded[:, None], self.filters[:, None])
-
-
-def _noise_variance(signals: Tensor) -> Tensor:
-    """Of each channel, from its first differences, to which a slow chirp adds almost nothing."""
-    return signals.diff().square().mean(-1) / 2

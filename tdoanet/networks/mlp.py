@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from tdoanet.inputs import choose
 from tdoanet.networks.base import Batch
-from tdoanet.networks.chirp import ChirpNetwork, join_orders
+from tdoanet.networks.chirp import ChirpNetwork, join_orders, noise_variance
 
 ACTIVITY_MARGIN = 1e-6  # keeps the sparsity penalty finite when a unit saturates
 RESPONSE_FLOOR = 1e-6  # stands in for outputs at or below zero, which have no logarithm
-ONSET_TOLERANCE = 25  # samples; a reference chirp found later than this does not start with the frame
+PLATEAU = 16  # samples for which all but the shortest chirps stay near their first value
+DETECTION = 3.0  # standard deviations of the noise in a plateau's mean
 
 
 class ChirpMLP(ChirpNetwork):
@@ -76,7 +77,7 @@ class ChirpMLP(ChirpNetwork):
         return signals.sum(-2) @ self.basis if self.inputs == "dct" else signals.sum(-2)
 
     def respond(self, signals: Tensor) -> tuple[Tensor, Tensor]:
-        # With the batch on the last axis, the product runs half as fast again.
+        # With the batch on the last axis, the product takes a third less time.
         activity = torch.addmm(self.hidden.bias[:, None], self.hidden.weight, self.features(signals).T).sigmoid().T
         return self.output(activity), activity
 
@@ -99,12 +100,16 @@ class ChirpMLP(ChirpNetwork):
 
     def signed_log_probability(self, signals: Tensor) -> tuple[Tensor, Tensor]:
         # The network finds the onset in its first channel. Of the two orders, the one that answers later has the
-        # delayed channel first, and the other must find the reference at the start of the frame.
+        # delayed channel first.
         responses = torch.stack([self(signals), self(signals.flip(-2))]).clamp(min=RESPONSE_FLOOR)
         onsets = responses.argmax(-1)
         later = (onsets >= onsets.flip(0)).unsqueeze(-1)
         given, swapped = torch.where(later, responses, RESPONSE_FLOOR).log()
-        return join_orders(given, swapped), onsets.amin(0) <= ONSET_TOLERANCE
+        # It answers anything with some lag, so both chirps must be seen: the earlier one where the frame starts.
+        plateaus = nn.functional.avg_pool1d(signals, min(PLATEAU, self.frame), 1)[..., : self.max_lag + 1]
+        heard = plateaus > DETECTION * (noise_variance(signals) / PLATEAU).sqrt().unsqueeze(-1)
+        starts = (heard[..., 0] & later[..., 0].T.flip(-1)).any(-1)
+        return join_orders(given, swapped), starts & heard.any(-1).all(-1)
 
 
 def _dct_basis(samples: int, coefficients: int) -> Tensor:

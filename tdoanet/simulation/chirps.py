@@ -15,9 +15,8 @@ from tdoanet.inputs import positive
 from tdoanet.simulation.counters import normal, stream_key, uniform
 
 SIGNAL_POWER = 0.5  # of a unit sinusoid
-# Each set's lowest and highest ratio of noise variance to signal power. The paper's sets are 1 to 8; set 0 spans them.
+# Each set's lowest and highest ratio of noise variance to signal power.
 NOISE_RATIOS = {
-    0: (0.0, 1.0),
     1: (0.0, 0.0),
     2: (0.2, 0.2),
     3: (0.4, 0.4),
@@ -27,7 +26,8 @@ NOISE_RATIOS = {
     7: (1.0, 1.0),
     8: (0.2, 1.0),
 }
-PAPER_SETS = (1, 2, 3, 4, 5, 6, 7, 8)
+PAPER_SETS = tuple(NOISE_RATIOS)
+DRAWS = 4  # a pair: its duration, delay and shift, and a spare, since another count would change every pair
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,6 @@ class ChirpRecipe:
         direct_to_reverberant: The direct path's energy over the echoes', in dB.
         noise_correlation: The correlation between the two channels' noises.
         max_shift: Both chirps start later by up to this many samples, and are cut off at the frame's end.
-        shifted_share: The share of the pairs that are so shifted.
     """
 
     frame: int = 704
@@ -60,7 +59,6 @@ class ChirpRecipe:
     direct_to_reverberant: float = 0.0
     noise_correlation: float = 0.0
     max_shift: int = 0
-    shifted_share: float = 1.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "attenuation", tuple(self.attenuation))  # a list would not hash
@@ -72,7 +70,6 @@ class ChirpRecipe:
             "min_duration": (1, self.max_duration),
             "max_lag": (1, self.frame - 1),
             "max_shift": (0, self.frame - 1 - self.max_lag),
-            "shifted_share": (0, 1),
             "decay_time": (0, math.inf),
             "direct_to_reverberant": (-100, 100),
             "noise_correlation": (-1, 1),
@@ -93,7 +90,7 @@ def chirp_family(recipe: ChirpRecipe, device: torch.device | None = None) -> Ten
 def noise_variances(dataset: int, split: str, indices: Tensor, seed: int = 0) -> Tensor:
     """The variance of the noise in each pair: ``(indices,)``."""
     if dataset not in NOISE_RATIOS:
-        raise ValueError(f"dataset must be one of the paper's sets, 1 to 8, or 0 for any noise level, got {dataset!r}.")
+        raise ValueError(f"dataset must be one of the paper's sets, 1 to 8, got {dataset!r}.")
     low, high = NOISE_RATIOS[dataset]
     draws = uniform(stream_key(seed, dataset, split, "level"), indices, 1)[:, 0].float()
     return SIGNAL_POWER * (low + (high - low) * draws)
@@ -107,10 +104,10 @@ def chirp_pairs(recipe: ChirpRecipe, dataset: int, split: str, indices: Tensor, 
     (torch.Size([5, 2, 704]), torch.Size([5]))
     """
     deviations = noise_variances(dataset, split, indices, seed).sqrt()
-    draws = uniform(stream_key(seed, dataset, split, "chirp"), indices, 4)
+    draws = uniform(stream_key(seed, dataset, split, "chirp"), indices, DRAWS)
     rows = (draws[:, 0] * (recipe.max_duration - recipe.min_duration + 1)).long()
     delays = (draws[:, 1] * (recipe.max_lag + 1)).long()
-    shifts = (draws[:, 2] * (recipe.max_shift + 1)).long() * (draws[:, 3] < recipe.shifted_share)
+    shifts = (draws[:, 2] * (recipe.max_shift + 1)).long()
     starts = ((2 * rows + 1) * recipe.frame - shifts)[:, None] - torch.stack([delays, torch.zeros_like(delays)], -1)
     shape = (len(indices), 2, recipe.frame)
     signals = _windows(recipe, indices.device).index_select(0, starts.flatten()).view(shape)

@@ -19,7 +19,7 @@ class ChirpDataModule(StreamDataModule):
     (torch.Size([100, 2, 704]), torch.Size([100]))
 
     Args:
-        dataset: The paper's sets 1 to 8, or 0 for noise anywhere from none to set 7's.
+        dataset: The paper's set, 1 to 8.
         batch_size: Pairs a step, in each process.
         samples: Training pairs an epoch.
         validation_samples: Pairs that judge each epoch.

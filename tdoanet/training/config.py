@@ -1,6 +1,7 @@
 """A run's settings, from YAML files and flags."""
 
 import argparse
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,8 +9,9 @@ from pathlib import Path
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 from lightning import LightningDataModule, Trainer
 
-from tdoanet.networks import DelayNetwork
-from tdoanet.networks.checkpoint import shipped_folder
+from tdoanet.networks import DelayNetwork, load
+from tdoanet.networks.checkpoint import class_path
+from tdoanet.training.config_files import find_config, read_config
 from tdoanet.training.module import OptimizerSettings
 from tdoanet.training.saving import CONFIG, LAST
 from tdoanet.training.sweep import SweepSettings
@@ -42,7 +44,10 @@ def build_parser() -> ArgumentParser:
     parser.add_subclass_arguments(LightningDataModule, "data", default=DEFAULT_DATA)
     parser.add_class_arguments(OptimizerSettings, "optimizer")
     parser.add_argument("--sweep", type=SweepSettings | None, help="Train a net for each set and learning rate.")
-    parser.add_class_arguments(Trainer, "trainer", skip={"enable_checkpointing", "plugins"}, instantiate=False)
+    parser.add_class_arguments(
+        Trainer, "trainer", skip={"enable_checkpointing", "logger", "plugins"}, instantiate=False
+    )
+    parser.add_argument("--trainer.logger", type=bool, default=True, help="Whether to log to TensorBoard.")
     parser.set_defaults({f"trainer.{name}": value for name, value in TRAINER_DEFAULTS.items()})
     return parser
 
@@ -50,18 +55,29 @@ def build_parser() -> ArgumentParser:
 def parse(parser: ArgumentParser, argv: Sequence[str]) -> Namespace:
     """The settings that ``argv`` asks for. A resumed run starts from those that it saved."""
     arguments = [part for argument in argv for part in _split(argument)]
+    sources = []
     for index, argument in enumerate(arguments[:-1]):
         if argument == "--config":
-            arguments[index + 1] = str(_find(arguments[index + 1]))
+            sources.append(find_config(arguments[index + 1]))
+            arguments[index + 1] = read_config(sources[-1])
     try:
         config = parser.parse_args(arguments)
         if config.resume is not None:
             folder = run_folder(config.resume)
-            config = parser.parse_args(["--config", str(folder / CONFIG), *arguments])
+            config = parser.parse_args(["--config", read_config(folder / CONFIG), *arguments])
+        elif config.weights is not None and config.network == parser.parse_args([]).network:
+            trained = load(config.weights)
+            network = {"class_path": class_path(type(trained)), "init_args": trained.settings}
+            config = parser.parse_args([*arguments, "--network", json.dumps(network)])
     except (ArgumentError, argparse.ArgumentTypeError) as error:
-        raise ValueError(f"{error}\nSee the settings with --help, and their values with --print_config.") from error
-    if not re.fullmatch(r"\w[\w.+ -]*", config.name):
-        raise ValueError(f"name must be letters, digits and . + - _, as it names a folder, got {config.name!r}.")
+        where = " and ".join([*map(str, sources), "the flags"])
+        raise ValueError(
+            f"In {where}: {error}\nSee the settings with --help, and their values with --print_config."
+        ) from error
+    if not re.fullmatch(r"[^./\\][^/\\]*", config.name or ""):
+        raise ValueError(
+            f"name names a folder, so it must hold no slash and not start with a dot, got {config.name!r}."
+        )
     return config
 
 
@@ -79,14 +95,3 @@ def run_folder(resume: str) -> Path:
 
 def _split(argument: str) -> list[str]:
     return argument.split("=", 1) if argument.startswith("--config=") else [argument]
-
-
-def _find(config: str) -> Path:
-    """A config by its path or, so that an installed copy has them too, a shipped one as NAME or configs/NAME.yaml."""
-    path = Path(config).expanduser()
-    shipped = {file.stem: file for file in sorted(shipped_folder("configs").glob("*.yaml"))}
-    if path.is_file():
-        return path
-    if path.parent.as_posix() in (".", "configs") and path.name.removesuffix(".yaml") in shipped:
-        return shipped[path.name.removesuffix(".yaml")]
-    raise ValueError(f"There is no config at {path}. Give a YAML file or a shipped config: {', '.join(shipped)}.")

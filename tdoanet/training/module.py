@@ -66,7 +66,7 @@ class MonitoredModule(LightningModule):
 
     @property
     def is_logging_step(self) -> bool:
-        return self.global_step % self.trainer.log_every_n_steps == 0
+        return self.global_step % self.trainer.log_every_n_steps == 0  # type: ignore[attr-defined]
 
     def log_losses(self, board: SummaryWriter, terms: dict[str, Tensor]) -> None:
         values = {name: value.item() for name, value in terms.items()}

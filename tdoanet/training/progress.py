@@ -19,7 +19,7 @@ class Progress(Callback):
         hidden = None if trainer.is_global_zero else True  # tqdm takes None for "unless it is a terminal"
         self.bar = tqdm(total=max(steps, 0), initial=trainer.global_step, unit=" steps", leave=False, disable=hidden)
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self.bar.update(trainer.global_step - self.bar.n)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:

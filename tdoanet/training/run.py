@@ -1,5 +1,6 @@
 """One training run, from its settings to its closing figures."""
 
+import logging
 from typing import Any
 
 import torch
@@ -12,17 +13,23 @@ from tdoanet.training.chirps import ChirpDataModule
 from tdoanet.training.config import run_folder
 from tdoanet.training.module import Diverged, OptimizerSettings, TrainingModule
 from tdoanet.training.progress import Progress
-from tdoanet.training.saving import LAST, AtomicCheckpoints, RunFolder
+from tdoanet.training.saving import BEST, LAST, AtomicCheckpoints, RunFolder
 from tdoanet.training.sweep import SweepDataModule, SweepModule
+
+log = logging.getLogger(__name__)
 
 
 def train(parser: ArgumentParser, config: Namespace) -> None:
     """Train, print the results, and end with the best checkpoint's path."""
     torch.manual_seed(config.seed)
     built = parser.instantiate(config)
-    network = _network(parser, config, built.network)
+    network, resumed = built.network, run_folder(config.resume) if config.resume else None
+    if config.weights and not resumed:
+        _adopt(network, config.weights)
     _check_fit(network, built.data)
-    trainer, run = _trainer(parser, config, built.trainer.as_dict())
+    saved = parser.dump(config.clone().update(None, "resume"))
+    run = RunFolder(config.name, saved, config.monitor, resumed, logs=config.trainer.logger)
+    trainer = _trainer(built.trainer.as_dict(), run)
     if built.sweep is None:
         _train_one(trainer, run, TrainingModule(network, built.optimizer, config.compile), built.data)
     else:
@@ -30,12 +37,12 @@ def train(parser: ArgumentParser, config: Namespace) -> None:
         data = SweepDataModule(built.data, built.sweep.datasets)
         _train_sweep(trainer, run, SweepModule(network, built.optimizer, built.sweep), data)
     if trainer.is_global_zero:
-        print(run.best_path)
+        print(run.folder / BEST)
 
 
 def _train_one(trainer: Trainer, run: RunFolder, module: TrainingModule, data: LightningDataModule) -> None:
     _fit(trainer, run, module, data)
-    trainer.test(module, datamodule=data, ckpt_path=run.best_path, verbose=False)
+    trainer.test(module, datamodule=data, ckpt_path=run.folder / BEST, verbose=False)
     if trainer.is_global_zero and module.figures:
         ours, theirs = module.figures["error_mean"], module.figures["xcorr_error_mean"]
         print(f"Mean test error: {ours:.2f} samples; cross-correlation: {theirs:.2f} samples")
@@ -54,33 +61,23 @@ def _fit(trainer: Trainer, run: RunFolder, module: LightningModule, data: Lightn
     try:
         trainer.fit(module, datamodule=data, ckpt_path=run.resumed and run.resumed / LAST)
     except Diverged as error:
-        raise Diverged(f"{error} {run.what_is_kept()}") from error
+        last = run.folder / LAST
+        kept = f"Its last good checkpoint is {last}, and its best is {BEST} beside it."
+        raise Diverged(f"{error} {kept if last.exists() else 'It finished no epoch, so saved nothing.'}") from error
+    except SystemExit as error:  # how Lightning answers Ctrl-C, and a scheduler's SIGTERM with status 0
+        if trainer.is_global_zero and hasattr(run, "folder") and (run.folder / LAST).exists():
+            log.info(f"Go on from the last whole epoch with --resume {run.folder}")
+        raise KeyboardInterrupt from error
 
 
 def _check_sweep(network: DelayNetwork, data: object, optimizer: OptimizerSettings, trainer: Trainer) -> None:
     plain = (optimizer.method, optimizer.schedule, trainer.precision) == ("sgd", "constant", "32-true")
-    if not (type(network) is ChirpMLP and type(data) is ChirpDataModule and plain):
+    validates = trainer.limit_val_batches and trainer.check_val_every_n_epoch == 1
+    if not (type(network) is ChirpMLP and type(data) is ChirpDataModule and plain and validates):
         raise ValueError(
-            "A sweep trains ChirpMLP on ChirpDataModule, by SGD at constant rates and in float32. "
-            "Leave those settings as they are, or set sweep to null."
+            "A sweep trains ChirpMLP on ChirpDataModule, by SGD at constant rates and in float32, and validates "
+            "every epoch. Leave those settings as they are, or set sweep to null."
         )
-
-
-def _network(parser: ArgumentParser, config: Namespace, network: DelayNetwork) -> DelayNetwork:
-    """The configured network with the given weights or, where only weights are given, the network that they hold."""
-    if config.weights is None:
-        return network
-    trained = load(config.weights)
-    if config.network == parser.parse_args([]).network:
-        return trained
-    try:
-        network.load_state_dict(trained.state_dict())
-    except RuntimeError as error:
-        raise ValueError(
-            f"The weights {config.weights!r} belong to a {type(trained).__name__} with {trained.settings}, "
-            "and do not fit the configured network. Leave network out of the config, or make it match."
-        ) from error
-    return network
 
 
 def _check_fit(network: DelayNetwork, data: object) -> None:
@@ -90,14 +87,25 @@ def _check_fit(network: DelayNetwork, data: object) -> None:
                 raise ValueError(f"network.{name} is {ours} but data.recipe.{name} is {theirs}. Make them the same.")
 
 
-def _trainer(parser: ArgumentParser, config: Namespace, options: dict[str, Any]) -> tuple[Trainer, RunFolder]:
-    resumed = run_folder(config.resume) if config.resume else None
-    saved = config.clone()
-    saved.resume = None
-    run = RunFolder(config.name, parser.dump(saved), config.monitor, resumed, logs=options["logger"] is not False)
+def _adopt(network: DelayNetwork, weights: str) -> None:
+    trained = load(weights)
+    try:
+        network.load_state_dict(trained.state_dict())
+    except RuntimeError as error:
+        raise ValueError(
+            f"The weights {weights!r} belong to a {type(trained).__name__} with {trained.settings}, "
+            "and do not fit the configured network. Leave network out of the config, or make it match."
+        ) from error
+
+
+def _trainer(options: dict[str, Any], run: RunFolder) -> Trainer:
     given = options["callbacks"] or []
     callbacks: list[Callback] = [*(given if isinstance(given, list) else [given]), run]
     if options["enable_progress_bar"] is not False:
         callbacks.append(Progress())
-    fixed = {"logger": False, "callbacks": callbacks, "enable_progress_bar": False, "enable_checkpointing": False}
-    return Trainer(**options | fixed, plugins=[AtomicCheckpoints()]), run
+    options |= {"logger": False, "callbacks": callbacks, "enable_progress_bar": False, "enable_checkpointing": False}
+    if options["accelerator"] == "auto":  # Lightning would also take Apple's MPS, which has no float64
+        options["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
+    if options["max_epochs"] == 0 or options["max_steps"] == 0 or options["log_every_n_steps"] < 1:
+        raise ValueError("trainer.max_epochs, max_steps and log_every_n_steps must each be at least 1.")
+    return Trainer(**options, plugins=[AtomicCheckpoints()])

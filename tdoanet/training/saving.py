@@ -2,14 +2,18 @@
 
 import logging
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins.io import CheckpointIO
+from torch.utils.tensorboard.summary import hparams
 
+from tdoanet.inputs import choose
 from tdoanet.networks import checkpoint
 
 CONFIG, LAST, BEST = "config.yaml", "last.ckpt", "best.ckpt"
@@ -33,37 +37,52 @@ class AtomicCheckpoints(CheckpointIO):
 class RunFolder(Callback):
     """Claims ``checkpoints/NAME-N`` and ``runs/NAME-N``, or goes on in ``resumed``, and saves after every epoch.
 
-    Saving only between epochs is what lets a resumed run repeat an unbroken one exactly.
+    ``last.ckpt`` only ever holds a whole epoch, which is what lets a resumed run repeat an unbroken one exactly.
+    ``best.ckpt`` holds the lowest ``monitor`` or, with no validation, the latest weights.
     """
 
     folder: Path
 
-    def __init__(self, name: str, config: str, monitor: str | None, resumed: Path | None, logs: bool) -> None:
+    def __init__(self, name: str, config: str, monitor: str, resumed: Path | None, logs: bool) -> None:
         self.name, self.config, self.monitor, self.resumed, self.logs = name, config, monitor, resumed, logs
         self.best = math.inf
+        self._batches_done = 0
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
         root = Path(trainer.default_root_dir)
         # Only now can the processes of a distributed run agree on a folder.
-        claimed = self.resumed or (self._claim(root) if trainer.is_global_zero else None)
-        self.folder = trainer.strategy.broadcast(claimed)  # type: ignore[assignment]
+        claimed = self.resumed or (self._claim(root) if trainer.is_global_zero else Path())
+        self.folder = trainer.strategy.broadcast(claimed)
         if self.logs:
             trainer.logger = TensorBoardLogger(root / "runs", "", self.folder.name, default_hp_metric=False)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        if trainer.is_global_zero:
-            log.info(f"Training on {trainer.strategy.root_device}, saving to {self.folder}")
-            with checkpoint.replacing(self.folder / CONFIG) as file:
-                file.write(self.config.encode())
+        if not trainer.is_global_zero:
+            return
+        log.info(f"Training on {trainer.strategy.root_device}, saving to {self.folder}")
+        with checkpoint.replacing(self.folder / CONFIG) as file:
+            file.write(self.config.encode())
+        if isinstance(trainer.logger, TensorBoardLogger):
+            # With a run's start alone, TensorBoard takes its columns from all the runs, not just from the first.
+            _, start, _ = hparams(dict(_flatten(yaml.safe_load(self.config))), {})
+            trainer.logger.experiment.file_writer.add_summary(start)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._batches_done = batch_idx + 1
+        if trainer.global_step == trainer.max_steps:
+            trainer.should_stop = True  # Lightning then validates the final weights, even in the middle of an epoch
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         score = self._score(trainer)
-        if score is not None and score < self.best:
-            self.best = score
+        if score < self.best or self.best == math.inf:
+            self.best = min(self.best, score)
             trainer.save_checkpoint(self.folder / BEST, weights_only=False)
-        trainer.save_checkpoint(self.folder / LAST, weights_only=False)
+        if not self._batches_done < trainer.num_training_batches < math.inf:
+            trainer.save_checkpoint(self.folder / LAST, weights_only=False)
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best}
@@ -71,27 +90,13 @@ class RunFolder(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best = state["best"]
 
-    @property
-    def best_path(self) -> Path:
-        """The epoch that validation chose or, with no validation, the last."""
-        return self.folder / (BEST if self.best < math.inf else LAST)
-
-    def what_is_kept(self) -> str:
-        """A sentence for a run that has stopped early."""
-        last = self.folder / LAST
-        return f"Its last good checkpoint is {last}." if last.exists() else "It finished no epoch, so saved nothing."
-
-    def _score(self, trainer: Trainer) -> float | None:
+    def _score(self, trainer: Trainer) -> float:
         figures = {
             name.removeprefix("validation/"): float(value)
             for name, value in trainer.callback_metrics.items()
             if name.startswith("validation/")
         }
-        if self.monitor is None or not figures:
-            return None
-        if self.monitor not in figures:
-            raise ValueError(f"Unknown monitor {self.monitor!r}. Choose one of: {', '.join(figures)}.")
-        return figures[self.monitor]
+        return choose(figures, self.monitor, "monitor") if figures else math.inf
 
     def _claim(self, root: Path) -> Path:
         (root / "checkpoints").mkdir(parents=True, exist_ok=True)
@@ -103,3 +108,12 @@ class RunFolder(Callback):
                 with suppress(FileExistsError):
                     folder.mkdir()  # of two runs that start together, this succeeds for one
                     return folder
+
+
+def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested settings under the names of their flags."""
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, prefix if name == "init_args" else f"{prefix}{name}.")
+        else:
+            yield prefix + name, value if type(value) in (int, float) else str(value)

@@ -112,8 +112,6 @@ class SweepModule(MonitoredModule):
 
     def best_net(self) -> tuple[int, int]:
         """The indices of MLPA on the last set: the net that the sweep's own checkpoints open as."""
-        if not self.figures:
-            raise ValueError("A sweep picks its nets on validation data, so it must validate after every epoch.")
         errors = self.figures["error_mean"][-1]
         if errors.isnan().all():
             raise Diverged(

@@ -1,0 +1,103 @@
+"""The estimators of the delay study. Each answers the same question: which whole lag from 0 to 400?"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import polars as pl
+import torch
+from torch import Tensor
+
+from tdoanet.estimators import estimate_delays
+from tdoanet.estimators.chirp import FRAMES_AT_ONCE
+from tdoanet.networks import ChirpNetwork, load
+from tdoanet.simulation.chirps import ChirpRecipe, chirp_family
+
+RECIPE = ChirpRecipe()
+CLASSICAL = ("scot", "phat", "unbiased", "xcorr", "aed")
+# These taper a window's edges, where the reference chirp lies. Samples of silence on each side keep it whole.
+PADDING = {"scot": 32, "phat": 32}
+LEAST_VARIANCE = 1e-3  # stands in for no noise: the posterior is then a delta
+
+
+class Answer(NamedTuple):
+    response: Tensor  # (pairs, lags)
+    lag: Tensor  # (pairs,)
+
+
+# From signals (pairs, 2, frame) and their noise variances (pairs,), which only the limit may look at.
+Method = Callable[[Tensor, Tensor], Answer]
+
+
+def classical(method: str | torch.nn.Module) -> Method:
+    """One of ``estimate_delays``' methods, with its response scaled to a peak of 1."""
+    padding = PADDING.get(method, 0) if isinstance(method, str) else 0
+
+    def answer(signals: Tensor, variances: Tensor) -> Answer:
+        padded = torch.nn.functional.pad(signals, (padding, padding))
+        rate = RECIPE.sample_rate
+        curves = estimate_delays(padded, rate, method=method, max_delay=RECIPE.max_lag / rate, response=True).response
+        assert curves is not None
+        zero = curves.shape[-1] // 2
+        response = curves[:, 0, zero : zero + RECIPE.max_lag + 1]
+        peak, lag = response.max(-1)
+        return Answer(response / peak[:, None].clamp(min=1e-12), lag)
+
+    return answer
+
+
+def network(checkpoint: str | Path, device: torch.device) -> Method:
+    """A trained model. A chirp network's response is its own output, unscaled."""
+    model = load(checkpoint).to(device)
+    if not isinstance(model, ChirpNetwork):
+        return classical(model)
+    for name in ("frame", "sample_rate", "max_lag"):
+        if getattr(model, name) != getattr(RECIPE, name):
+            raise ValueError(
+                f"{checkpoint} has a {name} of {getattr(model, name)}, and the paper's sets have "
+                f"{getattr(RECIPE, name)}. The last lines of its training run give its error on its own data."
+            )
+
+    def answer(signals: Tensor, variances: Tensor) -> Answer:
+        response = torch.cat([model(part) for part in signals.split(_at_once(signals))])
+        return Answer(response, response.argmax(-1))
+
+    return answer
+
+
+def limit(signals: Tensor, variances: Tensor) -> Answer:
+    """The posterior median, given the chirp family, the noise level and that the reference starts at sample 0.
+
+    No estimator has a lower mean absolute error on the paper's sets. A chirp ``c`` at a given onset has the
+    log-likelihood ``(c · x − |c|² / 2) / σ²`` in each channel, and the duration is summed out.
+    """
+    family = chirp_family(RECIPE, signals.device)[:, : RECIPE.max_duration]
+    energies = family.square().sum(-1)
+    parts = []
+    for part, variance in zip(signals.split(_at_once(signals)), variances.split(_at_once(signals)), strict=True):
+        delayed = torch.nn.functional.conv1d(part[:, :1, : RECIPE.max_lag + RECIPE.max_duration], family[:, None])
+        reference = part[:, 1, : RECIPE.max_duration] @ family.T - energies
+        scores = delayed.add_(reference[..., None]).div_(variance.clamp(min=LEAST_VARIANCE)[:, None, None])
+        parts.append(scores.flatten(1).softmax(-1).view_as(scores).sum(1))
+    posterior = torch.cat(parts)
+    return Answer(posterior, (posterior.cumsum(-1) < 0.5).sum(-1))
+
+
+def sweep_picks(run: Path) -> dict[int, dict[str, Path]]:
+    """Each set's MLPA to MLPD, from the table that a finished sweep leaves in its folder."""
+    table = (run.parent if run.is_file() else run) / "sweep.csv"
+    try:
+        rows = pl.read_csv(table, columns=["dataset", "picks", "checkpoint"], glob=False).drop_nulls().rows()
+    except (OSError, pl.exceptions.PolarsError) as error:
+        raise ValueError(
+            f"{run} is not the folder of a finished sweep: {table} is missing or unreadable. Give the checkpoints/RUN "
+            "of `train.py --config configs/sweep.yaml`, and finish an interrupted one with --resume."
+        ) from error
+    picks: dict[int, dict[str, Path]] = {}
+    for dataset, names, checkpoint in rows:
+        picks.setdefault(dataset, {}).update(dict.fromkeys(names.split(), table.parent / checkpoint))
+    return {dataset: dict(sorted(nets.items())) for dataset, nets in picks.items()}
+
+
+def _at_once(signals: Tensor) -> int:
+    return FRAMES_AT_ONCE if signals.is_cpu else len(signals)

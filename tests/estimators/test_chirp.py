@@ -1,0 +1,63 @@
+import pytest
+import torch
+
+import tdoanet
+from tdoanet.estimators.chirp import chirp_log_probability
+from tdoanet.evaluation.delays_published import MEAN
+from tdoanet.simulation.chirps import ChirpRecipe, chirp_pairs
+
+FRESH = 20_240  # a seed that no shipped model has met
+PAIR = torch.tensor([[0, 1]])
+both_models = pytest.mark.parametrize("name", ["chirp_mlp", "chirp_tuned"])
+
+
+def fresh(dataset, count, **recipe):
+    return chirp_pairs(ChirpRecipe(**recipe), dataset, "test", torch.arange(count), FRESH)
+
+
+def answers(name, signals):
+    log_probability, valid = chirp_log_probability(tdoanet.load(name).to(signals.device), signals, 16000, PAIR)
+    return log_probability[:, 0].argmax(-1).cpu() - 400, valid[:, 0].cpu()
+
+
+def mean_error(name, signals, delays):
+    return (answers(name, signals)[0] - delays).abs().float().mean()
+
+
+def test_the_mlp_errs_by_under_five_samples_on_the_varying_set(device):
+    signals, delays = fresh(8, 10_000)
+    assert mean_error("chirp_mlp", signals.to(device), delays) < 5
+
+
+@pytest.mark.parametrize("dataset", range(1, 9))
+def test_the_tuned_model_has_an_eighth_of_the_papers_error(dataset):
+    model, batch = tdoanet.load("chirp_tuned"), fresh(dataset, 1000)
+    errors = torch.cat([model.assess(part).errors for part in zip(*(each.split(25) for each in batch), strict=True)])
+    assert errors.float().mean() < MEAN["MLPA"][dataset - 1] / 8
+
+
+def test_the_tuned_model_measures_a_delay_and_the_mlp_knows_that_it_cannot(device):
+    signals, delays = fresh(8, 500, max_shift=100)
+    assert mean_error("chirp_tuned", signals.to(device), delays) < 2
+    assert answers("chirp_mlp", signals)[1].float().mean() < 0.15
+
+
+@both_models
+def test_swapped_channels_mirror_the_answer(name):
+    signals, _ = fresh(8, 100)
+    log_probability, valid = chirp_log_probability(tdoanet.load(name), signals, 16000, torch.tensor([[0, 1], [1, 0]]))
+    torch.testing.assert_close(log_probability[:, 0], log_probability[:, 1].flip(-1), atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(log_probability.exp().sum(-1), torch.ones(100, 2))
+    assert torch.equal(valid[:, 0], valid[:, 1])
+    assert valid.float().mean() > 0.95
+
+
+@both_models
+def test_noise_alone_is_not_valid(name):
+    assert answers(name, fresh(8, 200, attenuation=(0, 0))[0])[1].float().mean() < 0.02
+
+
+@pytest.mark.parametrize(("samples", "sample_rate"), [(1024, 16000), (704, 48000)])
+def test_other_frames_and_rates_are_refused(samples, sample_rate):
+    with pytest.raises(ValueError, match=f"704 samples at 16000 Hz, but got {samples} real samples at {sample_rate}"):
+        chirp_log_probability(tdoanet.load("chirp_mlp"), torch.ones(1, 2, samples), sample_rate, PAIR)
