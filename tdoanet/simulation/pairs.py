@@ -28,10 +28,13 @@ class Scenes(NamedTuple):
     bands: Tensor
 
 
-def random_scenes(draws: Draws, clips: Tensor, scenes: int, sensors: int, samples: int, layout: str) -> Scenes:
-    """Play ``(clips, length)`` sounds to arrays whose ``layout`` is "compact", "scattered" or "offset".
+def random_scenes(
+    draws: Draws, clips: Tensor, scenes: int, sensors: int, samples: int, layout: str, strangers: bool
+) -> Scenes:
+    """Play ``(clips, length)`` sounds to arrays whose ``layout`` is "compact", "scattered", "offset" or "unknown".
 
-    In the last, each sensor is late by an amount of its own, as in arrays far wider than a room.
+    In the last two, each sensor is late by an amount of its own, as in arrays far wider than a room; "unknown" also
+    sets no lag limit. With ``strangers``, a few sensors hear something else altogether.
     """
     size = samples + TAPS + 2 * MAX_OFFSET
     aperture = None if layout == "scattered" else draws.log_uniform(0.08, 1.6 if layout == "compact" else 5, scenes)
@@ -39,13 +42,16 @@ def random_scenes(draws: Draws, clips: Tensor, scenes: int, sensors: int, sample
     first, second = all_pairs(sensors, draws.device).T
     arrivals = paths.arrivals - paths.arrivals.amin(-1, keepdim=True)
     limits = (paths.sensors[:, first] - paths.sensors[:, second]).norm(dim=-1)
-    if layout == "offset":
+    if layout in ("offset", "unknown"):
         reach = min(samples / 4, MAX_OFFSET / 2) * draws.uniform(0.1, 1, scenes, 1)
+        if layout == "unknown":
+            reach, limits = draws.log_uniform(1, MAX_OFFSET, scenes, 1), limits + samples
         arrivals, limits = arrivals + reach * draws.uniform(0, 1, scenes, sensors), limits + reach
     # Users often give a loose limit.
     limits = limits * draws.log_uniform(1, 4 if layout == "compact" else 1.2, scenes, 1).where(
         draws.chance(0.25, scenes, 1), 1
     )
+    limits = limits.clamp(max=samples - 1)
 
     frequencies = torch.fft.rfftfreq(size, device=draws.device)
     source = torch.fft.rfft(_excerpts(draws, clips, scenes, size, samples)) * _source_band(draws, scenes, frequencies)
@@ -60,7 +66,7 @@ def random_scenes(draws: Draws, clips: Tensor, scenes: int, sensors: int, sample
     # Another scene's recording serves as a weaker second source, or stands in for a sensor that hears something else.
     others = signals.roll(1, 0)
     signals = signals + others * draws.chance(0.08, scenes, 1, 1) * draws.log_uniform(0.05, 0.5, scenes, 1, 1)
-    apart = draws.chance(0.025, scenes, sensors) & (scenes > 2)
+    apart = draws.chance(0.025, scenes, sensors) & (strangers and scenes > 2)
     signals = (signals.roll(2, 0) * draws.chance(0.6, scenes, sensors, 1)).where(apart[..., None], signals)
     signals = signals + _noise(draws, scenes, sensors, samples)
     signs = 1 - 2 * draws.chance(0.08, scenes, sensors).float()

@@ -1,0 +1,116 @@
+"""The general delay estimator: a learned cross-correlation whose response is a probability over lags.
+
+Two views mask each channel's spectrogram. Long frames resolve harmonics, where a moving pitch parts the direct sound
+from its echoes; short frames resolve onsets. That work grows with the sensors. Each pair then costs only the
+correlations of the masked channels, and a small head along the lags.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tdoanet import dsp
+from tdoanet.geometry import all_pairs
+from tdoanet.networks.base import Assessment, Batch, DelayNetwork
+from tdoanet.networks.general_layers import LONGEST, UNIT, CrossSpectra, Head, View
+
+RATE = 16_000  # Hz, of the sounds that it learns from
+TARGET_WIDTH = 0.6  # samples: the narrowest Gaussian whose samples still have its mean
+NEAR = 0.1 / 343 * RATE  # samples: 10 cm of sound in air
+EDGE = 32  # samples over which a window fades in and out
+IMPOSSIBLE = -1e4  # the log odds of a lag past the limit; finite, so that its product with a target of 0 is 0
+
+
+class GeneralNetwork(DelayNetwork):
+    """Takes real signals of any length, level and number of sensors.
+
+    Args:
+        channels: Of the views' feature maps.
+        head_channels: Of the head's.
+    """
+
+    def __init__(self, channels: int = 32, head_channels: int = 32) -> None:
+        super().__init__(channels=channels, head_channels=head_channels)
+        self.long = View(12 * UNIT, 3 * UNIT, channels, [(1, 1), (2, 1), (4, 3)], weigh_bins=True)
+        self.short = View(2 * UNIT, UNIT, channels, [(1, 1), (1, 2), (2, 5)], weigh_bins=False)
+        self.head = Head(self.long.outputs + self.short.outputs, head_channels)
+
+    def valid_input(self) -> dict[str, Any]:
+        return {"signals": "real", "sample_rate": "any", "samples": "any", "sensors": "2 or more"}
+
+    def forward(
+        self, signals: Tensor, pairs: Tensor, limits: Tensor, bands: Tensor, max_lag: int, unit: int = UNIT
+    ) -> Tensor:
+        """The log odds of each lag from ``-max_lag - 1`` to ``max_lag + 1``, against unrelated channels.
+
+        Args:
+            signals: ``(batch, sensors, samples)``, of which ``unit`` samples last as long as ``UNIT`` of the model's.
+            pairs: ``(pairs, 2)``.
+            limits: ``(batch, pairs)``: each pair's largest lag, in the model's samples.
+            bands: ``(batch, 2)``: the frequencies to use, in cycles a model's sample.
+            max_lag: A whole number that no limit exceeds.
+            unit: See ``signals``.
+
+        Returns:
+            ``(batch, pairs, lags, 2)``: for like and for opposite polarity, each with its prior.
+        """
+        reach, stretch = max_lag + Head.MARGIN, unit / UNIT
+        views, sums = (self.long, self.short), []
+        segments = dsp.segments(signals, round(max(LONGEST, 4 * reach) * stretch), round(reach * stretch))
+        for segment in segments:
+            samples = segment.shape[-1]
+            segment = (segment - segment.mean(-1, keepdim=True)) * dsp.taper(
+                samples, min(EDGE * stretch, samples / 8), segment
+            )
+            more = [view(segment, pairs, bands, unit, reach) for view in views]
+            sums = [CrossSpectra(*map(torch.add, *both)) for both in zip(sums, more, strict=True)] if sums else more
+        samples = signals.shape[-1] / stretch
+        excess = max(1, samples / LONGEST)
+        correlations = torch.cat(
+            [view.correlations(part, reach, excess) for view, part in zip(views, sums, strict=True)], 1
+        )
+
+        rows = limits.flatten().to(correlations.dtype)
+        if self.training:
+            odds = self.head(correlations, rows, samples / excess)
+        else:  # the mean over both orders of a pair makes swapping them mirror the answer
+            forwards, backwards = self.head(
+                torch.cat([correlations, correlations.flip(-1)]), rows.repeat(2), samples / excess
+            ).chunk(2)
+            odds = (forwards + backwards.flip(1)) / 2
+        outside = torch.arange(-max_lag - 1, max_lag + 2, device=rows.device).abs() > rows[:, None] + 1
+        odds = odds[:, Head.MARGIN - 1 : 1 - Head.MARGIN] - (2 * rows + 3).log()[:, None, None]
+        return odds.masked_fill(outside[..., None], IMPOSSIBLE).unflatten(0, limits.shape)
+
+    def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
+        _, odds, target = self._answer(batch)
+        return {"cross_entropy": _cross_entropy(odds, target, batch[3].flatten()).mean()}
+
+    def assess(self, batch: Batch) -> Assessment:
+        lags, odds, target = self._answer(batch)
+        response = odds.logsumexp(-1).softmax(-1)
+        errors = (lags[response.argmax(-1)] - batch[1].flatten()).abs()
+        metrics = {"miss": (errors > NEAR).float(), "cross_entropy": _cross_entropy(odds, target, batch[3].flatten())}
+        return Assessment(lags, response, target, errors, batch[2].flatten(), metrics=metrics)
+
+    def _answer(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Lags, log odds ``(rows, lags, 2)`` and targets ``(rows, lags)`` for ``simulation.pairs.Scenes``."""
+        signals, delays, limits, _, bands = batch
+        max_lag = 16 * math.ceil(limits.max() / 16)  # few shapes: a CPU compiles each convolution once for each
+        odds = self(
+            signals, all_pairs(signals.shape[1], signals.device), limits.view(len(signals), -1), bands, max_lag
+        ).flatten(0, 1)
+        lags = torch.arange(-max_lag - 1.0, max_lag + 2, device=signals.device)
+        bump = -((lags - delays.view(-1, 1)) / TARGET_WIDTH).square() / 2
+        return lags, odds, bump.masked_fill(odds[..., 0] == IMPOSSIBLE, -math.inf).softmax(-1).nan_to_num()
+
+
+def _cross_entropy(odds: Tensor, target: Tensor, polarities: Tensor) -> Tensor:
+    """Over every lag and polarity, and the outcome "unrelated", whose log odds are 0 and whose target has no mass."""
+    like, opposite = odds.unbind(-1)
+    polarities = polarities[:, None]
+    known = like.where(polarities > 0, opposite).where(polarities != 0, torch.logaddexp(like, opposite))
+    return F.softplus(odds.flatten(1).logsumexp(-1)) - (target * known).sum(-1)

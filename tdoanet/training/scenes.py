@@ -1,0 +1,117 @@
+"""The general network's training data: sounds played through random scenes."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from tdoanet.io import audio_files, read_audio
+from tdoanet.networks import Batch
+from tdoanet.simulation.counters import stream_key
+from tdoanet.simulation.draws import Draws
+from tdoanet.simulation.pairs import random_scenes
+from tdoanet.simulation.sources import RATE, synthesize, unit_power
+from tdoanet.training.stream import StreamDataModule
+
+CLIP = 32_768  # samples: the longest window, with the echoes that lead up to it
+MAX_CLIPS = 16_384  # of a user's sounds: nine hours, in 2 GB
+# What a batch may be: its share of the batches, the arrays' layout, their sensors, and the window's samples.
+BATCHES = (
+    (0.03, "compact", 4, 512),
+    (0.03, "compact", 4, 1024),
+    (0.27, "compact", 4, 2048),
+    (0.03, "compact", 4, 4096),
+    (0.02, "compact", 3, 8192),
+    (0.02, "offset", 3, 1024),
+    (0.22, "offset", 3, 2048),
+    (0.03, "offset", 3, 8192),
+    (0.07, "scattered", 3, 2048),
+    (0.08, "scattered", 4, 4096),
+    (0.14, "scattered", 3, 8192),
+    (0.02, "scattered", 3, 16384),
+    (0.03, "unknown", 2, 2048),
+    (0.01, "unknown", 2, 4096),
+)
+
+
+class SceneDataModule(StreamDataModule):
+    """Streams new scenes in every epoch, from synthetic sounds or from a folder of the user's.
+
+    Args:
+        sounds: A folder of clean recordings of the sounds to locate. Without it they are synthesized.
+        batch_size: Scenes a step. Batches of windows longer than 2,048 samples hold fewer, so all cost about the same.
+        samples: Scenes an epoch, counting each batch as full.
+        validation_samples: Pairs that judge each epoch, counted likewise.
+        test_samples: Pairs that judge the best epoch at the end.
+        clips: Two-second sounds synthesized for each epoch.
+        seed: Chooses the sounds and the scenes.
+        num_workers: Processes that generate batches on the CPU.
+    """
+
+    def __init__(
+        self,
+        sounds: str | None = None,
+        batch_size: int = 12,
+        samples: int = 12_000,
+        validation_samples: int = 2_400,
+        test_samples: int = 2_400,
+        clips: int = 768,
+        seed: int = 0,
+        num_workers: int = 0,
+    ) -> None:
+        super().__init__(batch_size, samples, validation_samples, test_samples, seed, num_workers, fresh=True)
+        if clips < 4:
+            raise ValueError(f"clips must be at least 4, got {clips}.")
+        self.clips = clips
+        self._recorded = None if sounds is None else _read_sounds(Path(sounds))
+        self._banks: dict[str, tuple[int, Tensor]] = {}
+
+    def generate(self, split: str, indices: Tensor) -> Batch:
+        first, training = int(indices[0]), split == "train"
+        draws = Draws(stream_key(self.seed, split, first), indices.device)
+        _, layout, sensors, samples = BATCHES[int(draws.pick(torch.tensor([row[0] for row in BATCHES])))]
+        count = max(1, min(len(indices), round(len(indices) * (2048 / samples) ** 0.85)))
+        clips = self._bank(split, first // self.sizes[split], indices.device)
+        scenes = random_scenes(draws, clips, count, sensors if training else 2, samples, layout, strangers=training)
+        return scenes if training else (scenes.signals, *(labels[:, 0] for labels in scenes[1:4]), scenes.bands)
+
+    def _bank(self, split: str, epoch: int, device: torch.device) -> Tensor:
+        if split not in self._banks or self._banks[split][0] != epoch:
+            if self._recorded is None:
+                draws = Draws(stream_key(self.seed, f"{split} sounds", epoch), device)
+                clips = synthesize(draws, self.clips if split == "train" else self.clips // 4, CLIP)
+            else:
+                clips = self._recorded[split != "train"].to(device)
+            self._banks[split] = epoch, clips
+        return self._banks[split][1]
+
+
+def _read_sounds(folder: Path) -> tuple[Tensor, Tensor]:
+    """Clips for training, and clips of every fifth file for judging it. All faulty files are named at once."""
+    files, faults = [], []
+    for path in tqdm(audio_files(folder), "reading sounds", leave=False, disable=None):
+        try:
+            files.append(_clips(path))
+        except ValueError as error:
+            faults.append(str(error))
+        if sum(map(len, files)) > MAX_CLIPS:
+            raise ValueError(
+                f"{folder} holds more than {MAX_CLIPS * CLIP / RATE / 3600:.0f} hours of sound. Use a part of it."
+            )
+    if faults:
+        raise ValueError("\n".join([f"Repair or remove these files in {folder}:", *faults]))
+    if len(files) < 2:
+        raise ValueError(f"{folder} holds {len(files)} sound files. Give at least 2: some must be kept for validation.")
+    return torch.cat([clips for index, clips in enumerate(files) if index % 5]), torch.cat(files[::5])
+
+
+def _clips(path: Path) -> Tensor:
+    """The first channel in pieces of ``CLIP`` samples. A short sound is repeated, and silent pieces are left out."""
+    sound = torch.from_numpy(read_audio(path, RATE)[0][0])
+    if not (sound.isfinite().all() and sound.any()):
+        raise ValueError(f"{path} is silent or holds values that are not finite.")
+    count = -(-len(sound) // CLIP)
+    clips = sound.repeat(-(-count * CLIP // len(sound)))[: count * CLIP].view(count, CLIP)
+    levels = clips.square().mean(-1)
+    return unit_power(clips[levels >= 1e-3 * levels.max()])
