@@ -73,9 +73,9 @@ class Cost(NamedTuple):
 def run(device: torch.device, full: bool = False) -> Iterator[Row]:
     yield Row(
         "tdoanet --help",
-        _python("-m", "tdoanet", "--help").seconds,
+        time_python("-m", "tdoanet", "--help").seconds,
         "import torch",
-        _python("-c", "import torch").seconds,
+        time_python("-c", "import torch").seconds,
     )
     with tempfile.TemporaryDirectory() as name:
         yield from _tables(Path(name), device, full)
@@ -97,10 +97,10 @@ def _tables(folder: Path, device: torch.device, full: bool) -> Iterator[Row]:
 
     def ours(path: Path, threads: int = 1) -> Cost:
         options = ["--sensors", sensor_table, "--speed", SPEED, "--device", device, "-o", folder / "ours.csv"]
-        return min(_python("-m", "tdoanet", "solve", path, *options, threads=threads) for _ in range(2))
+        return min(time_python("-m", "tdoanet", "solve", path, *options, threads=threads) for _ in range(2))
 
     def theirs(path: Path) -> float:
-        return _python("-c", SOLVE_SCRIPT, path, sensor_table, SPEED, folder / "theirs.csv").seconds
+        return time_python("-c", SOLVE_SCRIPT, path, sensor_table, SPEED, folder / "theirs.csv").seconds
 
     one, tenth, whole = table(1), table(EVENTS // 10), table(EVENTS)
     peer, least = "a pandas and SciPy script", theirs(one)
@@ -134,14 +134,14 @@ def _recordings(folder: Path, device: torch.device, full: bool) -> Iterator[Row]
 
     def ours(command: str, seconds: int, method: str, threads: int, *options: object) -> Cost:
         shared = ["--window", 1, "--method", method, "--device", device, "-o", folder / "ours.csv"]
-        return _python("-m", "tdoanet", command, recording(seconds), *shared, *options, threads=threads)
+        return time_python("-m", "tdoanet", command, recording(seconds), *shared, *options, threads=threads)
 
     for seconds in (2, 40):
         yield Row(
             f"tdoanet delays, phat, {seconds} s of {SENSORS} channels by --window 1",
             ours("delays", seconds, "phat", 1, "--max-delay", 0.025).seconds,
             "a soundfile and pyroomacoustics script",
-            _python("-c", DELAYS_SCRIPT, recording(seconds)).seconds,
+            time_python("-c", DELAYS_SCRIPT, recording(seconds)).seconds,
         )
 
     geometry = ("--sensors", sensor_table, "--speed", SPEED)
@@ -162,7 +162,8 @@ def _write_sensors(folder: Path, sensors: np.ndarray) -> Path:
     return folder / "sensors.csv"
 
 
-def _python(*arguments: object, threads: int = 1) -> Cost:
+def time_python(*arguments: object, threads: int = 1) -> Cost:
+    """The time and peak memory of ``python ARGUMENTS`` in a new process."""
     limits = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS")
     command = [sys.executable, "-c", STOPWATCH, sys.executable, *map(str, arguments)]
     done = subprocess.run(command, env=os.environ | dict.fromkeys(limits, str(threads)), capture_output=True, text=True)

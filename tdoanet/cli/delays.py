@@ -5,9 +5,11 @@ from argparse import Namespace
 
 import numpy as np
 import polars as pl
+from torch import Tensor
 
 from tdoanet.cli.setting import read_device
-from tdoanet.cli.windows import batches, frame_rows, plan_windows, read_method
+from tdoanet.cli.stream import work_through
+from tdoanet.cli.windows import Window, frame_rows, plan_windows, read_method
 from tdoanet.estimators import Delays, estimate_delays
 from tdoanet.io import read_events, read_recordings
 from tdoanet.io.writers import GEOJSON_SUFFIXES, check_outputs, open_results
@@ -28,15 +30,16 @@ def run(options: Namespace) -> None:
     # With no geometry, only --max-delay tells how far apart in time the channels can be.
     windows, count = plan_windows(options, recordings, events, lambda _: (options.max_delay or 0) if events else 0)
 
+    def work(batch: list[Window], signals: Tensor) -> pl.DataFrame:
+        rate, names = recordings.sample_rate, pl.Series(recordings.names).gather(list(batch[0].sensors))
+        delays = estimate_delays(signals, rate, method=method, max_delay=options.max_delay, band=batch[0].band)
+        return frame_rows(batch, _rows(delays, names), events)
+
     total = valid = 0
     with open_results(options.output, keep_partial=True) as write:
-        for batch, signals in batches(windows, count, recordings, device):
-            delays = estimate_delays(
-                signals, recordings.sample_rate, method=method, max_delay=options.max_delay, band=batch[0].band
-            )
-            rows = _rows(delays, pl.Series(recordings.names).gather(list(batch[0].sensors)))
-            write(frame_rows(batch, rows, events))
-            total, valid = total + len(rows), valid + int(delays.valid.sum())
+        for _, rows in work_through(windows, count, recordings, device, work):
+            write(rows)
+            total, valid = total + len(rows), valid + int(rows["valid"].sum())
     log.info(f"{valid:,} of {total:,} delays are valid.")
 
 

@@ -11,17 +11,9 @@ import torch
 from torch import Tensor
 
 from tdoanet.cli.setting import check_plot, column_speed, on_device, read_device, read_setting, stated_speed
+from tdoanet.cli.stream import progress_bar, read_windows, work_through
 from tdoanet.cli.summary import Summary
-from tdoanet.cli.windows import (
-    Window,
-    batches,
-    frame_rows,
-    plan_windows,
-    progress_bar,
-    read_band,
-    read_method,
-    read_windows,
-)
+from tdoanet.cli.windows import Window, frame_rows, plan_windows, read_band, read_method
 from tdoanet.io import Events, Recordings, Sensors, read_events, read_recordings, read_sensors
 from tdoanet.io.results import fix_rows
 from tdoanet.io.speeds import read_speeds
@@ -48,8 +40,7 @@ def run(options: Namespace) -> None:
     drawn: list[pl.DataFrame] = []
     mapped: list[Window] = []
     with open_results(options.output, sensors.frame, keep_partial=True) as write:
-        for batch, signals in batches(windows, count, recordings, locator.device):
-            rows = locator.rows(batch, signals)
+        for batch, rows in work_through(windows, count, recordings, locator.device, locator.rows):
             write(rows)
             summary.add(rows)
             if options.plot:

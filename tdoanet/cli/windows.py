@@ -1,19 +1,16 @@
-"""The stretches of the recordings that a command works through, read a batch at a time."""
+"""The stretches of the recordings that a command works through."""
 
 import logging
 import math
-import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby, islice, pairwise
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from tdoanet.estimators import METHODS
 from tdoanet.io import Events, Recordings
@@ -21,8 +18,6 @@ from tdoanet.networks import SHIPPED, load
 
 log = logging.getLogger(__name__)
 
-BATCH_SAMPLES = 2**23  # over all windows and channels: 32 MB
-BATCH_WINDOWS = 256
 MIN_SAMPLES = 32  # of a window
 POINT_SECONDS = 0.25  # taken on each side of an event that is marked by one instant
 
@@ -97,44 +92,6 @@ def read_method(name: str, device: torch.device) -> str | torch.nn.Module:
     if name not in SHIPPED and not Path(name).suffix and not Path(name).exists():
         raise ValueError(f"Unknown --method {name!r}. Give a checkpoint's path, or one of: {', '.join(METHODS)}.")
     return load(name).to(device)
-
-
-def batches(
-    windows: Iterable[Window], count: int | None, recordings: Recordings, device: torch.device
-) -> Iterator[tuple[list[Window], Tensor]]:
-    """Runs of like windows with their signals ``(windows, sensors, samples)``, under a bar if ``count`` is known.
-
-    The first batches are small, so that the first rows, or a mistake, show at once. Windows that are still being
-    found come one by one, as the next may be hours away.
-    """
-    size = 1
-    with progress_bar(count, "event") as progress:
-        for (samples, sensors, _), run in groupby(windows, lambda one: (one.stop - one.first, one.sensors, one.band)):
-            while batch := list(islice(run, max(1, min(size, BATCH_SAMPLES // (samples * len(sensors)))))):
-                yield batch, read_windows(batch, recordings).to(device)
-                progress.update(len(batch))
-                size = 1 if count is None else min(2 * size, BATCH_WINDOWS)
-
-
-def read_windows(batch: list[Window], recordings: Recordings) -> Tensor:
-    sensors, samples = batch[0].sensors, batch[0].stop - batch[0].first
-    first, stop = min(window.first for window in batch), max(window.stop for window in batch)
-    if stop - first <= (len(batch) + 1) * samples:  # close together, so one read serves them all
-        stretch = torch.from_numpy(recordings.read_samples(first, stop, sensors))
-        steps = {after.first - before.first for before, after in pairwise(batch)}
-        if len(steps) == 1 and min(steps) > 0 and not any(window.isolate for window in batch):
-            return stretch.unfold(1, samples, min(steps)).transpose(0, 1)  # evenly spaced, so they need no copy
-        parts = [stretch[:, window.first - first : window.stop - first] for window in batch]
-    else:
-        parts = [torch.from_numpy(recordings.read_samples(window.first, window.stop, sensors)) for window in batch]
-    parts = [window.isolate(part) if window.isolate else part for window, part in zip(batch, parts, strict=True)]
-    return parts[0][None] if len(parts) == 1 else torch.stack(parts)
-
-
-def progress_bar(total: float | None, unit: str) -> tqdm:
-    """A bar on standard error for runs of over two seconds. In a log file it is redrawn every five seconds."""
-    interval = 0.2 if sys.stderr.isatty() else 5
-    return tqdm(total=total, unit=unit, delay=2, mininterval=interval, leave=False, disable=total is None)
 
 
 def frame_rows(batch: list[Window], rows: pl.DataFrame, events: Events | None) -> pl.DataFrame:

@@ -72,8 +72,8 @@ def read_arrivals(
         sensors = read_sensors(sensors, crs=crs)
     # Sensors' names may be the headings, and then they are what marks the heading row.
     table = read_table(path, ROLES | {"names": [parse_heading(name).name for name in sensors.names] if sensors else []})
-    is_long = "sensor" in table and "time" in table
     is_pairs = "delay" in table and "first" in table and "second" in table
+    is_long = "sensor" in table and "time" in table and not is_pairs
     columns = {} if is_long or is_pairs or sensors is None else _sensor_columns(table, sensors)
     if not (is_long or is_pairs or len(columns) > 1):
         raise table.lacks(

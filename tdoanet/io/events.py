@@ -154,8 +154,8 @@ def _listed_sensors(table: Table, index: int, recordings: Recordings | None) -> 
 def _require_inside(events: Events, recordings: Recordings) -> None:
     table = events.table
     starts, ends = np.array(recordings.spans).T
-    following = np.minimum(np.searchsorted(ends, events.starts), len(ends) - 1)
-    outside = (events.starts > ends[following]) | (events.ends < starts[following])
+    following = np.minimum(np.searchsorted(ends, events.starts, "right"), len(ends) - 1)
+    outside = (events.starts >= ends[following]) | (events.ends < starts[following])
     table.refuse(outside, "start", f"lies outside the recordings, which run from {starts[0]:.10g} to {ends[-1]:.10g} s")
     nyquist = recordings.sample_rate / 2
     too_high = np.flatnonzero(events.bands[:, 0] >= nyquist)

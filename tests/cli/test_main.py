@@ -16,6 +16,11 @@ def test_help_imports_nothing_heavy(command):
     assert not imported & {"torch", "numpy", "polars"}
 
 
+@pytest.mark.parametrize(("command", "option"), [("train", "--config"), ("evaluate", "--checkpoint")])
+def test_train_and_evaluate_get_their_own_options(tdoanet, command, option):
+    assert option in tdoanet(command, "--help").output
+
+
 def test_help_names_every_method(tdoanet):
     from tdoanet import estimators, solvers
 

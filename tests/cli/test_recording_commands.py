@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 import soundfile
+import torch
 
 from tdoanet.cli import locate as locate_command
 from tdoanet.io import AudioFile
@@ -70,6 +71,17 @@ def test_every_window_has_a_row_and_only_those_with_a_sound_are_ok(tdoanet):
         (3, 3.5, False),
     ]
     np.testing.assert_allclose(places(rows[::2]), [[20, 15], [45, 40]], atol=0.05)
+
+
+def test_two_threads_give_the_same_rows_in_the_same_order(tdoanet):
+    save(listen([(0.3, [20, 15], WIDE), (2.3, [45, 40], WIDE)]))
+    alone = tdoanet(LOCATE, "--window 0.5 --method phat").rows
+    torch.set_num_threads(2)
+    try:
+        assert tdoanet(LOCATE, "--window 0.5 --method phat").rows == alone
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
 
 
 def test_events_at_the_ends_of_the_files_and_marked_at_the_nearest_sensor_are_found(tdoanet):

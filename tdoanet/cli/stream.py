@@ -1,0 +1,86 @@
+"""Work through windows a batch at a time, in bounded memory, on several cores and under a progress bar."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import groupby, islice, pairwise
+
+import polars as pl
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from tdoanet.cli.windows import Window
+from tdoanet.io import Recordings
+
+BATCH_SAMPLES = 2**23  # over all windows and channels: 32 MB
+BATCH_WINDOWS = 64
+MAX_WORKERS = 4  # each needs a batch's memory
+
+# From like windows and their signals (windows, sensors, samples) to their rows.
+Work = Callable[[list[Window], Tensor], pl.DataFrame]
+
+
+def work_through(
+    windows: Iterable[Window], count: int | None, recordings: Recordings, device: torch.device, work: Work
+) -> Iterator[tuple[list[Window], pl.DataFrame]]:
+    """Each batch and its rows, in order. ``count`` is None for windows that are still being found."""
+    batches = _batches(windows, 1 if count is None else BATCH_WINDOWS)
+    loaded = ((batch, read_windows(batch, recordings).to(device)) for batch in batches)
+    workers = min(torch.get_num_threads(), MAX_WORKERS, count or 1) if device.type == "cpu" else 1
+    results = _side_by_side(loaded, work, workers) if workers > 1 else ((one[0], work(*one)) for one in loaded)
+    with progress_bar(count, "event") as progress:
+        for batch, rows in results:
+            yield batch, rows
+            progress.update(len(batch))
+
+
+def read_windows(batch: list[Window], recordings: Recordings) -> Tensor:
+    sensors, samples = batch[0].sensors, batch[0].stop - batch[0].first
+    first, stop = min(window.first for window in batch), max(window.stop for window in batch)
+    if stop - first <= (len(batch) + 1) * samples:  # close together, so one read serves them all
+        stretch = torch.from_numpy(recordings.read_samples(first, stop, sensors))
+        steps = {after.first - before.first for before, after in pairwise(batch)}
+        if len(steps) == 1 and min(steps) > 0 and not any(window.isolate for window in batch):
+            return stretch.unfold(1, samples, min(steps)).transpose(0, 1)  # evenly spaced, so they need no copy
+        parts = [stretch[:, window.first - first : window.stop - first] for window in batch]
+    else:
+        parts = [torch.from_numpy(recordings.read_samples(window.first, window.stop, sensors)) for window in batch]
+    parts = [window.isolate(part) if window.isolate else part for window, part in zip(batch, parts, strict=True)]
+    return parts[0][None] if len(parts) == 1 else torch.stack(parts)
+
+
+def progress_bar(total: float | None, unit: str) -> tqdm:
+    """A bar on standard error for runs of over two seconds. In a log file it is redrawn every five seconds."""
+    interval = 0.2 if sys.stderr.isatty() else 5
+    return tqdm(total=total, unit=unit, delay=2, mininterval=interval, leave=False, disable=total is None)
+
+
+def _batches(windows: Iterable[Window], most: int) -> Iterator[list[Window]]:
+    """Runs of like windows. The first are short, so that the first rows, or a mistake, show at once."""
+    size = 1
+    for (samples, sensors, _), run in groupby(windows, lambda one: (one.stop - one.first, one.sensors, one.band)):
+        while batch := list(islice(run, max(1, min(size, BATCH_SAMPLES // (samples * len(sensors)))))):
+            yield batch
+            size = min(2 * size, most)
+
+
+def _side_by_side(
+    loaded: Iterable[tuple[list[Window], Tensor]], work: Work, workers: int
+) -> Iterator[tuple[list[Window], pl.DataFrame]]:
+    """A batch is many small steps. Cores that share each step mostly wait for each other, so each takes a batch."""
+    threads, pool = torch.get_num_threads(), ThreadPoolExecutor(workers)
+    pending: deque[tuple[list[Window], Future[pl.DataFrame]]] = deque()
+    torch.set_num_threads(threads // workers)
+    try:
+        for batch, signals in loaded:
+            pending.append((batch, pool.submit(work, batch, signals)))
+            if len(pending) > workers:
+                oldest, rows = pending.popleft()
+                yield oldest, rows.result()
+        for batch, rows in pending:
+            yield batch, rows.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
