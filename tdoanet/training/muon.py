@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # an odd quintic that drives singular values from (0, 1] to near 1
 ADAM_RMS = 0.2  # the usual size of Adam's updates: matching it lets one learning rate serve both
@@ -13,6 +14,10 @@ LEAST_RANK = 8  # a thinner matrix is no hidden layer, and is left to AdamW
 
 class MuonAdamW(torch.optim.AdamW):
     """Steps each matrix along the nearest orthogonal matrix to its momentum. It takes AdamW's arguments."""
+
+    def __init__(self, params: ParamsT, **settings: Any) -> None:
+        # A fused optimizer must undo mixed precision's scaling of gradients itself, and Muon's half does not.
+        super().__init__(params, **{**settings, "fused": False})
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
