@@ -1,11 +1,15 @@
 """Spectra, correlation and peak interpolation. Time and frequency run along the last axis."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+# glibc returns freed blocks to the system, to be faulted in again page by page, unless it has seen a larger block
+# freed. That doubles the cost of FFT-sized temporaries. This block is never touched, so it takes no memory.
+torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 # Lengths whose FFT is fast: a power of two times a small odd factor.
 _ODD_FACTORS = (1, 3, 5, 9, 15, 25, 27)
@@ -40,14 +44,19 @@ def taper(samples: int, ramp: float, like: Tensor) -> Tensor:
     return (torch.minimum(rise, rise.flip(0)) * (math.pi / 2)).sin().square()
 
 
-def segments(signals: Tensor, length: int, overlap: int) -> tuple[Tensor, ...]:
-    """Views of about ``length`` samples, all equally long, that cover ``signals`` and share ``overlap`` samples."""
+def segments(signals: Tensor, length: int, overlap: int) -> Tensor:
+    """A view ``(..., segments, about length)`` of stretches that cover ``signals`` and share ``overlap`` samples."""
     samples = signals.shape[-1]
     if samples <= length:
-        return (signals,)
+        return signals.unsqueeze(-2)
     count = math.ceil((samples - overlap) / (length - overlap))
     step = (samples - overlap) // count
-    return signals.unfold(-1, samples - (count - 1) * step, step).unbind(-2)
+    return signals.unfold(-1, samples - (count - 1) * step, step)
+
+
+def join(parts: Sequence[Tensor]) -> Tensor:
+    """``torch.cat``, with no copy of a lone part."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
 def central_lags(cross: Tensor, size: int, reach: int, *, real: bool, oversampling: int = 1) -> Tensor:
@@ -67,7 +76,7 @@ def central_lags(cross: Tensor, size: int, reach: int, *, real: bool, oversampli
 
 
 def cross_correlate(signals: Tensor, pairs: Tensor, max_lag: int) -> Tensor:
-    """``Σ x_i(n + lag) · x_j*(n)`` of ``(..., sensors, samples)``: ``(..., pairs, 2 · max_lag + 1)``, not wrapped round.
+    """``Σ x_i(n + lag) · x_j*(n)`` of ``(..., sensors, samples)``: ``(..., pairs, 2 · max_lag + 1)``, with no wrap.
 
     >>> cross_correlate(torch.tensor([[0.0, 0, 1], [0, 1, 0]]), torch.tensor([[0, 1]]), 2).round().abs()
     tensor([[0., 0., 0., 1., 0.]])
@@ -76,19 +85,6 @@ def cross_correlate(signals: Tensor, pairs: Tensor, max_lag: int) -> Tensor:
     spectra = spectrum(signals, size)
     cross = spectra[..., pairs[:, 0], :] * spectra[..., pairs[:, 1], :].conj()
     return central_lags(cross, size, max_lag, real=not signals.is_complex()) / size
-
-
-def block_means(values: Tensor, width: int) -> Tensor:
-    """Smooth over about ``2 · width`` bins, keeping one value for each ``width``; the last block takes what is left."""
-    blocks = -(-values.shape[-1] // width)
-    sums = F.pad(values, (0, blocks * width - values.shape[-1])).unflatten(-1, (blocks, width)).sum(-1)
-    padded = F.pad(sums, (1, 1))
-    return torch.add(padded[..., 2:] + padded[..., :-2], sums, alpha=2) / (4 * width)
-
-
-def spread_blocks(blocks: Tensor, width: int, bins: int) -> Tensor:
-    """Give each bin its block's value."""
-    return blocks.unsqueeze(-1).expand(*blocks.shape, width).flatten(-2)[..., :bins]
 
 
 def cosine_peak(before: Tensor, middle: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:

@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tdoanet import dsp
-from tdoanet.estimators.correlation import MARGIN, OVERSAMPLING, Correlation, correlation_from_sums, spectrum_sums
-from tdoanet.estimators.gcc import make_grid
+from tdoanet.estimators.correlation import MARGIN, Correlation, correlation_from_sums
+from tdoanet.estimators.grid import make_grid
 from tdoanet.estimators.response import Job
 
 STEP = 0.5
@@ -47,13 +47,12 @@ def adapt(job: Job) -> Correlation:
 
     grid = make_grid(taps, dsp.fast_length(taps), job.band, signals.dtype, signals.device)
     cross = dsp.spectrum(F.pad(-filters[..., 1, :], (0, grid.size - taps)).roll(-reach, -1), grid.size) * grid.band
-    values = dsp.central_lags(cross, grid.size, job.max_lag + MARGIN, real=True, oversampling=OVERSAMPLING)
-    sums = spectrum_sums(dsp.power(cross.detach()).sqrt(), grid.moments)
+    values, sums = grid.correlation(cross, job.max_lag + MARGIN), grid.sums(dsp.power(cross.detach()).sqrt())
     return correlation_from_sums(values, sums, job.limits, grid.redundancy)
 
 
 def eigenvector(signals: Tensor, reach: int) -> Tensor:
-    """Adapt to ``(batch, 2, samples)``. Tap ``k`` of the ``(batch, 2, 2 · reach + 1)`` filters meets sample ``n + k - reach``."""
+    """Adapt to ``(batch, 2, samples)``. Tap ``k`` of each of the two filters meets sample ``n + k - reach``."""
     batch, _, samples = signals.shape
     taps = 2 * reach + 1
     signals = signals * (taps * signals.detach().square().mean(-1, keepdim=True) + 1e-30).rsqrt()

@@ -19,13 +19,15 @@ def as_signals(signals: Array) -> Tensor:
     shape = tuple(tensor.shape)
     if len(shape) < 2 or shape[-2] < 2:
         raise ValueError(
-            f"signals must have the shape (..., sensors, samples) with at least 2 sensors, got {shape}. Stack the channels."
+            f"signals must have the shape (..., sensors, samples) with at least 2 sensors, got {shape}. "
+            "Stack the channels."
         )
     sensors, samples = shape[-2:]
     if sensors > samples > 0 or sensors > MAX_SENSORS:
         raise ValueError(
             f"signals of shape {shape} would be {sensors:,} sensors of {samples:,} samples each; at most "
-            f"{MAX_SENSORS:,} sensors are taken. The shape is (..., sensors, samples): transpose what an audio reader returns."
+            f"{MAX_SENSORS:,} sensors are taken. The shape is (..., sensors, samples): "
+            "transpose what an audio reader returns."
         )
     if samples < MIN_SAMPLES:
         raise ValueError(

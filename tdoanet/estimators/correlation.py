@@ -4,9 +4,11 @@ A weighted cross-spectrum with magnitudes ``w`` and phases ``φ`` has the normal
 
     ρ(τ) = Σ w · cos(φ + ωτ) / Σ w.
 
-With ``K = (Σ w)² / Σ w²`` independent bins, unrelated channels give ``ρ`` a variance of ``1 / 2K``. The log-likelihood
-ratio of a delay at ``τ`` is therefore ``Kρ²`` while ``ρ`` is small, and it grows as ``-K/2 · log(1 - ρ²)`` as the phases
-come to agree. The peak's position has the variance ``E[sin² φ] · Σ w²ω² / (ρ · Σ wω²)²``.
+With ``K = (Σ w)² / Σ w²`` independent bins, unrelated channels give ``ρ`` a variance of ``1 / 2K``. The
+log-likelihood ratio of a delay at ``τ`` is therefore ``Kρ²`` while ``ρ`` is small, and it grows as
+``-K/2 · log(1 - ρ²)`` as the phases come to agree. The peak's position has the variance
+
+    E[sin² φ] · Σ w²ω² / (ρ · Σ wω²)².
 """
 
 import math
@@ -40,7 +42,7 @@ class Correlation:
     limits: Tensor  # in steps
     bins: Tensor  # K
     frequency: Tensor  # rms of ω under w, in radians a step
-    bandwidth: Tensor  # the standard deviation of ω under w
+    bandwidth: Tensor  # the standard deviation of ω under w², which weak bins hardly widen
     jitter: Tensor  # Σ w²ω² / (Σ wω²)², in steps²
     samples: float = math.inf  # of the signals: long lags overlap less, so they are less noisy
     candidates: int = MANY_PEAKS
@@ -93,6 +95,11 @@ class Correlation:
         delay, height, _ = self._interpolate(index.gather(-1, heights.argmax(-1, keepdim=True)) - 1)
         return delay[..., 0] * self.step, self._variance(height)[..., 0].sqrt() * self.step
 
+    def height_at(self, delay: Tensor) -> Tensor:
+        """``|ρ|`` at the value nearest to each ``(batch, pairs)`` delay."""
+        index = (delay.detach() * (OVERSAMPLING / self.step)).round().long() + self.values.shape[-1] // 2
+        return self.values.detach().gather(-1, index[..., None])[..., 0].abs().double()
+
     def curves(self) -> tuple[Tensor, Tensor]:
         reach = self.values.shape[-1] // 2
         nats = self._nats(self._heights()) / self._overlap(
@@ -143,18 +150,14 @@ class Correlation:
         return variance.minimum(self.limits.square() + 1)
 
 
-def spectrum_sums(weights: Tensor, moments: Tensor) -> Tensor:
-    """Sums over bins of ``w`` and of ``w²``, each times the ``(bins, 3)`` powers 0, 1 and 2 of ω: ``(..., 6)``."""
-    return torch.cat([weights @ moments, weights.square() @ moments], -1)
-
-
 def correlation_from_sums(
     values: Tensor, sums: Tensor, limits: Tensor, redundancy: float, **options: Any
 ) -> Correlation:
-    """Normalise ``dsp.central_lags`` of a cross-spectrum, in which ``redundancy`` bins make one independent one."""
+    """Normalise ``Grid.correlation`` by ``Grid.sums``, where ``redundancy`` bins make one independent one."""
     total, first, second, squares, squares_first, squares_second = (sums.double() + 1e-30)[..., None].unbind(-2)
     mean = first / total
     spread = (second / total - mean.square()).clamp(min=1e-12)
+    core = (squares_second / squares - (squares_first / squares).square()).clamp(min=1e-12)
     if values.is_complex():  # the carrier's phase is unknown, so only the envelope places the peak
         mean_square, squares_second = spread, squares_second - 2 * mean * squares_first + mean.square() * squares
     else:
@@ -165,7 +168,7 @@ def correlation_from_sums(
         limits=limits[..., None],
         bins=total.square() / (squares * redundancy),
         frequency=mean_square.sqrt(),
-        bandwidth=spread.sqrt(),
+        bandwidth=core.sqrt(),
         jitter=squares_second.abs() * redundancy / (mean_square * total).square(),
         **options,
     )

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tdoanet.estimators import aed, checks, gcc
+from tdoanet.estimators import aed, auto, checks, gcc, neural
 from tdoanet.estimators.delays import Delays
 from tdoanet.estimators.envelope import correlate_onsets
 from tdoanet.estimators.response import Job, Response
@@ -20,10 +20,11 @@ PART_LAGS = 2**18  # of responses searched at once
 GPU_PARTS = 16  # a GPU takes this many times more at once
 
 METHODS: dict[str, Callable[[Job], Response]] = {
-    "auto": partial(gcc.correlate, weighting=gcc.WEIGHTINGS["ml"]),
+    "auto": auto.choose_method,
     **{name: partial(gcc.correlate, weighting=weighting) for name, weighting in gcc.WEIGHTINGS.items()},
     "aed": aed.adapt,
     "onset": correlate_onsets,
+    "neural": neural.run_shipped,
 }
 
 
@@ -53,7 +54,11 @@ def estimate_delays(
     >>> round(delays.delay.item() * 16_000, 2), delays.valid.item()
     (15.0, True)
     """
-    estimator = choose(METHODS, method, "method")
+    estimator = (
+        partial(neural.run_model, model=method)
+        if isinstance(method, torch.nn.Module)
+        else choose(METHODS, method, "method")
+    )
     sample_rate = positive(sample_rate, "sample_rate", "hertz")
     signals = checks.as_signals(signals)
     sensors, device = signals.shape[-2], signals.device
@@ -73,13 +78,18 @@ def estimate_delays(
     if not limits.numel():
         return _no_delays(shape, pairs, response)
 
+    # Inference mode spares every operation autograd's bookkeeping. The result is assembled outside it, to be usable.
+    tracked = signals.requires_grad or (
+        isinstance(method, torch.nn.Module) and any(p.requires_grad for p in method.parameters())
+    )
     peaks, alive, responses = [], [], []
-    for job, live in _parts(whole):
-        part = estimator(job)
-        peaks.append(part.best())
-        alive.append(live)
-        if response:
-            responses.append(part)
+    with torch.inference_mode(not (tracked and torch.is_grad_enabled())):
+        for job, live in _parts(whole):
+            part = estimator(job)
+            peaks.append(part.best())
+            alive.append(live)
+            if response:
+                responses.append(part)
     dead = ~_join(alive, shape)
     delay, std, confidence, polarity, valid = (_join(field, shape) for field in zip(*peaks, strict=True))
     delays = Delays(
@@ -100,13 +110,17 @@ def _parts(whole: Job) -> Iterator[tuple[Job, Tensor]]:
     pairs_at_once = max(1, factor * PART_LAGS // (2 * whole.max_lag + 1))
     rows = max(1, min(factor * PART_SAMPLES // (sensors * samples), pairs_at_once // len(whole.pairs)))
     if rows == 1:  # splitting one item's pairs repeats the work on its sensors, so it is the last resort
-        pairs_at_once = max(1, 32 * factor * PART_LAGS // (2 * whole.max_lag + 1))
+        pairs_at_once = max(1, 32 * factor * PART_LAGS // (2 * whole.max_lag + min(samples, 2 * gcc.SEGMENT) // 4))
     for row in range(0, batch, rows):
-        signals, alive = checks.condition(whole.signals[row : row + rows])
+        recorded = whole.signals[row : row + rows]
+        signals, alive = checks.condition(recorded)
         for start in range(0, len(whole.pairs), pairs_at_once):
             pairs = whole.pairs[start : start + pairs_at_once]
             limits = whole.limits[row : row + rows, start : start + pairs_at_once]
-            yield Job(signals, whole.sample_rate, pairs, limits, whole.max_lag, whole.band), alive[:, pairs].all(-1)
+            yield (
+                Job(signals, whole.sample_rate, pairs, limits, whole.max_lag, whole.band, recorded),
+                alive[:, pairs].all(-1),
+            )
 
 
 def _join(parts: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:

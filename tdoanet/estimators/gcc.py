@@ -1,175 +1,140 @@
 """Generalised cross-correlation (Knapp and Carter, 1976).
 
-    r(τ) = Σ W(f) · X_i(f) · X_j*(f) · exp(2πj f τ)
+    r(τ) = Σ W(f) · G(f) · exp(2πj f τ),    G = X_i · X_j*
 
 The methods differ in the weighting ``W``. Below, ``P`` is a power spectrum and ``γ²`` the coherence, both smoothed
-over neighbouring bins.
+over neighbouring bins. A long recording's spectra are first summed over segments.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from tdoanet import dsp
-from tdoanet.estimators.correlation import (
-    FEW_PEAKS,
-    MANY_PEAKS,
-    MARGIN,
-    OVERSAMPLING,
-    Correlation,
-    correlation_from_sums,
-    spectrum_sums,
-)
+from tdoanet.estimators.correlation import FEW_PEAKS, MANY_PEAKS, MARGIN, Correlation, correlation_from_sums
+from tdoanet.estimators.grid import LONGEST_RAMP, Grid, make_grid
 from tdoanet.estimators.response import Job
 
-SEGMENT = 2**17  # samples: longer recordings are averaged over segments, so time is linear and memory bounded
+SEGMENT = 2**13  # samples, or 8 times the largest lag. Past two segments, one FFT of it all only costs time and memory
 CACHE_BINS = 2**16  # bins in flight at once on a CPU; more would leave its cache
 FLOOR = 1e-10  # of the power in a bin, for signals scaled to span 1: single precision's rounding
 
 
-@dataclass(frozen=True)
-class Grid:
-    """What depends on the sizes alone."""
+@dataclass
+class Spectra:
+    """What a weighting may use."""
 
-    size: int  # of the FFT
-    redundancy: float  # bins for each independent one, from the zero padding
-    width: int  # bins in a block of a smoothed spectrum
-    taper: Tensor  # (samples,)
-    band: Tensor  # (bins,), 1 inside and 0 outside
-    moments: Tensor  # (bins, 3): the powers 0, 1 and 2 of ω inside the band
+    cross: Tensor  # (batch, pairs, bins)
+    powers: Tensor | None  # (batch, pairs, 2): P_i and P_j, if the weighting asked for them
+    grid: Grid
 
-    def smooth(self, values: Tensor) -> Tensor:
-        return dsp.block_means(values, self.width)
+    @cached_property
+    def magnitude(self) -> Tensor:
+        return dsp.power(self.cross).add_(FLOOR**2).sqrt()
 
-    def spread(self, blocks: Tensor) -> Tensor:
-        return dsp.spread_blocks(blocks, self.width, len(self.band))
-
-
-@dataclass(frozen=True)
-class Weighting:
-    """``W = sensor(P_i) · sensor(P_j) · pair(...)``. Work on each sensor is shared by all its pairs."""
-
-    sensor: Callable[[Tensor, Grid], Tensor] | None = None
-    pair: Callable[[Tensor, Tensor, Tensor, Tensor, Grid], Tensor] | None = None
-    unbiased: bool = False
+    def power(self, channel: int) -> Tensor:
+        assert self.powers is not None
+        return self.powers[:, :, channel]
 
 
-def _inverse_magnitude(power: Tensor, grid: Grid) -> Tensor:
-    return power.rsqrt()
+def _phat(spectra: Spectra) -> Tensor:
+    return dsp.power(spectra.cross).add_(FLOOR**2).rsqrt()
 
 
-def _inverse_smooth_magnitude(power: Tensor, grid: Grid) -> Tensor:
-    return grid.spread(grid.smooth(power).rsqrt())
+def _scot(spectra: Spectra) -> Tensor:
+    return spectra.grid.spread((spectra.power(0) * spectra.power(1)).rsqrt())
 
 
-def _inverse_first_power(cross: Tensor, magnitude: Tensor, power: Tensor, first: Tensor, grid: Grid) -> Tensor:
-    return grid.spread(grid.smooth(power).reciprocal().index_select(1, first))
+def _roth(spectra: Spectra) -> Tensor:
+    return spectra.grid.spread(spectra.power(0).reciprocal())
 
 
-def _coherence_odds(cross: Tensor, magnitude: Tensor, power: Tensor, first: Tensor, grid: Grid) -> Tensor:
-    """``γ / (1 - γ²)``, which on top of SCOT's is Hannan and Thomson's weighting.
+def _maximum_likelihood(spectra: Spectra) -> Tensor:
+    """Hannan and Thomson's weighting.
 
     The unknown delay turns the cross-spectrum's phase from bin to bin, so plain smoothing would cancel it. The
     product of two bins a fixed distance apart has the same phase everywhere, and the mean ``γ²``.
     """
+    cross, magnitude, grid = spectra.cross, spectra.magnitude, spectra.grid
     gap = math.ceil(2 * grid.redundancy - 0.5)
-    agreement = dsp.power(grid.smooth(cross * cross.roll(gap, -1).conj()))
-    agreement = agreement / (grid.smooth(magnitude * magnitude.roll(gap, -1)).square() + 1e-30)
+    agreement = dsp.power(grid.smooth(cross[..., gap:] * cross[..., :-gap].conj()).cdouble())
+    agreement = agreement / grid.smooth(magnitude[..., gap:] * magnitude[..., :-gap]).double().square().add(1e-90)
     # Blocks that unrelated channels could match all get the same low weight: their differences are only noise.
     chance = min(0.5, 3 * grid.redundancy / grid.width)
-    coherence = ((agreement - chance) / (1 - chance)).clamp(0.15**2, 0.999**2).sqrt()
-    return grid.spread(coherence.sqrt() / (1 - coherence))
+    coherence = ((agreement - chance) / (1 - chance)).clamp(0.15**2, 0.999**2).sqrt().to(magnitude.dtype)
+    return grid.spread((coherence / (spectra.power(0) * spectra.power(1))).sqrt() / (1 - coherence))
+
+
+@dataclass(frozen=True)
+class Weighting:
+    weights: Callable[[Spectra], Tensor] | None = None
+    smoothed: bool = False  # whether it uses P
+    white: bool = False  # whether it spreads the weight evenly over the band
+    unbiased: bool = False
 
 
 WEIGHTINGS = {
     "xcorr": Weighting(),  # W = 1
-    "ncc": Weighting(),  # W = 1 / √(E_i · E_j); every response is scaled so, and gains drop out of all of them
+    "ncc": Weighting(),  # W = 1 / √(E_i · E_j); every response is normalised, so gains drop out of them all
     "unbiased": Weighting(unbiased=True),  # W = 1, and r(τ) over the number of samples that overlap at τ
-    "phat": Weighting(sensor=_inverse_magnitude),  # W = 1 / |X_i · X_j|
-    "scot": Weighting(sensor=_inverse_smooth_magnitude),  # W = 1 / √(P_i · P_j)
-    "roth": Weighting(pair=_inverse_first_power),  # W = 1 / P_i
-    "ml": Weighting(sensor=_inverse_smooth_magnitude, pair=_coherence_odds),  # W = γ / ((1 - γ²) · √(P_i · P_j))
+    "phat": Weighting(_phat, white=True),  # W = 1 / |G|
+    "scot": Weighting(_scot, smoothed=True, white=True),  # W = 1 / √(P_i · P_j)
+    "roth": Weighting(_roth, smoothed=True, white=True),  # W = 1 / P_i
+    "ml": Weighting(_maximum_likelihood, smoothed=True),  # W = γ / ((1 - γ²) · √(P_i · P_j))
 }
 
 
 def correlate(job: Job, weighting: Weighting) -> Correlation:
-    reach = job.max_lag + MARGIN
-    segments = dsp.segments(job.signals, max(SEGMENT, 16 * reach), reach)
-    samples = segments[0].shape[-1]
-    grid = make_grid(samples, dsp.fast_length(samples + reach), job.band, job.signals.dtype, job.signals.device)
-    values, sums = _correlate_segment(segments[0], job.pairs, weighting, grid, reach)
-    for segment in segments[1:]:
-        more_values, more_sums = _correlate_segment(segment, job.pairs, weighting, grid, reach)
-        values, sums = values + more_values, sums + more_sums
+    reach, samples = job.max_lag + MARGIN, job.signals.shape[-1]
+    length = max(SEGMENT, 8 * reach)
+    segments = dsp.segments(job.signals, length if samples > 2 * length else samples, reach + LONGEST_RAMP)
+    length = segments.shape[-1]
+    grid = make_grid(length, dsp.fast_length(length + reach), job.band, segments.dtype, segments.device)
+    values, sums = [], []
+    for spectra in _cross_spectra(segments, job.pairs, grid, weighting):
+        weights = grid.band if weighting.weights is None else weighting.weights(spectra) * grid.band
+        values.append(grid.correlation(spectra.cross * weights, reach).flatten(0, 1))
+        if weighting.weights is not _phat:
+            sums.append(grid.sums(spectra.magnitude.detach() * weights.detach()).flatten(0, 1))
+    shape = (*job.limits.shape, -1)
     emphasis = None
     if weighting.unbiased:
         # Where less than an eighth of the samples overlap, the mean of so few products would outvote any peak.
-        lags = torch.linspace(-reach, reach, values.shape[-1], device=values.device)
-        emphasis = (1 - lags.abs() / job.signals.shape[-1]).clamp(min=1 / 8).reciprocal()
-    white = weighting.sensor is not None and weighting.pair is None and job.band is None
+        lags = torch.linspace(-reach, reach, values[0].shape[-1], device=segments.device)
+        emphasis = (1 - lags.abs() / samples).clamp(min=1 / 8).reciprocal()
     return correlation_from_sums(
-        values,
-        sums,
+        dsp.join(values).view(shape),
+        dsp.join(sums).view(shape) if sums else grid.flat_sums.expand(shape),
         job.limits,
         grid.redundancy,
-        samples=samples,
-        candidates=FEW_PEAKS if white else MANY_PEAKS,
+        samples=length,
+        candidates=FEW_PEAKS if weighting.white and job.band is None else MANY_PEAKS,
         emphasis=emphasis,
     )
 
 
-@lru_cache(maxsize=8)
-@torch.inference_mode(False)  # cached tensors must also serve later calls that need gradients
-def make_grid(
-    samples: int, size: int, band: tuple[float, float] | None, dtype: torch.dtype, device: torch.device
-) -> Grid:
-    like = torch.empty(0, dtype=dtype, device=device)
-    frequencies = dsp.frequencies(size, like)
-    low, high = band or (-0.5, 0.5)
-    # Neither the mean nor the Nyquist bin has a phase. A band narrower than a bin keeps its nearest.
-    inside = (frequencies >= low - 0.5 / size) & (frequencies <= high + 0.5 / size)
-    inside = (inside & (frequencies != 0) & (frequencies.abs() < 0.5 - 0.25 / size)).to(frequencies.dtype)
-    angular = 2 * math.pi * frequencies
-    return Grid(
-        size=size,
-        redundancy=size / samples,
-        width=max(4, round(size / math.sqrt(samples) / 2.5)),
-        # Whitening lifts the leakage from a window's abrupt edges, which is common to all channels, into a peak at 0.
-        taper=dsp.taper(samples, min(samples / 32, 256), like),
-        band=inside,
-        moments=inside[:, None] * angular[:, None] ** torch.arange(3, device=device),
-    )
-
-
-def _correlate_segment(
-    signals: Tensor, pairs: Tensor, weighting: Weighting, grid: Grid, reach: int
-) -> tuple[Tensor, Tensor]:
-    """The correlations and their ``spectrum_sums``, a cache's worth of the batch and the pairs at a time."""
-    at_once = (
-        max(torch.get_num_threads(), CACHE_BINS * torch.get_num_threads() // len(grid.band))
-        if signals.is_cpu
-        else 2**31
-    )
-    values, sums = [], []
-    for part in signals.split(max(1, at_once // len(pairs))):
-        spectra = dsp.spectrum(part if weighting.sensor is weighting.pair is None else part * grid.taper, grid.size)
-        power = dsp.power(spectra) + FLOOR
-        gain = grid.band if weighting.sensor is None else weighting.sensor(power, grid) * grid.band
-        spectra, magnitudes = spectra * gain, power.sqrt() * gain
-        conjugates = spectra.conj_physical()
-        for some in pairs.split(at_once):
-            first, second = some.unbind(-1)
-            cross = spectra.index_select(1, first) * conjugates.index_select(1, second)
-            magnitude = magnitudes.index_select(1, first) * magnitudes.index_select(1, second)
-            if weighting.pair is not None:
-                gain = weighting.pair(cross, magnitude, power, first, grid)
-                cross, magnitude = cross * gain, magnitude * gain
-            lags = dsp.central_lags(cross, grid.size, reach, real=not signals.is_complex(), oversampling=OVERSAMPLING)
-            values.append(lags.flatten(0, 1))
-            sums.append(spectrum_sums(magnitude.detach(), grid.moments).flatten(0, 1))
-    shape = (len(signals), len(pairs), -1)
-    return torch.cat(values).view(shape), torch.cat(sums).view(shape)
+def _cross_spectra(segments: Tensor, pairs: Tensor, grid: Grid, weighting: Weighting) -> Iterator[Spectra]:
+    """From ``(batch, sensors, segments, samples)``, a cache's worth of the batch and the pairs at a time, in order."""
+    _, sensors, count, _ = segments.shape
+    at_once = max(1, (CACHE_BINS * torch.get_num_threads() if segments.is_cpu else 2**26) // len(grid.band))
+    blocks = [(some, *some.unbind(-1)) for some in pairs.split(at_once)]
+    for part in segments.split(max(1, at_once // (max(len(pairs), sensors) * count))):
+        crosses: list[Tensor] = []
+        power = None
+        for group in part.split(max(1, at_once // sensors), 2):
+            group = dsp.spectrum(group * grid.taper if weighting.weights else group, grid.size)
+            if weighting.smoothed:
+                power = grid.smooth(dsp.power(group)).sum(2) + (FLOOR if power is None else power)
+            for spectra, conjugates in zip(group.unbind(2), group.conj_physical().unbind(2), strict=True):
+                for index, (_, first, second) in enumerate(blocks):
+                    factors = spectra.index_select(1, first), conjugates.index_select(1, second)
+                    if index < len(crosses):
+                        crosses[index].addcmul_(*factors)
+                    else:
+                        crosses.append(torch.mul(*factors))
+        for cross, (some, _, _) in zip(crosses, blocks, strict=True):
+            yield Spectra(cross, None if power is None else power[:, some], grid)

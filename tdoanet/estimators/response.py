@@ -18,9 +18,10 @@ class Job:
     limits: Tensor  # (batch, pairs), float64: the largest |lag| to consider
     max_lag: int  # no limit in the whole call is larger
     band: tuple[float, float] | None
+    recorded: Tensor | None = None  # the signals before their offsets and levels were removed
 
     def select(self, rows: Tensor | slice) -> "Job":
-        return replace(self, signals=self.signals[rows], limits=self.limits[rows])
+        return replace(self, signals=self.signals[rows], limits=self.limits[rows], recorded=None)
 
 
 class Peak(NamedTuple):

@@ -60,7 +60,7 @@ class GeneralNetwork(DelayNetwork):
         reach, stretch = max_lag + Head.MARGIN, unit / UNIT
         views, sums = (self.long, self.short), []
         segments = dsp.segments(signals, round(max(LONGEST, 4 * reach) * stretch), round(reach * stretch))
-        for segment in segments:
+        for segment in segments.unbind(-2):
             samples = segment.shape[-1]
             segment = (segment - segment.mean(-1, keepdim=True)) * dsp.taper(
                 samples, min(EDGE * stretch, samples / 8), segment

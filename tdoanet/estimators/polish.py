@@ -1,0 +1,82 @@
+"""Brings a delay that is already within its peak to the Cramér-Rao bound.
+
+The two channels are cut to the stretch that both heard, so that their windows' ends no longer count as noise. What is
+left of the delay tilts the phase of the cross-spectrum ``G``. One Newton step measures that tilt, with each bin
+weighted by its coherence ``γ²``:
+
+    W = γ² / ((1 - γ²) · |smoothed G|),    step = -Σ W ω Im G / Σ W ω² Re G.
+
+The variance comes from the scatter of the terms of that sum.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tdoanet import dsp
+from tdoanet.estimators.grid import make_grid
+from tdoanet.estimators.response import Job
+
+RAMP = 16  # samples over which the shared stretch fades in and out
+SEGMENT = 2**15  # samples a step
+SAMPLES_AT_ONCE = 2**17
+
+
+def polish(job: Job, delay: Tensor, polarity: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """The delay and its std in samples, for each true place of ``wanted`` ``(batch, pairs)`` in order."""
+    samples = job.signals.shape[-1]
+    length = math.ceil(samples / math.ceil(samples / SEGMENT))
+    delays, stds = [], []
+    for places in wanted.nonzero().split(max(1, SAMPLES_AT_ONCE // length)):
+        rows, pairs = places.unbind(-1)
+        start = delay.detach()[rows, pairs]
+        sums = sum(
+            _newton_sums(job, rows, job.pairs[pairs], start, polarity[rows, pairs], first, min(length, samples - first))
+            for first in range(0, samples, length)
+        )
+        slope, curvature, scatter = torch.as_tensor(sums).unbind(-1)
+        curvature = curvature.clamp(min=1e-30)
+        delays.append(start - slope / curvature)
+        stds.append(scatter.sqrt() / curvature)
+    return torch.cat(delays), torch.cat(stds)
+
+
+def _newton_sums(
+    job: Job, rows: Tensor, pairs: Tensor, delay: Tensor, polarity: Tensor, first: int, length: int
+) -> Tensor:
+    """The slope, curvature and squared scatter from ``length`` samples of each pair's second channel: ``(pairs, 3)``."""
+    samples, reach, real = job.signals.shape[-1], job.max_lag + 1, job.signals.dtype.to_real()
+    low, high = max(0, first - reach), min(samples, first + length + reach)
+    stretch = F.pad(job.signals[..., low:high], (low - first + reach, first + length + reach - high)).unfold(
+        -1, length, 1
+    )
+    shift = delay.round()
+    channels = stretch[rows[:, None], pairs, reach + F.pad(shift.long()[:, None], (0, 1))]
+    fraction = (delay - shift).to(real)[:, None]
+    begin, end = (-shift - first).clamp(min=0).to(real), (samples - shift - first).clamp(max=length).to(real)
+    time = torch.arange(length, dtype=real, device=delay.device) - F.pad(fraction, (0, 1))[..., None]
+    rise = (torch.minimum(time - begin[:, None, None], end[:, None, None] - 1 - time) - 0.5).div(RAMP).clamp(0, 1)
+
+    grid = make_grid(length, dsp.fast_length(length), job.band, job.signals.dtype, delay.device)
+    spectra = dsp.spectrum(channels * (rise.square() * (3 - 2 * rise)), grid.size) * grid.band
+    angular = grid.moments[1]
+    turn = angular * fraction + (math.pi / 2) * (1 - polarity.to(real)[:, None])
+    cross = spectra[:, 0] * spectra[:, 1].conj() * torch.complex(turn.cos(), turn.sin())
+
+    shared = dsp.power(grid.smooth(cross.detach())).double()
+    coherence = shared / (grid.smooth(dsp.power(spectra.detach())).double().prod(1) + 1e-60)
+    chance = min(0.5, grid.redundancy / grid.width)
+    odds = ((coherence - chance).clamp(min=1e-4) / (1 - coherence).clamp(min=1e-6) * (shared + 1e-40).rsqrt()).to(real)
+    cross = cross * grid.spread(odds)
+    if job.signals.is_complex():  # the receivers' phases are unknown
+        cross = cross * cross.detach().sum(-1, keepdim=True).sgn().conj()
+        weights = cross.detach().real
+        angular = angular - (weights * angular).sum(-1, keepdim=True) / (weights.sum(-1, keepdim=True) + 1e-30)
+    slopes, curvatures = cross.imag * angular, cross.real * angular.square()
+    slope, curvature = slopes.sum(-1), curvatures.sum(-1)
+    scatter = (slopes - curvatures * (slope / (curvature + 1e-30))[:, None]).detach().double().square().sum(
+        -1
+    ) * grid.redundancy
+    return torch.stack([slope.double(), curvature.double(), scatter], -1)

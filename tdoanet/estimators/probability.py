@@ -1,0 +1,85 @@
+"""From a network's odds over lags to a delay, its spread and its confidence."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tdoanet.estimators.response import Peak
+
+PEAK_RADIUS = 4  # steps that always belong to a peak: 0.25 ms, or 9 cm in air, for audio
+HILL_RADIUS = 24  # steps that may, for as long as the probability stays above HILL_FOOT of the summit's
+HILL_FOOT = 0.1
+CENTROID_RADIUS = 2
+LEAST_STD = 0.05  # steps
+VALID_ODDS = 3.5  # nats for "related": unrelated noises pass about once in a thousand
+
+
+@dataclass(frozen=True)
+class Probability:
+    """Log odds against unrelated channels, ``(batch, pairs, lags, polarities)``, with lag 0 in the middle."""
+
+    odds: Tensor
+    limits: Tensor  # (batch, pairs), in samples
+    max_lag: int  # samples
+    scale: float = 1.0  # samples from one of the network's lags to the next
+    blur: float = 0.0  # the width, in its lags, of the target that it learnt: spread that is no doubt
+
+    @property
+    def step(self) -> float:
+        return 1.0
+
+    def best(self) -> Peak:
+        total = self.odds.flatten(-2).logsumexp(-1)
+        probability = (self.odds - total[..., None, None]).exp().sum(-1)
+        # The peak with the most mass wins, which need not be the highest.
+        mass = F.avg_pool1d(probability.detach(), 2 * PEAK_RADIUS + 1, 1, PEAK_RADIUS)
+        centre = (mass + probability.detach() / 50).argmax(-1, keepdim=True)
+        delay, std, share, summit = self._describe(probability, centre, PEAK_RADIUS - 1)
+        likelier = self.odds.take_along_dim(summit[..., None], -2)[..., 0, :].argmax(-1)
+        return Peak(delay, std, share * total.sigmoid(), 1.0 - 2 * likelier.double(), total > VALID_ODDS)
+
+    def near(self, guess: Tensor) -> tuple[Tensor, Tensor]:
+        lags = self.odds.shape[-2]
+        centre = ((guess.clamp(-self.limits, self.limits) / self.scale).round().long()[..., None] + lags // 2).clamp(
+            0, lags - 1
+        )
+        return self._describe(self.odds.double().logsumexp(-1).softmax(-1), centre, 1)[:2]
+
+    def curves(self) -> tuple[Tensor, Tensor]:
+        odds = self.odds.logsumexp(-1)
+        lags = torch.arange(-self.max_lag, self.max_lag + 1, dtype=torch.float64, device=odds.device)
+        reach = self.limits[..., None] / self.scale
+        # The network's own lags end between one and two steps past a limit; none beyond may leak inwards.
+        place = ((lags / self.scale).clamp(-reach, reach) + odds.shape[-1] // 2).clamp(0, odds.shape[-1] - 1)
+        below, above = odds.gather(-1, place.floor().long()), odds.gather(-1, place.ceil().long())
+        odds = below.lerp(above, place.frac().to(odds.dtype)).masked_fill(
+            lags.abs() > self.limits[..., None] + 0.5, -math.inf
+        )
+        return odds.softmax(-1), odds + (2 * reach + 3).log().to(odds.dtype)
+
+    def _describe(self, probability: Tensor, centre: Tensor, radius: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The delay, std, mass and index of the highest summit within ``radius`` of each ``centre``."""
+        padded = F.pad(probability, (HILL_RADIUS, HILL_RADIUS))
+        offsets = torch.arange(-HILL_RADIUS, HILL_RADIUS + 1, device=probability.device)
+        close = padded.detach().gather(
+            -1, centre + HILL_RADIUS + offsets[HILL_RADIUS - radius : HILL_RADIUS + radius + 1]
+        )
+        summit = (centre + close.argmax(-1, keepdim=True) - radius).clamp(0, probability.shape[-1] - 1)
+        hill = padded.gather(-1, summit + HILL_RADIUS + offsets).double() + 1e-300
+        high = (hill >= HILL_FOOT * hill[..., HILL_RADIUS, None]) | (offsets.abs() <= PEAK_RADIUS)
+        joined = torch.cat(
+            [high[..., :HILL_RADIUS].flip(-1).cumprod(-1).flip(-1), high[..., HILL_RADIUS:].cumprod(-1)], -1
+        )
+        core, hill = hill * (offsets.abs() <= CENTROID_RADIUS), hill * joined
+        offset, mass = (core * offsets).sum(-1) / core.sum(-1), hill.sum(-1)
+        variance = (hill * (offsets - offset[..., None]).square()).sum(-1) / mass - self.blur**2
+        delay = (summit[..., 0] - probability.shape[-1] // 2 + offset) * self.scale
+        return (
+            delay.clamp(-self.limits, self.limits),
+            variance.clamp(min=LEAST_STD**2).sqrt() * self.scale,
+            mass.clamp(max=1),
+            summit,
+        )

@@ -1,0 +1,161 @@
+"""Test sets of real sounds in rooms that the training simulator did not make.
+
+Simulated rooms come from pyroomacoustics, and measured ones from recorded impulse responses. All are at 16 kHz, with
+white sensor noise. The SNR is that of the window itself.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.signal import fftconvolve, resample_poly
+from tqdm import trange
+
+from tdoanet.io import audio_files, read_audio
+
+RATE = 16_000  # Hz
+SPEED = 343.0  # m/s, as in pyroomacoustics
+WINDOWS_A_ROOM = 10
+SILENCE = 1e-2  # of a clip's mean power: a window with less of the dry sound in it is dropped
+MEASURED_DELAY, MEASURED_LIMIT = 200, 250  # samples
+
+
+@dataclass(frozen=True)
+class WindowSet:
+    """``signals`` is ``(windows, 2, samples)``. The other arrays have one value a window; times are in seconds."""
+
+    signals: np.ndarray
+    delays: np.ndarray
+    limits: np.ndarray
+    reverberation: np.ndarray  # T60, or NaN where it was not set
+    kinds: np.ndarray  # of sound
+    snr: np.ndarray  # dB
+    sample_rate: float = RATE
+
+
+Sounds = list[tuple[str, np.ndarray]]
+
+
+def window_sets(data: Path, windows: int, seed: int = 0) -> Iterator[tuple[str, WindowSet]]:
+    """Each set by name, with about ``windows`` windows."""
+    random = np.random.default_rng(seed)
+    speech, other = (_sounds(data / "sounds" / name, name) for name in ("speech", "other"))
+    responses = [read_audio(path, RATE)[0][-1] for path in _files(data / "room_responses" / "sphere")]
+    rooms = range(-(-windows // WINDOWS_A_ROOM))
+    for name, sounds in (("measured speech", speech), ("measured other", other)):
+        clean = _join([_measured(random, sounds, responses) for _ in rooms])
+        measured = _with_noise(random, clean, random.uniform(0, 30, len(clean.delays)))
+        yield name, measured
+        signs = np.where(random.random((len(clean.delays), 2, 1)) < 0.25, -1, 1).astype(np.float32)
+        yield f"{name}, inverted", replace(measured, signals=measured.signals * signs)
+    near = _join([_near(random, speech) for _ in trange(len(rooms), desc="near rooms", leave=False, disable=None)])
+    yield "near", _with_noise(random, near, 6.0 * random.integers(6, size=len(near.delays)))
+    wide = _join([_wide(random, speech) for _ in trange(len(rooms), desc="wide rooms", leave=False, disable=None)])
+    yield "wide", _with_noise(random, wide, random.uniform(0, 30, len(wide.delays)))
+    for rate in (8_000, 44_100, 96_000):
+        resampled = replace(near, signals=resample_poly(near.signals, rate, RATE, axis=-1), sample_rate=rate)
+        yield f"near, {rate / 1000:g} kHz", _with_noise(random, resampled, random.uniform(0, 30, len(near.delays)))
+
+
+def _files(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise ValueError(f"{folder} is missing. --data needs sounds/speech, sounds/other and room_responses/sphere.")
+    return audio_files(folder)
+
+
+def _sounds(folder: Path, name: str) -> Sounds:
+    """Clips with their kind: the folder's name for speech, else the file's name up to its last underscore."""
+    return [
+        (name if name == "speech" else path.stem.rsplit("_", 1)[0], read_audio(path, RATE)[0][0])
+        for path in _files(folder)
+    ]
+
+
+def _near(random: np.random.Generator, sounds: Sounds) -> WindowSet:
+    """The protocol of Berg, O'Connor, Åström and Oskarsson (2022)."""
+    box = np.array([6, 4, 2.5])
+    sensors = box / 2 + np.array([[0, -0.25, 0], [0, 0.25, 0]])
+    return _simulated(random, sounds, box, sensors, random.choice([0.2, 0.4, 0.6]), 2048)
+
+
+def _wide(random: np.random.Generator, sounds: Sounds) -> WindowSet:
+    box = random.uniform([4, 4, 2.5], [9, 9, 3.5])
+    while np.linalg.norm(np.subtract(*(sensors := random.uniform(0.3, box - 0.3, (2, 3))))) > 5.4:
+        pass
+    return _simulated(random, sounds, box, sensors, random.uniform(0.25, 0.8), 8192)
+
+
+def _simulated(
+    random: np.random.Generator,
+    sounds: Sounds,
+    box: np.ndarray,
+    sensors: np.ndarray,
+    reverberation: float,
+    samples: int,
+) -> WindowSet:
+    try:
+        import pyroomacoustics
+    except ImportError:
+        raise ValueError("The rooms study simulates with pyroomacoustics. Run: pip install pyroomacoustics") from None
+    absorption, order = pyroomacoustics.inverse_sabine(reverberation, box)
+    room = pyroomacoustics.ShoeBox(box, fs=RATE, materials=pyroomacoustics.Material(absorption), max_order=order)
+    source = random.uniform(0.1, box - 0.1)
+    room.add_source(source)
+    room.add_microphone_array(sensors.T)
+    room.compute_rir()
+    ranges = np.linalg.norm(sensors - source, axis=-1)
+    delay, limit = (ranges[0] - ranges[1]) / SPEED, np.linalg.norm(sensors[0] - sensors[1]) / SPEED
+    return _windows(random, sounds, [channel[0] for channel in room.rir], samples, delay, limit, reverberation)
+
+
+def _measured(random: np.random.Generator, sounds: Sounds, responses: list[np.ndarray]) -> WindowSet:
+    """Two responses from different directions, aligned on their direct sound and then delayed."""
+    shifts = random.integers(MEASURED_DELAY + 1, size=2)
+    chosen = [responses[index] for index in random.choice(len(responses), 2, replace=False)]
+    arrivals = [np.argmax(np.abs(response)) + shift for response, shift in zip(chosen, shifts, strict=True)]
+    delayed = [np.pad(response, (shift, 0)) for response, shift in zip(chosen, shifts, strict=True)]
+    return _windows(random, sounds, delayed, 2048, (arrivals[0] - arrivals[1]) / RATE, MEASURED_LIMIT / RATE, np.nan)
+
+
+def _windows(
+    random: np.random.Generator,
+    sounds: Sounds,
+    responses: list[np.ndarray],
+    samples: int,
+    delay: float,
+    limit: float,
+    reverberation: float,
+) -> WindowSet:
+    """Windows of random clips, heard through two responses."""
+    lead = int(np.argmax(np.abs(responses[0])))
+    taps = max(map(len, responses))
+    filters = np.stack([np.pad(response, (0, taps - len(response))) for response in responses]).astype(np.float32)
+    signals, kinds = [], []
+    for index in random.integers(len(sounds), size=WINDOWS_A_ROOM):
+        kind, clip = sounds[index]
+        powers = np.lib.stride_tricks.sliding_window_view(clip**2, samples)[::128].mean(-1)
+        start = 128 * random.choice(np.flatnonzero(powers >= SILENCE * powers.mean())) + lead
+        stretch = np.pad(clip, (taps - 1, lead))[start : start + samples + taps - 1]
+        signals.append(fftconvolve(stretch[None], filters, mode="full", axes=-1)[:, taps - 1 :][:, :samples])
+        kinds.append(kind)
+    same = np.ones(WINDOWS_A_ROOM)
+    return WindowSet(
+        np.stack(signals), delay * same, limit * same, reverberation * same, np.array(kinds), np.inf * same
+    )
+
+
+def _join(sets: list[WindowSet]) -> WindowSet:
+    columns: dict[str, Any] = {
+        field.name: np.concatenate([getattr(part, field.name) for part in sets])
+        for field in fields(WindowSet)
+        if field.name != "sample_rate"
+    }
+    return WindowSet(**columns)
+
+
+def _with_noise(random: np.random.Generator, clean: WindowSet, snr: np.ndarray) -> WindowSet:
+    level = clean.signals.std(-1, keepdims=True) * 10 ** (-snr[:, None, None] / 20)
+    noisy = clean.signals + level * random.standard_normal(clean.signals.shape, np.float32)
+    return replace(clean, signals=noisy.astype(np.float32), snr=snr)
