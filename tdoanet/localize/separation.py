@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tdoanet.dsp import power
+from tdoanet.estimators.checks import condition, relative_band
 from tdoanet.localize.layout import Band, Layout
 
 COMPACT = 32  # samples across an array, up to which its sources are separated this way
 FRAME = 512  # samples: long against COMPACT, so that a delay is only a turn of phase
-DIRECTIONS = {2: 180, 3: 1500}  # 2° and 5° apart
+DIRECTIONS = 1500  # 5° apart; a 2D array also hears talkers above its plane
 FLOOR_QUANTILE = 0.1  # of a frequency's frames: its noise floor
 ABOVE_FLOOR = 4.0  # times the floor: the power at which a bin starts to vote
 FIT = 0.9  # the least share of a bin's power that its direction must explain
@@ -27,17 +29,19 @@ PROMINENCE = 1.5  # times the votes of an average direction, plus their scatter:
 
 def separate(signals: Tensor, sample_rate: float, layout: Layout, band: Band, sources: int) -> Tensor:
     """One window's ``(sensors, samples)`` as ``(sources, sensors, samples)``, strongest first and silent if absent."""
+    relative_band(band, sample_rate, signals.is_complex())
+    signals, live = condition(signals)
+    signals = signals * live[:, None]
     window = torch.hann_window(FRAME, dtype=signals.real.dtype, device=signals.device)
     two_sided = signals.is_complex()
     spectra = torch.stft(
         signals, FRAME, FRAME // 4, window=window, pad_mode="constant", onesided=not two_sided, return_complex=True
     )
     frequencies = torch.fft.fftfreq(FRAME, 1 / sample_rate, device=signals.device)[: spectra.shape[1]]
-    live = spectra.detach().abs().sum((1, 2)) > 0
     offsets = ((layout.sensors[0] - layout.centre) / layout.speed).detach()[live]
     if len(offsets) < 2:
         return signals.new_zeros(sources, *signals.shape)
-    leads = (_directions(offsets.shape[-1]).to(offsets) @ (offsets - offsets.mean(0)).T).float()
+    leads = (_directions()[:, : offsets.shape[-1]].to(offsets) @ (offsets - offsets.mean(0)).T).float()
     masks = _masks(spectra.detach()[live], frequencies, leads, band, sources)
     parts = (spectra * masks[:, None]).flatten(0, 1)
     return torch.istft(
@@ -53,12 +57,11 @@ def separate(signals: Tensor, sample_rate: float, layout: Layout, band: Band, so
 
 def _masks(spectra: Tensor, frequencies: Tensor, leads: Tensor, band: Band, sources: int) -> Tensor:
     """Weights ``(sources, frequencies, frames)``, given each direction's ``(directions, sensors)`` lead in seconds."""
-    magnitudes = spectra.abs()
-    power = (magnitudes / magnitudes.amax((1, 2), keepdim=True)).square().mean(0)
-    floor = power.kthvalue(math.ceil(FLOOR_QUANTILE * power.shape[-1]), keepdim=True).values
+    level = power(spectra).mean(0)
+    floor = level.kthvalue(math.ceil(FLOOR_QUANTILE * level.shape[-1]), keepdim=True).values
     # A bin that is dying away holds mostly echoes. A steady sound is its own floor, and votes with its loudest bins.
-    threshold = torch.minimum(ABOVE_FLOOR * floor, power.median(-1, keepdim=True).values)
-    voters = (power > threshold) & (power > functional.pad(power, (2, 0))[:, :-2])
+    threshold = torch.minimum(ABOVE_FLOOR * floor, level.median(-1, keepdim=True).values)
+    voters = (level > threshold) & (level > functional.pad(level, (2, 0))[:, :-2])
     if band is not None:
         voters &= ((frequencies >= band[0]) & (frequencies <= band[1]))[:, None]
     phases = spectra.sgn().cfloat().permute(1, 2, 0)  # (frequencies, frames, sensors)
@@ -72,7 +75,7 @@ def _masks(spectra: Tensor, frequencies: Tensor, leads: Tensor, band: Band, sour
     weights = ((fits - FIT) / (1 - FIT)).clamp(min=0) * sharpness
 
     # Nearness is measured in delays, so that mirror images in a flat array are one direction.
-    gaps = torch.cdist(leads, leads) / (SPREAD * leads.norm(dim=-1).max())
+    gaps = torch.cdist(leads, leads) / (SPREAD * leads.norm(dim=-1).max().clamp(min=1e-30))
     kernel = (-gaps.square() / 2).exp()
     masks = []
     for _ in range(sources):
@@ -94,16 +97,12 @@ def _masks(spectra: Tensor, frequencies: Tensor, leads: Tensor, band: Band, sour
 def _fits(phases: Tensor, frequency: Tensor, leads: Tensor) -> Tensor:
     """The share of ``(..., frames, sensors)`` unit phasors that each direction explains: ``(..., frames, directions)``."""
     angles = -2 * math.pi * frequency * leads.T
-    beams = phases @ torch.polar(torch.full_like(angles, 1 / leads.shape[-1]), angles)
-    return beams.real.square() + beams.imag.square()
+    return power(phases @ torch.polar(torch.full_like(angles, 1 / leads.shape[-1]), angles))
 
 
-def _directions(dims: int) -> Tensor:
-    """Unit vectors spread evenly over the circle, or over the sphere on a Fibonacci spiral."""
-    steps = torch.arange(DIRECTIONS[dims], dtype=torch.float64)
-    if dims == 2:
-        angles = 2 * math.pi * steps / len(steps)
-        return torch.column_stack([angles.cos(), angles.sin()])
-    heights, angles = (2 * steps + 1) / len(steps) - 1, math.pi * (3 - math.sqrt(5)) * steps
+def _directions() -> Tensor:
+    """Unit vectors spread evenly over the sphere, on a Fibonacci spiral."""
+    steps = torch.arange(DIRECTIONS, dtype=torch.float64)
+    heights, angles = (2 * steps + 1) / DIRECTIONS - 1, math.pi * (3 - math.sqrt(5)) * steps
     radii = (1 - heights.square()).sqrt()
     return torch.column_stack([radii * angles.cos(), radii * angles.sin(), heights])

@@ -10,6 +10,7 @@ from dataclasses import fields, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tdoanet.localize.layout import Layout
 from tdoanet.localize.listening import DOUBT, Heard
@@ -23,13 +24,15 @@ STRAY_ONSET, STRAY_WAVEFORM = 0.3, 0.1
 ELSEWHERE_ONSET, ELSEWHERE_WAVEFORM = 0.02, 0.004
 DEAF_ODDS = 0.3  # that a working sensor does not hear it
 SYNCHRONISED_ODDS = 5.0  # needed against stray arrivals, once a sensor is left out
-GROUND_FIT = 2.0  # standard deviations of residual within which a source on the ground fits
+HANDHELD = 0.3  # m: an array this small seldom has a source among its sensors
+FITS = 2.0  # standard deviations of residual within which a likelier kind of source is preferred
 
 
 def judge(heard: Heard, layout: Layout) -> Fix:
     times = heard.times.where((heard.log_odds > PRESENT)[:, None], math.nan)
     fix = _solve(times, heard.std, layout, None if layout.bounds is None else layout.box)
-    fix = _prefer_ground(fix, heard, times, layout)
+    for prefer in (_prefer_ground, _prefer_raised):
+        fix = prefer(fix, heard, times, layout)
 
     doubtful = fix.ok & (heard.doubt > DOUBT)
     stray = (fix.status <= Status.DIRECTION_ONLY) & _stray(fix, heard, layout)
@@ -68,7 +71,7 @@ def _prefer_ground(fix: Fix, heard: Heard, times: Tensor, layout: Layout) -> Fix
     box = some.box
     level = some.ground.mean(-1).clamp(box[0, :, 2], box[1, :, 2])
     grounded = _solve(times[rows], heard.std[rows], replace(some, height=level), None if some.bounds is None else box)
-    allowed = GROUND_FIT * torch.hypot(heard.std[rows].nanmean(-1), some.stated_error)
+    allowed = FITS * torch.hypot(heard.std[rows].nanmean(-1), some.stated_error)
     fits = (
         (grounded.status <= Status.AMBIGUOUS)
         & ~(grounded.noise > allowed)
@@ -83,13 +86,49 @@ def _prefer_ground(fix: Fix, heard: Heard, times: Tensor, layout: Layout) -> Fix
         alternative=free.where(free.isfinite(), heard.rival[rows]),
         status=torch.full_like(grounded.status, Status.AMBIGUOUS),
     )
-    return Fix(*(getattr(fix, f.name).index_copy(0, rows[fits], getattr(grounded, f.name)[fits]) for f in fields(Fix)))
+    return _overruled(fix, rows, grounded, fits)
+
+
+def _prefer_raised(fix: Fix, heard: Heard, times: Tensor, layout: Layout) -> Fix:
+    """In 2D, a far source above a small array's plane mimics one among its sensors, and is by far the likelier."""
+    rows = ((layout.size < HANDHELD) & times.isfinite().any(-1)).nonzero()[:, 0]
+    if layout.sensors.shape[-1] == 3 or layout.bounds is not None or not len(rows):
+        return fix
+    some, used = layout[rows], times[rows].isfinite()
+    # A plane wave's arrivals are linear in the sensors' places, with a slope that shrinks as the source rises.
+    design = functional.pad((some.centre[:, None] - some.sensors) / some.size[:, None, None], (0, 1), value=1.0)
+    design, arrivals = design * used[..., None], (times[rows].nan_to_num() / some.crossing[:, None])[..., None]
+    slope = torch.linalg.pinv(design) @ arrivals
+    residuals = (arrivals - design @ slope)[..., 0].detach() * some.crossing[:, None]
+    fits = ~(residuals.abs() > FITS * heard.std[rows]).any(-1) & (torch.linalg.matrix_rank(design) == 3)
+    unknown = torch.full_like(fix.position[rows], math.nan)
+    raised = Fix(
+        position=unknown,
+        covariance=unknown[..., None].expand(-1, 2, 2),
+        direction=functional.normalize(slope[:, :2, 0], dim=-1),
+        alternative=unknown,
+        residuals=residuals.where(used, math.nan),
+        inliers=used,
+        status=torch.full_like(rows, Status.DIRECTION_ONLY),
+        rejected=~used,
+        noise=(residuals.square().sum(-1) / (used.sum(-1) - 3)).sqrt().where(used.sum(-1) > 3, math.nan),
+        spare=used.sum(-1) - 3,
+    )
+    return _overruled(fix, rows, raised, fits)
+
+
+def _overruled(fix: Fix, rows: Tensor, other: Fix, chosen: Tensor) -> Fix:
+    """``fix`` with the ``chosen`` of its ``rows`` taken from ``other``, which holds only those rows."""
+    names = (field.name for field in fields(Fix))
+    return Fix(*(getattr(fix, name).index_copy(0, rows[chosen], getattr(other, name)[chosen]) for name in names))
 
 
 def _stray(fix: Fix, heard: Heard, layout: Layout) -> Tensor:
     """Whether arrivals from unsynchronised clocks, or from different sounds, would fit as well."""
-    floor = torch.hypot(heard.std.where(fix.inliers, math.nan).nanmean(-1), layout.stated_error)
-    allowed = layout.tolerance + floor + layout.stated_error
+    std = heard.std.where(fix.inliers, math.nan).nanmean(-1)
+    floor = torch.hypot(std, layout.stated_error)
+    # An onset's std already holds the path's error.
+    allowed = layout.tolerance + 2 * layout.stated_error + std * torch.where(heard.onset, 1, 3)
     misfits = fix.residuals.detach().abs()
     elsewhere = heard.elsewhere | (~fix.inliers & (misfits > allowed[:, None] / 2))
     deaf = heard.live & heard.times.isnan() & ~elsewhere

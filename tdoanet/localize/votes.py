@@ -21,12 +21,12 @@ from tdoanet.localize.layout import Layout
 
 BINS = 256  # across each pair's possible delays: finer than PATH_ERROR
 MISLED = 0.1  # the chance that a pair's peaks all miss the source
-TEMPER = 4  # evidence e counts as TEMPER log(1 + e / TEMPER): a Student-t in place of a Gaussian
+CERTAIN = 18.0  # nats: a peak six standard deviations high is real, and only echoes or other sounds can rival it
 CHANCE = 2.0  # the mean tempered ratio of unrelated channels: a correlation's evidence is fitted, so seldom below 0
 KERNEL = ((0.25, 0.5), (1.5, 0.35), (5.0, 0.15))  # boxes: half-width in units of PATH_ERROR, and weight
-GREATEST_EVIDENCE = 1e4  # so that tempered ratios and their sums fit float32
+GREATEST_EVIDENCE = 1e7  # so that tempered ratios and their sums fit float32
 PEAK_GAP = 2  # lags: a dip shorter than twice this is only a carrier's zero crossing
-PEAK_FOOT = 1e-6  # of a peak's tempered ratio
+PEAK_FOOT = 1e-4  # of a peak's tempered ratio
 WIDEST_PEAK = 0.02  # of all lags, either side
 
 
@@ -45,10 +45,10 @@ class Votes:
 
 
 def tempered(evidence: Tensor) -> Tensor:
-    """Likelihood ratios from log ratios, growing only as a power of strong evidence."""
+    """Likelihood ratios from log ratios: as their fourth power at most, and only in proportion once beyond doubt."""
     evidence = evidence.detach().float()
-    growth = evidence.clamp(0, GREATEST_EVIDENCE).div_(TEMPER).add_(1).square_().square_()
-    return evidence.clamp(max=0).exp_().mul_(growth).div_(CHANCE)
+    root = evidence.clamp(0, GREATEST_EVIDENCE).div_(4).add_(1)
+    return evidence.clamp(max=0).exp_().mul_(root.clamp(max=1 + CERTAIN / 4).pow_(3).mul_(root)).div_(CHANCE)
 
 
 def cast_votes(likelihood: Tensor, step: float, layout: Layout) -> Votes:
