@@ -23,7 +23,7 @@ class RMSPropAF(Optimizer):
     denominator makes that depend on the units of the cost. A complex element counts as two real ones.
 
     >>> point = torch.tensor([3.0, -2.0], requires_grad=True)
-    >>> optimizer = RMSPropAF([point])
+    >>> optimizer = RMSPropAF([point], lr=0.05)
     >>> for _ in range(300):
     ...     optimizer.zero_grad()
     ...     point.square().sum().backward()

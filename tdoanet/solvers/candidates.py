@@ -13,6 +13,7 @@ from tdoanet.solvers.starts import closed_form, plane
 
 CHUNK = 2**16  # sensors times events in one pass: enough to share between threads, few enough for the cache
 HOPE = 30.0  # refining is taken to divide a closed form's cost by this at most
+SLACK = 1e-8  # radii²: what its ridge and rounding may add to each squared residual, even on exact data
 FLAT = 1e-3  # radii: an array thinner than this has an upper side
 UPPER_SIDE = 0.01  # the score by which that side is preferred: enough to break a tie, and no more
 NO_FIT = 1e300  # the score of an event that has too few sensors to be fitted
@@ -37,6 +38,11 @@ class Candidates(NamedTuple):
 def chunk_size(values: int, device: torch.device) -> int:
     """How many events to take at once, if each has ``values`` numbers."""
     return max(1, CHUNK * (torch.get_num_threads() if device.type == "cpu" else 32) // values)
+
+
+def hoped(problem: Problem, costs: Tensor) -> Tensor:
+    """The least that a closed form's cost could fall to."""
+    return (costs / HOPE).sub_(problem.total, alpha=SLACK).clamp_(min=0)
 
 
 def fit_from(
@@ -70,10 +76,10 @@ def fit_without(problem: Problem, noise: Noise, event: Tensor, rejected: Tensor,
         stay = (costs[2] < least) | (kept.precision is not None)
         roots[1] = torch.where(stay, before, roots[1])
         costs = torch.stack([least, torch.where(stay, costs[2], most)])
-        price = _price(whole, noise, rejected[:, part], kept, roots[0], least / HOPE)
+        price = _price(whole, noise, rejected[:, part], kept, roots[0], hoped(kept, least))
         starts.append(roots)
         scores.append(noise.score(costs.amin(0), kept.spare) + price)
-        hopes.append(noise.score(costs / HOPE, kept.spare) + price)
+        hopes.append(noise.score(hoped(kept, costs), kept.spare) + price)
     bar = best.score.scatter_reduce(0, event, torch.cat(scores).nan_to_num_(NO_FIT), "amin") + DECISIVE
     chosen = where_true(((torch.cat(hopes, -1) < bar[event]) | (problem.precision is not None)).flatten())
     if chosen.shape[0] == 0:

@@ -39,14 +39,15 @@ CONVERGED = 1e-3  # radii from the true minimum, within which the status is not 
 def tdoa_cost(positions: Tensor, sensors: Tensor, pairs: Tensor, measured: Tensor, precision: Tensor) -> Tensor:
     """The paper's equation 6, (Δd − g)ᵀ C⁻¹ (Δd − g), in the caller's own units.
 
-    ``positions`` is ``(..., dims)``, the ``measured`` range differences are ``(..., pairs)`` and ``precision`` is C⁻¹.
+    ``positions`` is ``(..., events, dims)``, the ``measured`` range differences are ``(..., events, pairs)``, and
+    ``precision`` is C⁻¹, ``(..., pairs, pairs)``. One event needs no axis of its own.
 
     >>> sensors, pairs = torch.tensor([[0.0, 0.0], [3.0, 0.0]]), torch.tensor([[0, 1]])
     >>> tdoa_cost(torch.tensor([0.0, 4.0]), sensors, pairs, torch.tensor([1.0]), torch.eye(1))
     tensor(4.)
     """
     errors = measured - range_differences(positions, sensors, pairs)
-    return ((errors.unsqueeze(-2) @ precision).squeeze(-2) * errors).sum(-1)
+    return (errors @ precision * errors).sum(-1)
 
 
 def take_step(optimizer: Optimizer, cost: Callable[[], Tensor]) -> None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tdoanet.solvers.algebra import identity, inverse, is_positive_definite, outer, take, times, trace
+from tdoanet.solvers.algebra import identity, inverse, is_positive_definite, outer, take, times, trace, where_true
 from tdoanet.solvers.noise import Noise
 from tdoanet.solvers.problem import FAR, Problem
 
@@ -28,10 +28,16 @@ def follow(kept: Problem, position: Tensor, event: Tensor) -> Tensor:
     return position.index_add(1, event, times(response.nan_to_num(0.0, 0.0, 0.0), downhill - downhill.detach()))
 
 
-def follow_covariance(kept: Problem, noise: Noise, position: Tensor, covariance: Tensor, event: Tensor) -> Tensor:
-    """``covariance`` unchanged, but for the given events changing as its linear approximation does."""
-    some = take(kept, event)
-    system = some.linearise(position[:, event]).gram
-    linear = torch.linalg.inv_ex(system[:-1, :-1].permute(2, 0, 1)).inverse.permute(1, 2, 0)
-    linear = linear * noise.scales(system[-1, -1], some.spare)[1]
+def follow_covariance(kept: Problem, noise: Noise, position: Tensor, covariance: Tensor, chosen: Tensor) -> Tensor:
+    """``covariance`` unchanged, but for the chosen events changing as its linear approximation does, if close."""
+    with torch.no_grad():
+        ratio = trace(_linear_covariance(kept, noise, position)) / trace(covariance)
+        event = where_true(chosen & (ratio > 0) & (ratio < 2))
+    linear = _linear_covariance(take(kept, event), noise, position[:, event])
     return covariance.index_add(2, event, linear - linear.detach())
+
+
+def _linear_covariance(kept: Problem, noise: Noise, position: Tensor) -> Tensor:
+    system = kept.linearise(position).gram
+    inverted = torch.linalg.inv_ex(system[:-1, :-1].permute(2, 0, 1)).inverse.permute(1, 2, 0)
+    return inverted * noise.scales(system[-1, -1], kept.spare)[1]

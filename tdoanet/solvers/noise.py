@@ -86,7 +86,9 @@ class Noise(NamedTuple):
 def far_allowance(scale: Tensor, dof: Tensor, distance: Tensor) -> Tensor:
     """By how much a plane wave's cost must exceed that of a fit at a squared ``distance``, to be ruled out.
 
-    Most of space is far away, so the farther the fit, the more it must win by.
+    Most of space is far away, so the farther the fit, the more it must win by. Arrays are built round their sources,
+    so a fit at the centre needs only a third of `DECISIVE`.
     """
-    level = distance.log1p().add_(dof.reciprocal(), alpha=-LENIENCE).add_(DECISIVE)
+    outside = (distance + 1).div_(distance + 3)
+    level = dof.reciprocal().mul_(-LENIENCE).add_(DECISIVE).mul_(outside).add_(distance.log1p())
     return scale * dof * (level / (dof + 1)).expm1_()

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from tdoanet.solvers.algebra import dot, pick, take, times, where_true
 from tdoanet.solvers.candidates import Candidates, pieces
-from tdoanet.solvers.noise import Noise
+from tdoanet.solvers.noise import DECISIVE, Noise
 from tdoanet.solvers.problem import Local, Problem
 from tdoanet.solvers.starts import closed_form
 
 LOOK_AHEAD = 5  # removals tried in the linear model, because outliers of like size hide each other from a single test
 SUSPICION = 2.0  # a removal is fitted in full if the linear model scores it at most this much worse than none
+QUIET = 6.0  # a cost from which no removal can save its own price
 RIVAL_GAIN = 0.5  # so is any other that gains this share of what the best one does
 BENT = 0.02  # radii of noise, past which the linear model may blame the wrong sensor
 SUSPECTS = 8  # single sensors tried in one round
@@ -45,7 +46,7 @@ def screen(kept: Problem, noise: Noise, best: Candidates, local: Local, covarian
     The residuals are R times the arrivals, where R = W − WJ (JᵀWJ)⁻¹ JᵀW. Leaving out sensor k takes the outer
     product of R's k-th column, over its k-th element, off R.
     """
-    room, weights, design = allowed(best), kept.weights, local.weighted[:-1]
+    room, weights, design = allowed(best) * (best.cost > QUIET), kept.weights, local.weighted[:-1]
     steps = min(LOOK_AHEAD, int(room.max()))
     if steps < 1:
         return Suspicion(room > 0, torch.zeros_like(weights), torch.zeros_like(best.rejected))
@@ -77,7 +78,7 @@ def screen(kept: Problem, noise: Noise, best: Candidates, local: Local, covarian
     )
     scores = noise.score(cost, spare) + noise.price(error, weight, cost, spare).cumsum(0)
     score, last = scores.where((depth <= room) & (gain > 0), torch.inf).min(0)
-    doubtful = score < noise.score(best.cost, best.spare) + SUSPICION
+    doubtful = score < noise.score(best.cost, best.spare) + SUSPICION - _chance(best.spare)
     group = (torch.stack(removed) * (depth <= (last + 1) * doubtful).unsqueeze(1)).any(0)
     return Suspicion(doubtful, first, group)
 
@@ -142,7 +143,12 @@ def consensus(problem: Problem, position: Tensor) -> tuple[Tensor, Tensor]:
     sizes = ((residuals - middle).abs() * problem.weights.sqrt()).nan_to_num(torch.inf)
     majority = (used.sum(0) - (problem.spare / 2).floor().long() - 1).clamp(0, used.shape[0] - 1)
     spread = sizes.sort(0).values.gather(0, majority.unsqueeze(0))[0]
-    return used & (sizes > (CONSENSUS * spread).clamp(min=3)), spread
+    return used & (sizes > (CONSENSUS * spread).clamp(min=3) * (1 + _chance(problem.spare) / DECISIVE).sqrt()), spread
+
+
+def _chance(spare: Tensor) -> Tensor:
+    """How much larger the largest of many squared normal residuals is than the largest of a few."""
+    return (spare / CROWD).clamp_(min=1).log_().mul_(2)
 
 
 @cache

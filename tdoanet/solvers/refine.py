@@ -49,9 +49,9 @@ def hurry(problem: Problem, position: Tensor) -> Tensor:
     return position
 
 
-def settled(problem: Problem, position: Tensor, cost: Tensor, gain: Tensor) -> Tensor:
+def settled(problem: Problem, position: Tensor, cost: Tensor, gain: Tensor, share: float = TOLERANCE) -> Tensor:
     """Whether a step that would lower the cost by ``gain`` is too small to matter."""
-    return gain <= torch.addcmul(cost * TOLERANCE, problem.total, dot(position, position).add_(1), value=RESOLUTION**2)
+    return gain <= torch.addcmul(cost * share, problem.total, dot(position, position).add_(1), value=RESOLUTION**2)
 
 
 def refine(problem: Problem, start: Tensor, rough: bool = False) -> Minimum:

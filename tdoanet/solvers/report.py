@@ -33,8 +33,7 @@ def report(
         position = follow(kept, position, where_true(known))
         heading = torch.where(placed, position, follow(kept._replace(box=None), heading, where_true(known & ~placed)))
         alternative = follow(kept, alternative.nan_to_num(), where_true(ambiguous))
-        smooth = where_true(placed & ~found.shape.curved)
-        covariance = follow_covariance(kept, layout.noise, position, covariance, smooth)
+        covariance = follow_covariance(kept, layout.noise, position, covariance, placed)
 
     fitted = kept.ranges(position)
     if layout.pairs is None:

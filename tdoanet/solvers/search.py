@@ -7,13 +7,16 @@ from torch import Tensor
 
 from tdoanet.solvers import outliers
 from tdoanet.solvers.algebra import dot, inverse, join, pick, put, take, times, where_true
-from tdoanet.solvers.candidates import HOPE, NO_FIT, Candidates, pieces
+from tdoanet.solvers.candidates import NO_FIT, Candidates, hoped, pieces
 from tdoanet.solvers.inquiry import GROSS, Inquiry
 from tdoanet.solvers.noise import DECISIVE, Noise
 from tdoanet.solvers.problem import Problem
-from tdoanet.solvers.refine import TRUSTED_STEP, hurry, settled
+from tdoanet.solvers.refine import hurry, settled
 from tdoanet.solvers.shape import Found, Shape, at_an_edge, describe
 from tdoanet.solvers.starts import closed_form
+
+TOLERANCE = 1e-5  # share of the cost that the last step may gain; what it leaves is smaller by the noise over the range
+LAST_STEP = 1e-3  # radii: where the cost is flat, a step that gains nothing can be long, and is not taken unseen
 
 
 class _Glance(NamedTuple):
@@ -56,9 +59,9 @@ def _glance(problem: Problem, noise: Noise) -> tuple[Candidates, Shape, outliers
     local, spare = problem.linearise(position), problem.spare
     covariance, downhill, cost = inverse(local.gram[:-1, :-1]), local.gram[-1, :-1], local.gram[-1, -1].clamp(min=0)
     step = times(covariance, downhill)
-    converged = settled(problem, position, cost, dot(step, downhill))
-    position = problem.confine(position + step).where(converged & (dot(step, step) < TRUSTED_STEP**2), position)
-    score, hope = noise.score(torch.stack([cost, costs.amax(0) / HOPE]), spare).nan_to_num_(NO_FIT, NO_FIT)
+    converged = settled(problem, position, cost, dot(step, downhill), TOLERANCE) & (dot(step, step) < LAST_STEP**2)
+    position = problem.confine(position + step).where(converged, position)
+    score, hope = noise.score(torch.stack([cost, hoped(problem, costs.amax(0))]), spare).nan_to_num_(NO_FIT, NO_FIT)
     event, rejected = torch.arange(cost.shape[0], device=cost.device), torch.zeros_like(problem.times, dtype=torch.bool)
     first = Candidates(event, rejected, position, cost, spare, score, converged)
 

@@ -1,5 +1,6 @@
 """From an event's candidates to its covariance and status."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -16,9 +17,10 @@ from tdoanet.solvers.algebra import (
     take,
     times,
     trace,
+    unit,
     where_true,
 )
-from tdoanet.solvers.candidates import HOPE, Candidates
+from tdoanet.solvers.candidates import Candidates, hoped
 from tdoanet.solvers.fix import Status
 from tdoanet.solvers.noise import DECISIVE, POSSIBLE, Noise, far_allowance
 from tdoanet.solvers.problem import FAR, Problem, gram
@@ -31,6 +33,7 @@ SINGULAR = 1e12  # ratio of the largest variance to the least, past which only r
 VAGUE = 0.7  # standard deviation, over the distance from the array, at which a position says nothing
 VAGUE_DIRECTION = 0.3  # radians
 NOISY = 0.02  # radii: noise that may be this large can turn a plane wave into a fit close to the array
+ROOMY = 4.0  # radii: bounds that end within this rule out a far source
 UNCHECKED_RANGE = 15.0  # radii: with nothing known about the noise, a longer range is as likely to come from it
 
 
@@ -109,11 +112,14 @@ def _extent(
     status = torch.where(vague, Status.UNDERDETERMINED.value, Status.OK.value)
 
     room = far_allowance(scale, dof, distance)
-    radial = dot(position, times(covariance, position)) * room * (RANGE_MARGIN if kept.box is None else 1)
-    remote = vague | unchecked | (radial > distance * (1 + distance))
-    if kept.box is None:
-        remote |= noisy & (kept.cost(plane_waves(kept) * FAR).amin(0) < HOPE * (best.cost + room))
-    remote = where_true(remote)
+    radial = dot(position, times(covariance, position)) * room * RANGE_MARGIN
+    remote = unchecked | (radial > distance * (1 + distance))
+    ghost = noisy & (distance < UNCHECKED_RANGE**2)
+    remote |= ghost & (hoped(kept, kept.cost(plane_waves(kept) * FAR).amin(0)) < best.cost + room)
+    if kept.box is not None:
+        corner = kept.box.abs().amax(0)
+        remote &= dot(corner, corner) > ROOMY**2
+    remote = where_true(remote | vague)
     if remote.shape[0] == 0:
         return status, position
     some = take(kept, remote)
@@ -124,7 +130,10 @@ def _extent(
     aimed = aperture[:, 1] > torch.maximum(scale[remote] / VAGUE_DIRECTION**2, aperture[:, -1] / SINGULAR)
     far = torch.where(aimed, Status.DIRECTION_ONLY.value, Status.UNDERDETERMINED.value)
     status[remote] = torch.where(fits, far, status[remote])
-    return status, position.index_copy(1, remote, torch.where(fits, heading, pick(position, remote)))
+    fitted = pick(position, remote)
+    if kept.lift.shape[0] > 1:  # at a known height a plane wave is level, and only the fit shows the elevation
+        fits &= dot(unit(heading), unit(fitted)) < math.cos(VAGUE_DIRECTION)
+    return status, position.index_copy(1, remote, heading.where(fits, fitted))
 
 
 def _plane_wave(kept: Problem, position: Tensor) -> tuple[Tensor, Tensor]:

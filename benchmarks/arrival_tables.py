@@ -1,0 +1,132 @@
+"""`tdoanet solve` on real arrival tables, given only the tables and the speed, beside SciPy.
+
+``python -m benchmarks.arrival_tables`` prints the errors. ``TDOANET_DATA`` names the folder of public data.
+"""
+
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+import pyproj
+import torch
+from scipy.optimize import least_squares
+from scipy.spatial import KDTree
+
+from benchmarks.timing import Row
+from tdoanet.cli.main import main as command
+from tdoanet.evaluation.report import print_table
+from tdoanet.geometry import SPEED_OF_LIGHT
+from tdoanet.io import read_arrivals
+
+AIRCRAFT_START = 10_000.0  # metres above the receivers
+CAUCHY_SCALE = 0.02  # metres, chosen for the indoor data
+TABLES = {  # and the speed, where the table has no temperature
+    "aircraft": SPEED_OF_LIGHT,
+    "gunshot_arrivals": None,
+    "indoor_chirps/set1": 343.27,
+    "indoor_chirps/set4": 343.27,
+}
+
+
+class Result(NamedTuple):
+    errors: np.ndarray  # metres; infinite for an event with no position
+    seconds: float
+    ok: float | None = None  # shares of the events
+    covered: float | None = None
+
+
+def run(device: torch.device) -> Iterator[Row]:
+    if not os.environ.get("TDOANET_DATA"):
+        return
+    for name, speed in TABLES.items():
+        folder = Path(os.environ["TDOANET_DATA"]) / name
+        ours, theirs = with_tdoanet(folder, speed, "--device", str(device)), with_scipy(folder, speed)
+        note = f"median error {np.median(ours.errors):.3g} m against {np.median(theirs.errors):.3g} m"
+        yield Row(f"tdoanet solve, {name}, after imports", ours.seconds, "SciPy", theirs.seconds, note=note)
+
+
+def with_tdoanet(folder: Path, speed: float | None, *options: str) -> Result:
+    arguments = ["solve", str(folder / "arrivals.csv"), *options]
+    arguments += [] if speed is None else ["--sensors", str(folder / "sensors.csv"), "--speed", str(speed)]
+    with tempfile.TemporaryDirectory() as scratch:
+        output, start = Path(scratch) / "positions.csv", time.perf_counter()
+        command([*arguments, "-o", str(output)])
+        seconds, rows = time.perf_counter() - start, _read(output)
+    errors, azimuths = _errors(folder, rows)
+    covered = None
+    if azimuths is not None:
+        turn = np.radians(azimuths - rows["ellipse_azimuth"].to_numpy())
+        major, minor = rows["ellipse_major"].to_numpy(), rows["ellipse_minor"].to_numpy()
+        covered = float(np.mean(errors * np.hypot(np.cos(turn) / major, np.sin(turn) / minor) <= 1))
+    return Result(errors, seconds, float(np.mean((rows["status"] == "ok").to_numpy())), covered)
+
+
+def with_scipy(folder: Path, speed: float | None, cauchy: bool = False) -> Result:
+    """Least squares for the position and the emission time, from the sensors' centroid."""
+    start = time.perf_counter()
+    table = read_arrivals(folder / "arrivals.csv", None if speed is None else folder / "sensors.csv")
+    assert table.times is not None
+    frame, sensors = table.frame, np.broadcast_to(table.sensors, (*table.times.shape, 3))
+    lengths = table.times * np.reshape(table.speed if speed is None else speed, (-1, 1))  # type: ignore[arg-type]
+    lift = AIRCRAFT_START if speed == SPEED_OF_LIGHT else 0.0
+    positions = np.array([_fit(*event, lift, cauchy) for event in zip(sensors, lengths, strict=True)])
+    rows = pl.DataFrame(frame.from_local(positions), schema=list(frame.axes)).with_columns(event=table.events)
+    seconds = time.perf_counter() - start
+    return Result(_errors(folder, rows)[0], seconds)
+
+
+def _fit(sensors: np.ndarray, lengths: np.ndarray, lift: float, cauchy: bool) -> np.ndarray:
+    sensors, lengths = sensors[np.isfinite(lengths)], lengths[np.isfinite(lengths)]
+
+    def residuals(position: np.ndarray) -> np.ndarray:
+        return np.linalg.norm(position[:3] - sensors, axis=1) + position[3] - lengths
+
+    start = np.append(sensors.mean(0), 0) + np.array([0, 0, lift, 0])
+    start[3] -= residuals(start).mean()
+    fit = least_squares(residuals, start).x
+    return (least_squares(residuals, fit, loss="cauchy", f_scale=CAUCHY_SCALE).x if cauchy else fit)[:3]
+
+
+def _errors(folder: Path, rows: pl.DataFrame) -> tuple[np.ndarray, np.ndarray | None]:
+    """Horizontal distances to the truth, and their azimuths. Indoors, distances to the nearest point of the track."""
+    if (folder / "track.csv").exists():
+        positions = rows.select("x", "y", "z").to_numpy()
+        errors = KDTree(_read(folder / "track.csv").to_numpy()).query(np.nan_to_num(positions))[0]
+        return np.where(np.isfinite(positions[:, 0]), errors, np.inf), None
+    truth = rows.select("event").join(_read(folder / "truth.csv"), on="event", how="left", maintain_order="left")
+    if "latitude" in rows.columns:
+        ends = [table[column].to_numpy() for table in (rows, truth) for column in ("longitude", "latitude")]
+        bearings, _, errors = pyproj.Geod(ellps="WGS84").inv(*ends)
+        return np.nan_to_num(errors, nan=np.inf), 90 - bearings
+    east, north = (truth.select("x", "y").to_numpy() - rows.select("x", "y").to_numpy()).T
+    return np.nan_to_num(np.hypot(east, north), nan=np.inf), np.degrees(np.arctan2(north, east))
+
+
+def _read(path: Path) -> pl.DataFrame:
+    return pl.read_csv(path, schema_overrides={"event": pl.String}, infer_schema_length=None)
+
+
+def main() -> None:
+    if not os.environ.get("TDOANET_DATA"):
+        raise SystemExit("Set TDOANET_DATA to the folder of public data.")
+    rows: list[dict[str, Any]] = []
+    for name, speed in TABLES.items():
+        folder = Path(os.environ["TDOANET_DATA"]) / name
+        results = {"tdoanet solve": with_tdoanet(folder, speed), "--no-pool": with_tdoanet(folder, speed, "--no-pool")}
+        results["SciPy"] = with_scipy(folder, speed)
+        if name.startswith("indoor"):
+            results["SciPy, Cauchy"] = with_scipy(folder, speed, cauchy=True)
+        for method, (errors, _, ok, covered) in results.items():
+            levels = dict(zip(("median", "90%", "worst"), np.quantile(errors, [0.5, 0.9, 1]).tolist(), strict=True))
+            shares = {"within 1 km": float(np.mean(errors < 1000)), "ok": ok, "in the 95% ellipse": covered}
+            rows.append({"table": name, "method": method} | levels | shares)
+    print_table(rows, "Errors in metres, and shares of the events", decimals=3)
+
+
+if __name__ == "__main__":
+    main()

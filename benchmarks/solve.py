@@ -1,0 +1,112 @@
+"""`solve` beside SciPy's Levenberg-Marquardt, which gives no outlier test, second minimum, covariance or status."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.optimize import least_squares
+
+from benchmarks.timing import Row, best_times
+from tdoanet.geometry import all_pairs
+from tdoanet.solvers import solve
+
+PEER = 'SciPy least_squares(method="lm")'
+SPEED = 343.0  # m/s
+NOISE = 0.05  # metres
+EVENTS = 100_000
+PEER_EVENTS = 100  # SciPy's time for a fix does not depend on how many there are
+
+# Peak memory belongs to a process, and a child starts with its parent's, so the job runs in a grandchild.
+MEMORY = """
+import resource, sys, torch
+from benchmarks.solve import SPEED, scene, solve
+torch.set_num_threads(1)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+sensors, arrivals = scene(int(sys.argv[1]), late=0.1)
+solve(sensors, speed=SPEED, arrivals=arrivals)
+print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * (1 if sys.platform == "darwin" else 1024))
+"""
+
+
+def scene(
+    events: int, sensors: int = 8, late: float = 0.0, region: float = 100.0, relief: float = 100.0
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each event has its own sensors, 100 m by 100 m by ``relief``. A share ``late`` has one 2 to 30 m late."""
+    rng = np.random.default_rng(0)
+    places = rng.uniform(-0.5, 0.5, (events, sensors, 3)) * (100, 100, relief)
+    ranges = np.linalg.norm(places - rng.uniform(-region / 2, region / 2, (events, 1, 3)), axis=-1)
+    ranges[:, 0] += (rng.random(events) < late) * rng.uniform(2, 30, events)
+    return places, (ranges + rng.normal(0, NOISE, ranges.shape)) / SPEED
+
+
+def with_scipy(sensors: np.ndarray, arrivals: np.ndarray) -> None:
+    for places, lengths in zip(sensors, arrivals * SPEED, strict=True):
+        least_squares(_residuals, np.append(places.mean(0), 0), method="lm", args=(places, lengths))
+
+
+def _residuals(unknowns: np.ndarray, sensors: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(unknowns[:3] - sensors, axis=1) + unknowns[3] - lengths
+
+
+def run(device: torch.device) -> Iterator[Row]:
+    def ours(sensors: Any, arrivals: Any, **options: Any) -> partial:
+        sensors, arrivals = (torch.as_tensor(values, device=device) for values in (sensors, arrivals))
+        return partial(solve, sensors, speed=SPEED, **({"arrivals": arrivals} | options))
+
+    def batch(job: str, data: tuple[np.ndarray, np.ndarray], target: float | None, call: partial | None = None) -> Row:
+        peer = partial(with_scipy, *(values[:PEER_EVENTS] for values in data))
+        mine, theirs = best_times(call or ours(*data), peer)
+        return Row(f"solve, a fix of {len(data[1]):,}, {job}", mine / len(data[1]), PEER, theirs / PEER_EVENTS, target)
+
+    clean, tenth = scene(EVENTS), scene(EVENTS, late=0.1)
+    yield batch("NumPy", clean, 50, partial(solve, clean[0], speed=SPEED, arrivals=clean[1]))
+    yield batch("tensors", clean, 50)
+    yield batch("noise given", clean, 50, ours(*clean, std=NOISE / SPEED))
+    yield batch("sources outside the array", scene(EVENTS, region=400), 50)
+    yield batch("an outlier in a tenth of them", tenth, 50)
+    yield batch("an outlier in every one", scene(EVENTS // 5, late=1), None)
+    yield batch("nearly flat arrays", scene(EVENTS // 5, relief=1), None)
+    yield batch("23 sensors", scene(EVENTS // 5, sensors=23), None)
+    some, pairs = scene(EVENTS // 5), all_pairs(8).numpy()
+    delays = torch.as_tensor(some[1][:, pairs[:, 0]] - some[1][:, pairs[:, 1]], device=device)
+    yield batch("all pairs", some, None, partial(solve, some[0], speed=SPEED, delays=delays))
+    yield batch("rmsprop_af", scene(1000), None, ours(*scene(1000), method="rmsprop_af"))
+
+    few = scene(PEER_EVENTS)
+    for kind, convert in (("NumPy", np.asarray), ("tensors", partial(torch.as_tensor, device=device))):
+        calls = [partial(solve, convert(s), speed=SPEED, arrivals=convert(a)) for s, a in zip(*few, strict=True)]
+        mine, theirs = best_times(partial(_call_each, calls), partial(with_scipy, *few))
+        yield Row(f"solve, a single fix, {kind}", mine / PEER_EVENTS, PEER, theirs / PEER_EVENTS, 1 / 3)
+
+    whole, part = best_times(ours(*tenth), ours(*scene(EVENTS // 10, late=0.1)))
+    note = f"{_memory(EVENTS):.2f} GB beyond the imports, against {_memory(EVENTS // 10):.2f} GB"
+    yield Row(f"solve, {EVENTS:,} fixes", whole, "ten calls on a tenth", 10 * part, 1, note)
+    wide, narrow = best_times(ours(*scene(1000, 300, late=0.1)), ours(*scene(1000, 30, late=0.1)))
+    yield Row("solve, 1,000 fixes of 300 sensors", wide, "ten times 30 sensors", 10 * narrow)
+    if device.type == "cpu":
+        two, one = best_times(*(partial(_on_threads, threads, ours(*tenth)) for threads in (2, 1)))
+        yield Row(f"solve, {EVENTS:,} fixes, two threads", two, "one thread", one, 1)
+
+
+def _call_each(calls: list[partial]) -> None:
+    for call in calls:
+        call()
+
+
+def _on_threads(threads: int, call: partial) -> None:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        call()
+    finally:
+        torch.set_num_threads(before)
+
+
+def _memory(events: int) -> float:
+    relay = "import subprocess, sys; subprocess.run(sys.argv[1:], check=True)"
+    command = [sys.executable, "-c", relay, sys.executable, "-c", MEMORY, str(events)]
+    return float(subprocess.run(command, check=True, capture_output=True).stdout) / 1e9
