@@ -14,7 +14,7 @@ from lightning import Callback, LightningDataModule, LightningModule, Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from benchmarks.commands import _python as time_python
+from benchmarks.commands import time_python
 from benchmarks.timing import Row
 from tdoanet.networks import Batch, ChirpMLP
 from tdoanet.training import ChirpDataModule, OptimizerSettings, TrainingModule

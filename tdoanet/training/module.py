@@ -98,7 +98,9 @@ class TrainingModule(MonitoredModule):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         settings = self.settings
-        shared: dict[str, Any] = {"lr": settings.learning_rate, "weight_decay": settings.weight_decay, "fused": True}
+        shared: dict[str, Any] = {"lr": settings.learning_rate, "weight_decay": settings.weight_decay}
+        # Under mixed precision, Lightning refuses to clip the gradients of a fused optimizer.
+        shared["fused"] = not self.trainer.gradient_clip_val
         optimizer: torch.optim.Optimizer
         if settings.method == "sgd":
             optimizer = torch.optim.SGD(self.parameters(), momentum=settings.momentum, **shared)

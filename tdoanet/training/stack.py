@@ -18,20 +18,23 @@ from torch import Tensor, nn
 from tdoanet.networks import Batch, ChirpMLP
 from tdoanet.networks.mlp import ACTIVITY_MARGIN
 
+VECTOR = 8  # h and V are padded with zeros to a multiple of this: products 32 wide take half the time of 31
+
 
 class MLPStack(nn.Module):
     """Copies of ``template`` on two leading axes, ``(sets, rates)``. Signals are ``(batch, sets, 2, frame)``."""
 
     def __init__(self, template: ChirpMLP, sets: int, rates: int) -> None:
         super().__init__()
-        self.template = template
+        self.template, self.units = template, template.hidden.out_features
 
         def copies(weights: Tensor) -> nn.Parameter:
             return nn.Parameter(weights.detach().repeat(sets, rates, 1, 1))
 
         self.hidden_weight = copies(template.hidden.weight)
         self.hidden_bias = copies(template.hidden.bias[:, None])
-        self.output = copies(torch.cat([template.output.weight, template.output.bias[:, None]], -1))
+        output = torch.cat([template.output.weight, template.output.bias[:, None]], -1)
+        self.output = copies(nn.functional.pad(output, (0, -output.shape[-1] % VECTOR)))
 
     @property
     def weights(self) -> list[Tensor]:
@@ -48,8 +51,8 @@ class MLPStack(nn.Module):
             {
                 "hidden.weight": hidden_weight,
                 "hidden.bias": hidden_bias[:, 0],
-                "output.weight": output[:, :-1],
-                "output.bias": output[:, -1],
+                "output.weight": output[:, : self.units],
+                "output.bias": output[:, self.units],
             }
         )
         return self.template
@@ -67,30 +70,37 @@ class MLPStack(nn.Module):
         """The gradients of ``ChirpMLP``'s loss by ``weights[sets]``, plus ``decay`` times those weights."""
         network, (weight, bias, output) = self.template, (weights[sets] for weights in self.weights)
         features, h = self._activity(signals, sets)
-        rows = delays.T[sets, None, :, None].expand(h.mT.shape)
+        (lags, width), units = output.shape[-2:], slice(self.units)
+        # The row of each net's V that each target picks.
+        firsts = torch.arange(0, output.numel() // width, lags, device=output.device).view(len(output), -1, 1)
+        rows = (firsts + delays.T[sets, None]).flatten()
         mean_h = h / len(signals)
-        by_output = (output @ (h @ mean_h.mT)).scatter_add_(-2, rows, -mean_h.mT)
-        by_output[..., :-1].add_(output[..., :-1], alpha=network.l2)
+        moments = h @ mean_h.mT
+        moments.diagonal(0, -2, -1).add_(decay)[..., units].add_(network.l2)
+        by_output = output @ moments
+        by_output.view(-1, width).index_add_(0, rows, -mean_h.mT.reshape(-1, width))
 
-        activity = h[..., :-1, :]
-        by_activity = ((output.mT @ output) @ h - output.gather(-2, rows).mT)[..., :-1, :]
+        activity = h[..., units, :]
+        picked = output.view(-1, width).index_select(0, rows).view(h.mT.shape)
+        by_activity = ((output.mT @ output) @ h - picked.mT)[..., units, :]
         mean = activity.mean(-1, keepdim=True).clamp(ACTIVITY_MARGIN, 1 - ACTIVITY_MARGIN)
         by_activity += network.sparsity * (mean - network.sparsity_target) / (mean * (1 - mean))
-        by_input = by_activity * mean_h[..., :-1, :] * (1 - activity)
+        by_input = by_activity * mean_h[..., units, :] * (1 - activity)
         by_weight = _product(by_input.flatten(1, 2), features.mT).view_as(weight)
         return [
             by_weight.add_(weight, alpha=network.l2 + decay),
             by_input.sum(-1, keepdim=True).add_(bias, alpha=decay),
-            by_output.add_(output, alpha=decay),
+            by_output,
         ]
 
     def _activity(self, signals: Tensor, sets: slice) -> tuple[Tensor, Tensor]:
-        """The features ``(sets, batch, features)`` and ``h``, ``(sets, rates, units + 1, batch)``."""
+        """The features ``(sets, batch, features)`` and ``h``, ``(sets, rates, width, batch)``."""
         features = self.template.features(signals.transpose(0, 1)[sets])
         weight, bias = self.hidden_weight[sets], self.hidden_bias[sets]
         sums = _product(features, weight.flatten(1, 2)).mT.contiguous().view(*bias.shape[:-1], -1)
-        activity = sums.add_(bias).sigmoid_()
-        return features, nn.functional.pad(activity, (0, 0, 0, 1), value=1.0)
+        h = nn.functional.pad(sums.add_(bias).sigmoid_(), (0, 0, 0, self.output.shape[-1] - self.units))
+        h[..., self.units, :].fill_(1)
+        return features, h
 
 
 class StackedSGD(torch.optim.Optimizer):
