@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tdoanet import dsp
-from tdoanet.estimators.correlation import MARGIN, Correlation, correlation_from_sums
+from tdoanet.estimators.correlation import MARGIN, Correlation
 from tdoanet.estimators.grid import make_grid
 from tdoanet.estimators.response import Job
 
@@ -47,8 +47,8 @@ def adapt(job: Job) -> Correlation:
 
     grid = make_grid(taps, dsp.fast_length(taps), job.band, signals.dtype, signals.device)
     cross = dsp.spectrum(F.pad(-filters[..., 1, :], (0, grid.size - taps)).roll(-reach, -1), grid.size) * grid.band
-    values, sums = grid.correlation(cross, job.max_lag + MARGIN), grid.sums(dsp.power(cross.detach()).sqrt())
-    return correlation_from_sums(values, sums, job.limits, grid.redundancy)
+    shape = grid.shape(grid.sums(dsp.power(cross.detach()).sqrt()))
+    return Correlation(grid.correlation(cross, job.max_lag + MARGIN) * shape.scale, job.limits[..., None], shape)
 
 
 def eigenvector(signals: Tensor, reach: int) -> Tensor:

@@ -14,7 +14,9 @@ from tdoanet.estimators.response import Job, Peak, Response
 # could mislead would lower the first; a few harmonics can meet it at a wrong delay, but not the second.
 CLEAN_HEIGHT, CLEAN_BINS = 0.9, 60
 POLISH_HEIGHT = 0.25  # below this, the network's own fraction of a sample is as good
-SETTLED_STD = 0.3  # samples: a wider std may hold doubt between a carrier's cycles, which polishing cannot remove
+# A wider std, in samples, may hold doubt between a carrier's cycles, which polishing cannot remove. The network's
+# doubt is overruled only by a peak of this height.
+SETTLED_STD, SETTLED_HEIGHT = 0.3, 0.5
 LEAST_NEURAL_SAMPLES = 128
 
 
@@ -46,7 +48,7 @@ def choose_method(job: Job) -> Response:
     classical = gcc.correlate(job, gcc.WEIGHTINGS["ml"])
     peak = classical.best()
     height = classical.height_at(peak.delay)
-    clean = (height > CLEAN_HEIGHT) & (classical.bins[..., 0] > CLEAN_BINS) & (peak.confidence > 0.99)
+    clean = (height > CLEAN_HEIGHT) & (classical.shape.bins[..., 0] > CLEAN_BINS) & (peak.confidence > 0.99)
     rows = (~clean).any(-1).nonzero()[:, 0]
     response: Response = classical
     if len(rows) and not job.signals.is_complex():
@@ -65,7 +67,8 @@ def choose_method(job: Job) -> Response:
         delay, std = polish(job, peak.delay, peak.polarity, wanted)
         delay, std = (torch.zeros_like(height).masked_scatter(wanted, values) for values in (delay, std))
         wanted = wanted & ((delay - peak.delay).abs() < 3 * peak.std + 0.05)
-        std = std.where(peak.std < SETTLED_STD, std.maximum(peak.std))
+        settled = (peak.std < SETTLED_STD) & ((final.std < SETTLED_STD) | (height > SETTLED_HEIGHT))
+        std = std.where(settled, final.std.maximum(peak.std))
         final = final._replace(
             delay=delay.clamp(-job.limits, job.limits).where(wanted, final.delay), std=std.where(wanted, final.std)
         )

@@ -9,7 +9,7 @@ from tdoanet.estimators.response import Peak, Response
 
 @dataclass(frozen=True)
 class Blend:
-    """``second`` answers only the items ``rows`` of the batch, and prevails where ``wins``, ``(rows, pairs)``, is true."""
+    """``second`` answers only ``rows`` of the batch, and prevails where ``wins``, ``(rows, pairs)``, is true."""
 
     first: Response
     second: Response

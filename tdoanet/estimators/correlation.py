@@ -13,7 +13,7 @@ log-likelihood ratio of a delay at ``τ`` is therefore ``Kρ²`` while ``ρ`` is
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -30,20 +30,47 @@ FALSE_ALARM = 1e-3  # the share of unrelated pairs that may come back valid
 # therefore counts by this many times the log of their nats' ratio, and no longer by the difference.
 ECHO_NATS = 4.0
 CLEAR_NATS = 4.0  # above the usual highest peak of chance: here a source is as likely as none
+LOBE = 2.5  # radians over the bandwidth: how far a peak's envelope reaches
 LEAST_MISFIT = 1e-6  # of 1 - ρ²: the rounding of single precision
 FIT_ERROR = 0.003  # samples: the three-point fit's own error
 
 
+class Shape(NamedTuple):
+    """Statistics of the weights ``w`` over frequency. Each broadcasts to ``(batch, pairs, 1)``."""
+
+    scale: Tensor  # from ``Grid.correlation`` to ρ
+    bins: Tensor  # K
+    crossings: Tensor  # zero crossings of a correlation of noise, for each step of a limit
+    lobe: Tensor  # the square of the envelope's half width, in steps²
+    jitter: Tensor  # Σ w²ω² / (Σ wω²)², in steps²
+
+
+def shape_of(sums: Tensor, redundancy: float, real: bool) -> Shape:
+    """From ``Grid.sums``, where ``redundancy`` bins make one independent one."""
+    total, first, second, squares, squares_first, squares_second = (sums.double() + 1e-30)[..., None].unbind(-2)
+    # The variance of ω under w², which weak bins hardly widen.
+    bandwidth = (squares_second / squares - (squares_first / squares).square()).clamp(min=1e-12)
+    mean_square = second / total
+    if not real:  # the carrier's phase is unknown, so only the envelope places the peak
+        mean = first / total
+        mean_square = (mean_square - mean.square()).clamp(min=1e-12)
+        squares_second = (squares_second - 2 * mean * squares_first + mean.square() * squares).abs()
+    return Shape(
+        scale=((0.5 if real else 1) / total).to(sums.dtype),
+        bins=total.square() / (squares * redundancy),
+        crossings=mean_square.sqrt() * (2 / math.pi),
+        lobe=LOBE**2 / bandwidth,
+        jitter=squares_second * redundancy / (mean_square * total).square(),
+    )
+
+
 @dataclass(frozen=True)
 class Correlation:
-    """``ρ`` at ``OVERSAMPLING`` values a step, with the statistics of its spectrum. Those are ``(batch, pairs, 1)``."""
+    """``ρ`` at ``OVERSAMPLING`` values a step."""
 
     values: Tensor  # (batch, pairs, lags), reaching MARGIN steps past the largest limit
-    limits: Tensor  # in steps
-    bins: Tensor  # K
-    frequency: Tensor  # rms of ω under w, in radians a step
-    bandwidth: Tensor  # the standard deviation of ω under w², which weak bins hardly widen
-    jitter: Tensor  # Σ w²ω² / (Σ wω²)², in steps²
+    limits: Tensor  # (batch, pairs, 1), in steps
+    shape: Shape
     samples: float = math.inf  # of the signals: long lags overlap less, so they are less noisy
     candidates: int = MANY_PEAKS
     step: float = 1.0
@@ -59,21 +86,20 @@ class Correlation:
         summits = middle * (middle >= torch.maximum(inside[..., :-2], inside[..., 2:]))
         tops, index = summits.topk(min(self.candidates, summits.shape[-1]), sorted=False)
         delay, height, sign = self._interpolate(index)
-        height = height * (tops > 0)
         nats = self._nats(height)
-        prior = (sign - 1) * (-INVERTED_LOG_ODDS / 2)
-        score = nats if self.emphasis is None else self.bins * (height * self.emphasis[index + 1]).square()
+        prior = ((sign - 1) * (-INVERTED_LOG_ODDS / 2)).masked_fill_(tops == 0, -1e30)  # too few summits leave gaps
+        score = nats if self.emphasis is None else self.shape.bins * (height * self.emphasis[index + 1]).square()
         chosen = (score + prior).argmax(-1, keepdim=True)
         nats = nats / self._overlap(delay)
-        best_delay, best_height, best_nats, polarity = torch.stack([delay, height, nats, sign]).take_along_dim(
-            chosen[None], -1
+        best_delay, best_height, best_nats, polarity = (
+            field.gather(-1, chosen) for field in (delay, height, nats, sign)
         )
 
         # Cycles of a carrier under one envelope count as one peak: doubt between them widens the std.
         distance = (delay - best_delay).square()
-        same_peak = distance * self.bandwidth.square() < 2.5**2
+        same_peak = distance < self.shape.lobe
         # By Rice's formula, chance crosses a level of λ nats about `exp(looks - λ)` times within the limits.
-        looks = (self.limits * self.frequency * (2 / math.pi)).log1p()
+        looks = (self.limits * self.shape.crossings).log1p()
         excess = best_nats.where(same_peak, nats) - (looks + CLEAR_NATS)
         odds = excess.minimum(ECHO_NATS * (excess.relu() / ECHO_NATS).log1p()) + (nats - best_nats) * same_peak + prior
         shares = F.pad(odds, (0, 1)).softmax(-1)[..., :-1] * same_peak
@@ -96,9 +122,9 @@ class Correlation:
         return delay[..., 0] * self.step, self._variance(height)[..., 0].sqrt() * self.step
 
     def height_at(self, delay: Tensor) -> Tensor:
-        """``|ρ|`` at the value nearest to each ``(batch, pairs)`` delay."""
+        """``|ρ|`` of the peaks at ``(batch, pairs)`` delays."""
         index = (delay.detach() * (OVERSAMPLING / self.step)).round().long() + self.values.shape[-1] // 2
-        return self.values.detach().gather(-1, index[..., None])[..., 0].abs().double()
+        return self._interpolate(index[..., None] - 1)[1][..., 0].detach()
 
     def curves(self) -> tuple[Tensor, Tensor]:
         reach = self.values.shape[-1] // 2
@@ -137,7 +163,7 @@ class Correlation:
 
     def _nats(self, height: Tensor) -> Tensor:
         square = height.square().clamp(max=1 - LEAST_MISFIT)
-        return (square - (-square).log1p()) * (self.bins / 2)
+        return (square - (-square).log1p()) * (self.shape.bins / 2)
 
     def _overlap(self, lags: Tensor) -> Tensor:
         # Whitening spreads some of the noise over all lags, hence the floor.
@@ -146,29 +172,5 @@ class Correlation:
     def _variance(self, height: Tensor) -> Tensor:
         """In steps². ``E[sin² φ]`` runs from ``1 - ρ²`` for a clean peak to 1/2 for none."""
         square = height.square().clamp(1e-12, 1 - LEAST_MISFIT)
-        variance = (1 - square) / ((2 - square) * square) * self.jitter + FIT_ERROR**2
+        variance = (1 - square) / ((2 - square) * square) * self.shape.jitter + FIT_ERROR**2
         return variance.minimum(self.limits.square() + 1)
-
-
-def correlation_from_sums(
-    values: Tensor, sums: Tensor, limits: Tensor, redundancy: float, **options: Any
-) -> Correlation:
-    """Normalise ``Grid.correlation`` by ``Grid.sums``, where ``redundancy`` bins make one independent one."""
-    total, first, second, squares, squares_first, squares_second = (sums.double() + 1e-30)[..., None].unbind(-2)
-    mean = first / total
-    spread = (second / total - mean.square()).clamp(min=1e-12)
-    core = (squares_second / squares - (squares_first / squares).square()).clamp(min=1e-12)
-    if values.is_complex():  # the carrier's phase is unknown, so only the envelope places the peak
-        mean_square, squares_second = spread, squares_second - 2 * mean * squares_first + mean.square() * squares
-    else:
-        mean_square = second / total
-    scale = (1 if values.is_complex() else 0.5) / total
-    return Correlation(
-        values=values * scale.to(values.dtype.to_real()),
-        limits=limits[..., None],
-        bins=total.square() / (squares * redundancy),
-        frequency=mean_square.sqrt(),
-        bandwidth=core.sqrt(),
-        jitter=squares_second.abs() * redundancy / (mean_square * total).square(),
-        **options,
-    )

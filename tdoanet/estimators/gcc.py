@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tdoanet import dsp
-from tdoanet.estimators.correlation import FEW_PEAKS, MANY_PEAKS, MARGIN, Correlation, correlation_from_sums
+from tdoanet.estimators.correlation import FEW_PEAKS, MANY_PEAKS, MARGIN, Correlation
 from tdoanet.estimators.grid import LONGEST_RAMP, Grid, make_grid
 from tdoanet.estimators.response import Job
 
@@ -100,17 +100,17 @@ def correlate(job: Job, weighting: Weighting) -> Correlation:
         values.append(grid.correlation(spectra.cross * weights, reach).flatten(0, 1))
         if weighting.weights is not _phat:
             sums.append(grid.sums(spectra.magnitude.detach() * weights.detach()).flatten(0, 1))
-    shape = (*job.limits.shape, -1)
+    size = (*job.limits.shape, -1)
     emphasis = None
     if weighting.unbiased:
         # Where less than an eighth of the samples overlap, the mean of so few products would outvote any peak.
         lags = torch.linspace(-reach, reach, values[0].shape[-1], device=segments.device)
         emphasis = (1 - lags.abs() / samples).clamp(min=1 / 8).reciprocal()
-    return correlation_from_sums(
-        dsp.join(values).view(shape),
-        dsp.join(sums).view(shape) if sums else grid.flat_sums.expand(shape),
-        job.limits,
-        grid.redundancy,
+    shape = grid.shape(dsp.join(sums).view(size)) if sums else grid.flat
+    return Correlation(
+        dsp.join(values).view(size) * shape.scale,
+        job.limits[..., None],
+        shape,
         samples=length,
         candidates=FEW_PEAKS if weighting.white and job.band is None else MANY_PEAKS,
         emphasis=emphasis,

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tdoanet import dsp
-from tdoanet.estimators.correlation import OVERSAMPLING
+from tdoanet.estimators.correlation import OVERSAMPLING, Shape, shape_of
 
 LONGEST_RAMP = 256  # samples of taper at each end of a window
 CACHED_SIZE = 2**16  # larger grids are not kept: they would hold on to much memory
@@ -24,7 +24,7 @@ class Grid:
     taper: Tensor  # (samples,)
     band: Tensor  # (bins,), 1 inside and 0 outside
     moments: Tensor  # (3, bins): the powers 0, 1 and 2 of ω inside the band
-    flat_sums: Tensor  # ``sums`` of weights that are all 1
+    flat: Shape  # of weights that are all 1
 
     def smooth(self, values: Tensor) -> Tensor:
         """The mean over about two blocks, for each block. Bins missing at the end count as 0."""
@@ -42,6 +42,9 @@ class Grid:
 
     def correlation(self, cross: Tensor, reach: int) -> Tensor:
         return dsp.central_lags(cross, self.size, reach, real=self.real, oversampling=OVERSAMPLING)
+
+    def shape(self, sums: Tensor) -> Shape:
+        return shape_of(sums, self.redundancy, self.real)
 
     def sums(self, weights: Tensor) -> Tensor:
         """Sums over bins of ``w`` and then of ``w²``, each times 1, ω and ω²: ``(..., 6)``."""
@@ -73,5 +76,5 @@ def _grid(samples: int, size: int, band: tuple[float, float] | None, dtype: torc
         taper=dsp.taper(samples, min(samples / 32, LONGEST_RAMP), like),
         band=inside,
         moments=moments,
-        flat_sums=moments.sum(-1).repeat(2),
+        flat=shape_of(moments.sum(-1).repeat(2), size / samples, not dtype.is_complex),
     )

@@ -17,7 +17,10 @@ from tdoanet.networks.general import IMPOSSIBLE, RATE, TARGET_WIDTH, GeneralNetw
 from tdoanet.networks.general_layers import LONGEST, UNIT
 
 MAX_LAG = 2**17  # of the model's samples: 8 s of audio
-LEAST_AUDIO_RATE = 4_000  # Hz: slower recordings are no audio, and are read as if they were at the model's rate
+AUDIO_RATES = (4_000, 400_000)  # Hz: other recordings are no audio, and are read as if they were at the model's rate
+RELATED_LOG_ODDS = (
+    3.0  # of a training pair sharing a source. Without this prior the model's odds are a likelihood ratio
+)
 LEAST_BAND = 0.125  # cycles a model's sample: training had no band that ends lower
 CPU_LOAD, MEMORY_LOAD = 2**15, 2**20  # samples and lags in flight: a CPU's cache, and about 1 GB
 
@@ -37,7 +40,7 @@ def run_model(job: Job, model: torch.nn.Module) -> Response:
     assert job.recorded is not None
     odds, valid = chirp_log_probability(model, job.recorded.nan_to_num(0, 0, 0), job.sample_rate, job.pairs)
     lags = torch.arange(odds.shape[-1], device=odds.device) - odds.shape[-1] // 2
-    odds = (odds + VALID_ODDS * (4 * valid[..., None] - 1)).clamp(min=IMPOSSIBLE)
+    odds = (odds + VALID_ODDS * (8 * valid[..., None] - 1)).clamp(min=IMPOSSIBLE)
     return Probability(
         odds.masked_fill(lags.abs() > job.limits[..., None] + 1, IMPOSSIBLE)[..., None], job.limits, job.max_lag
     )
@@ -72,7 +75,7 @@ def run_general(job: Job, model: GeneralNetwork) -> Response:
 
 def audible_unit(job: Job) -> int:
     """How many of the job's samples the model reads as ``UNIT`` of its own."""
-    unit = UNIT * (job.sample_rate / RATE if job.sample_rate >= LEAST_AUDIO_RATE else 1)
+    unit = UNIT * (job.sample_rate / RATE if AUDIO_RATES[0] <= job.sample_rate <= AUDIO_RATES[1] else 1)
     if job.band is not None:
         high = job.band[1]
         unit = min(max(unit, UNIT * LEAST_BAND / high), max(UNIT, UNIT / 2 / high))
@@ -118,4 +121,4 @@ def _run(job: Job, model: GeneralNetwork, unit: int) -> Probability:
             for signals, limits in zip(job.signals.split(rows), job.limits.split(rows), strict=True)
         ]
     )
-    return Probability(odds.to(job.signals.device), job.limits, job.max_lag, scale, TARGET_WIDTH)
+    return Probability(odds.to(job.signals.device) - RELATED_LOG_ODDS, job.limits, job.max_lag, scale, TARGET_WIDTH)

@@ -31,14 +31,17 @@ def polish(job: Job, delay: Tensor, polarity: Tensor, wanted: Tensor) -> tuple[T
     delays, stds = [], []
     for places in wanted.nonzero().split(max(1, SAMPLES_AT_ONCE // length)):
         rows, pairs = places.unbind(-1)
+        # The later channel goes first, so that a pair's two orders get the same answer.
         start = delay.detach()[rows, pairs]
+        sign, sensors = torch.ones_like(start).copysign(start), job.pairs[pairs]
+        start, sensors = start.abs(), sensors.where(sign[:, None] > 0, sensors.flip(-1))
         sums = sum(
-            _newton_sums(job, rows, job.pairs[pairs], start, polarity[rows, pairs], first, min(length, samples - first))
+            _newton_sums(job, rows, sensors, start, polarity[rows, pairs], first, min(length, samples - first))
             for first in range(0, samples, length)
         )
         slope, curvature, scatter = torch.as_tensor(sums).unbind(-1)
         curvature = curvature.clamp(min=1e-30)
-        delays.append(start - slope / curvature)
+        delays.append(sign * (start - slope / curvature))
         stds.append(scatter.sqrt() / curvature)
     return torch.cat(delays), torch.cat(stds)
 
@@ -46,18 +49,16 @@ def polish(job: Job, delay: Tensor, polarity: Tensor, wanted: Tensor) -> tuple[T
 def _newton_sums(
     job: Job, rows: Tensor, pairs: Tensor, delay: Tensor, polarity: Tensor, first: int, length: int
 ) -> Tensor:
-    """The slope, curvature and squared scatter from ``length`` samples of each pair's second channel: ``(pairs, 3)``."""
+    """The slope, curvature and squared scatter, ``(pairs, 3)``, from ``length`` samples of the second channels."""
     samples, reach, real = job.signals.shape[-1], job.max_lag + 1, job.signals.dtype.to_real()
-    low, high = max(0, first - reach), min(samples, first + length + reach)
-    stretch = F.pad(job.signals[..., low:high], (low - first + reach, first + length + reach - high)).unfold(
-        -1, length, 1
-    )
+    stretch = job.signals[..., first : first + length + reach]
+    stretch = F.pad(stretch, (0, length + reach - stretch.shape[-1])).unfold(-1, length, 1)
     shift = delay.round()
-    channels = stretch[rows[:, None], pairs, reach + F.pad(shift.long()[:, None], (0, 1))]
+    channels = stretch[rows[:, None], pairs, F.pad(shift.long()[:, None], (0, 1))]
     fraction = (delay - shift).to(real)[:, None]
-    begin, end = (-shift - first).clamp(min=0).to(real), (samples - shift - first).clamp(max=length).to(real)
+    end = (samples - shift - first).clamp(max=length).to(real)
     time = torch.arange(length, dtype=real, device=delay.device) - F.pad(fraction, (0, 1))[..., None]
-    rise = (torch.minimum(time - begin[:, None, None], end[:, None, None] - 1 - time) - 0.5).div(RAMP).clamp(0, 1)
+    rise = (torch.minimum(time, end[:, None, None] - 1 - time) - 0.5).div(RAMP).clamp(0, 1)
 
     grid = make_grid(length, dsp.fast_length(length), job.band, job.signals.dtype, delay.device)
     spectra = dsp.spectrum(channels * (rise.square() * (3 - 2 * rise)), grid.size) * grid.band

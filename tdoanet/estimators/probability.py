@@ -14,7 +14,7 @@ HILL_RADIUS = 24  # steps that may, for as long as the probability stays above H
 HILL_FOOT = 0.1
 CENTROID_RADIUS = 2
 LEAST_STD = 0.05  # steps
-VALID_ODDS = 3.5  # nats for "related": unrelated noises pass about once in a thousand
+VALID_ODDS = 2.0  # nats for a peak against unrelated channels: noises pass about once in a thousand
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,13 @@ class Probability:
         centre = (mass + probability.detach() / 50).argmax(-1, keepdim=True)
         delay, std, share, summit = self._describe(probability, centre, PEAK_RADIUS - 1)
         likelier = self.odds.take_along_dim(summit[..., None], -2)[..., 0, :].argmax(-1)
-        return Peak(delay, std, share * total.sigmoid(), 1.0 - 2 * likelier.double(), total > VALID_ODDS)
+        return Peak(
+            delay,
+            std,
+            share * (total - VALID_ODDS).sigmoid(),
+            1.0 - 2 * likelier.double(),
+            total + share.log() > VALID_ODDS,
+        )
 
     def near(self, guess: Tensor) -> tuple[Tensor, Tensor]:
         lags = self.odds.shape[-2]

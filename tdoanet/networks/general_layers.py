@@ -126,7 +126,7 @@ class View(nn.Module):
         return lags[..., middle - reach : middle + reach + 1]
 
     def _analyse(self, signals: Tensor, bands: Tensor, unit: int) -> tuple[Tensor, Tensor]:
-        """Unit phasors ``(batch, sensors, bins, frames)``, and features ``(batch · sensors, patches, frames, 6 · PATCH)``."""
+        """Unit phasors ``(batch, sensors, bins, frames)``, and features ``(batch · sensors, patches, frames, -1)``."""
         frame, hop = self.frame * unit // UNIT, self.hop * unit // UNIT
         frames = F.pad(signals, (frame // 2, frame // 2)).unfold(-1, frame, hop)
         spectra = torch.fft.rfft(frames * self._window(frame, signals.device))[..., 1 : self.bins + 1]
