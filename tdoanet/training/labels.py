@@ -1,0 +1,126 @@
+"""Reads a table of known delays, with the stretches of recording that it names."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import trange
+
+from tdoanet.estimators import estimate_delays
+from tdoanet.io import Table, read_audio, read_table
+from tdoanet.io.units import SECONDS
+from tdoanet.networks.general import NEAR, RATE
+
+log = logging.getLogger(__name__)
+
+ROLES = {
+    "file": ["file", "filename", "path", "recording"],
+    "delay": ["delay", "tdoa"],
+    "first": ["first"],
+    "second": ["second"],
+    "start": ["start", "begin", "from"],
+    "end": ["end", "stop", "to"],
+}
+MAX_HOURS = 4  # of labelled pairs, which are held in 2 GB
+CHECKED_SAMPLES = 2 * RATE  # of each row, compared with the shipped estimator
+NAMED_FAULTS = 20
+
+
+@dataclass(frozen=True)
+class LabelledPair:
+    """``signals`` is ``(2, samples)`` at the model's rate, and ``delay`` is in those samples."""
+
+    signals: Tensor
+    delay: float
+    file: str
+    start: float
+
+
+def read_labels(path: Path, window: int, max_delay: float | None) -> tuple[list[LabelledPair], float]:
+    """The table's pairs, and the lag limit in samples. Every faulty row is named at once."""
+    table = read_table(path, ROLES)
+    if "file" not in table or "delay" not in table or ("first" in table) != ("second" in table):
+        raise table.lacks("the columns file and delay, and both or neither of first and second")
+    table.require_rows()
+    delays = table.numbers("delay", SECONDS) * RATE
+    limit = 1.25 * np.abs(delays).max() + NEAR if max_delay is None else max_delay * RATE
+    pairs, faults, samples = [], [], 0
+    for outcome in _rows(table, delays, min(limit, window / 2), window):
+        if isinstance(outcome, ValueError):
+            faults.append(str(outcome))
+            continue
+        pairs.append(outcome)
+        if (samples := samples + outcome.signals.shape[-1]) > MAX_HOURS * 3600 * RATE:
+            raise ValueError(f"{path} labels more than {MAX_HOURS} hours of pairs. Use fewer rows, or start and end.")
+    if faults:
+        more = [f"... and {len(faults) - NAMED_FAULTS} more."] * (len(faults) > NAMED_FAULTS)
+        raise ValueError("\n".join([*faults[:NAMED_FAULTS], *more]))
+    _compare_with_estimates(table, pairs, limit)
+    return pairs, float(limit)
+
+
+def _rows(table: Table, delays: np.ndarray, longest: float, window: int) -> Iterator[LabelledPair | ValueError]:
+    def column(role: str, default: float, timed: bool = False) -> np.ndarray:
+        values = (
+            table.numbers(role, SECONDS if timed else None, required=not timed) if role in table else np.nan * delays
+        )
+        return np.where(np.isnan(values), default, values)
+
+    channels = {"first": column("first", 1), "second": column("second", 2)}
+    starts, ends = column("start", 0, timed=True), column("end", np.inf, timed=True)
+    files, read = table.text("file"), lru_cache(maxsize=1)(lambda name: read_audio(table.path.parent / name, RATE)[0])
+
+    def pair(row: int) -> LabelledPair:
+        if abs(delays[row]) > longest:
+            remedy = "Check its unit (seconds, or a heading such as delay_ms), or raise max_delay or window"
+            raise table.error(row, "delay", f"is past the limit of {longest / RATE:g} s. {remedy}")
+        try:
+            recording = read(files[row])
+        except ValueError as error:
+            raise ValueError(f"{table.place(row)}: {error}") from error
+        numbers = [values[row] for values in channels.values()]
+        if numbers[0] == numbers[1] or not set(numbers) <= set(range(1, len(recording) + 1)):
+            raise table.error(
+                row, "file", f"has the channels 1 to {len(recording)}, so no pair ({numbers[0]:g}, {numbers[1]:g})"
+            )
+        duration = recording.shape[-1] / RATE
+        start, end = starts[row], min(ends[row], duration)
+        if start < 0 or (end - start) * RATE < window:
+            raise table.error(
+                row, "file", f"lasts {duration:g} s, and has no window of {window / RATE:g} s between start and end"
+            )
+        signals = torch.from_numpy(
+            recording[[int(number) - 1 for number in numbers], round(start * RATE) : round(end * RATE)]
+        )
+        if not (signals.isfinite().all() and (signals.amax(-1) > signals.amin(-1)).all()):
+            raise table.error(row, "file", "is silent or not finite in one of these channels")
+        return LabelledPair(signals, float(delays[row]), files[row], float(start))
+
+    for row in trange(len(table), desc="reading recordings", leave=False, disable=None):
+        try:
+            yield pair(row)
+        except ValueError as error:
+            yield error
+
+
+def _compare_with_estimates(table: Table, pairs: list[LabelledPair], limit: float) -> None:
+    """Refuse labels of the opposite sign. Name single doubtful ones, but keep them: the estimate may be wrong."""
+    estimates = [estimate_delays(pair.signals[:, :CHECKED_SAMPLES], RATE, max_delay=limit / RATE) for pair in pairs]
+    found = np.array([estimate.delay.item() * RATE for estimate in estimates])
+    is_sure = np.array([estimate.confidence.item() > 0.99 for estimate in estimates])
+    given = np.array([pair.delay for pair in pairs])
+    differs, mirrored = is_sure & (np.abs(found - given) > NEAR), np.abs(found + given) <= NEAR
+    if (differs & mirrored).sum() > max(2, (is_sure & ~differs & ~mirrored).sum()):
+        raise table.error(
+            int(np.argmax(differs & mirrored)),
+            "delay",
+            "and most others have the opposite sign to what the recordings show. A delay is positive when the sound "
+            "reaches the first channel later",
+        )
+    for row in np.flatnonzero(differs)[:NAMED_FAULTS]:
+        log.warning(str(table.error(row, "delay", f"is doubtful: the recording shows {found[row] / RATE:.6f} s")))

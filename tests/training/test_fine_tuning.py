@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+import tdoanet
+from tdoanet.training.recordings import RecordingDataModule
+from tdoanet.training.scenes import SceneDataModule
+
+SMALL = "--data.batch_size 4 --data.samples 8 --data.validation_samples 4 --data.test_samples 4 --trainer.max_epochs 1 --trainer.logger false"
+DELAYS = (12, -30, 7, 21)  # samples at 16 kHz
+
+
+@pytest.fixture
+def labels(tmp_path):
+    """Write four three-channel recordings at 32 kHz; give a function that writes their table."""
+    random = np.random.default_rng(0)
+    for index, delay in enumerate(DELAYS):
+        source = random.normal(0, 0.1, 16_200)
+        channels = np.stack([source[100 - 2 * delay :][:16_000], source[100:][:16_000], np.zeros(16_000)], 1)
+        soundfile.write(tmp_path / f"{index}.wav", channels, 32_000)
+
+    def write(*more, sign=1, separator=","):
+        rows = [f"{index}.wav,1,2,{sign * delay / 16},," for index, delay in enumerate(DELAYS)]
+        text = "\n".join(["File,First,Second,delay_ms,start,end", *rows, *more])
+        (tmp_path / "labels.csv").write_text(text.replace(",", separator))
+        return str(tmp_path / "labels.csv")
+
+    return write
+
+
+def changed(run):
+    before, after = (tdoanet.load(source).state_dict() for source in ("general", run / "best.ckpt"))
+    return max((before[name] - after[name]).abs().max() for name in before)
+
+
+def test_the_general_config_trains_from_nothing(train):
+    run = train(f"--config general {SMALL} --data.clips 4 --trainer.precision 32", small=False)
+    assert changed(run) > 0.1
+    assert "cross-correlation" in train.lines[-2]
+
+
+def test_fine_tuning_on_recordings_starts_from_the_shipped_weights(train, labels):
+    assert 0 < changed(train(f"--config finetune_recordings --data.labels {labels()} {SMALL}", small=False)) < 0.01
+
+
+def test_fine_tuning_on_sounds_starts_from_the_shipped_weights(train, labels, tmp_path):
+    assert 0 < changed(train(f"--config finetune_sounds --data.sounds {tmp_path} {SMALL}", small=False)) < 0.01
+
+
+def test_moved_windows_keep_true_labels_and_files_stay_in_one_split(labels):
+    data = RecordingDataModule(labels(separator="\t"))
+    signals, delays, *_ = data.generate("train", torch.arange(24))
+    assert len(delays.unique()) > 10
+    assert (tdoanet.estimate_delays(signals, 1, method="phat").delay[:, 0] - delays).abs().max() < 0.1
+    assert [[pair.file for pair in pairs] for pairs in data.pairs.values()] == [
+        ["0.wav"],
+        ["1.wav"],
+        ["2.wav", "3.wav"],
+    ]
+
+
+def test_every_faulty_row_is_named_at_once(labels, tmp_path):
+    (tmp_path / "broken.wav").write_bytes(b"RIFF")
+    rows = [
+        "lost.wav,1,2,0,,",
+        "broken.wav,1,2,0,,",
+        "0.wav,1,4,0,,",
+        "0.wav,1,3,0,,",
+        "0.wav,1,2,750,,",
+        "0.wav,1,2,0,9,10",
+    ]
+    with pytest.raises(ValueError, match="line 6") as caught:
+        RecordingDataModule(labels(*rows))
+    causes = ["no such file", "broken.wav", "channels 1 to 3", "silent", "Check its unit", "no window"]
+    for number, (line, cause) in enumerate(zip(str(caught.value).splitlines(), causes, strict=True), 6):
+        assert f"line {number}" in line
+        assert cause in line
+
+
+def test_labels_of_the_opposite_sign_are_refused(labels):
+    with pytest.raises(ValueError, match="opposite sign"):
+        RecordingDataModule(labels(sign=-1))
+
+
+def test_one_label_that_the_recording_contradicts_is_named(labels, caplog):
+    RecordingDataModule(labels("0.wav,1,2,-1.5,,"))
+    assert "line 6" in caplog.text
+    assert "0.000750 s" in caplog.text
+
+
+def test_unreadable_and_silent_sounds_are_named(labels, tmp_path):
+    (tmp_path / "broken.wav").write_bytes(b"RIFF")
+    soundfile.write(tmp_path / "silent.wav", np.zeros(100), 8000)
+    with pytest.raises(ValueError, match=r"(?s)broken\.wav.*silent\.wav"):
+        SceneDataModule(sounds=str(tmp_path))
