@@ -41,36 +41,47 @@ Sounds = list[tuple[str, np.ndarray]]
 def window_sets(data: Path, windows: int, seed: int = 0) -> Iterator[tuple[str, WindowSet]]:
     """Each set by name, with about ``windows`` windows."""
     random = np.random.default_rng(seed)
-    speech, other = (_sounds(data / "sounds" / name, name) for name in ("speech", "other"))
-    responses = [read_audio(path, RATE)[0][-1] for path in _files(data / "room_responses" / "sphere")]
-    rooms = range(-(-windows // WINDOWS_A_ROOM))
+    speech, other, responses = read_sounds(data, "speech"), read_sounds(data, "other"), read_responses(data)
+    rooms = -(-windows // WINDOWS_A_ROOM)
     for name, sounds in (("measured speech", speech), ("measured other", other)):
-        clean = _join([_measured(random, sounds, responses) for _ in rooms])
-        measured = _with_noise(random, clean, random.uniform(0, 30, len(clean.delays)))
+        measured = measured_set(random, sounds, responses, rooms)
         yield name, measured
-        signs = np.where(random.random((len(clean.delays), 2, 1)) < 0.25, -1, 1).astype(np.float32)
+        signs = np.where(random.random((len(measured.delays), 2, 1)) < 0.25, -1, 1).astype(np.float32)
         yield f"{name}, inverted", replace(measured, signals=measured.signals * signs)
-    near = _join([_near(random, speech) for _ in trange(len(rooms), desc="near rooms", leave=False, disable=None)])
+    near = _join([_near(random, speech) for _ in trange(rooms, desc="near rooms", leave=False, disable=None)])
     yield "near", _with_noise(random, near, 6.0 * random.integers(6, size=len(near.delays)))
-    wide = _join([_wide(random, speech) for _ in trange(len(rooms), desc="wide rooms", leave=False, disable=None)])
+    wide = _join([_wide(random, speech) for _ in trange(rooms, desc="wide rooms", leave=False, disable=None)])
     yield "wide", _with_noise(random, wide, random.uniform(0, 30, len(wide.delays)))
     for rate in (8_000, 44_100, 96_000):
         resampled = replace(near, signals=resample_poly(near.signals, rate, RATE, axis=-1), sample_rate=rate)
         yield f"near, {rate / 1000:g} kHz", _with_noise(random, resampled, random.uniform(0, 30, len(near.delays)))
 
 
+def measured_set(
+    random: np.random.Generator, sounds: Sounds, responses: list[np.ndarray], rooms: int, samples: int = 2048
+) -> WindowSet:
+    """``WINDOWS_A_ROOM`` windows for each of ``rooms`` random pairs of measured responses, at 0 to 30 dB."""
+    clean = _join([_measured(random, sounds, responses, samples) for _ in range(rooms)])
+    return _with_noise(random, clean, random.uniform(0, 30, len(clean.delays)))
+
+
+def read_sounds(data: Path, name: str) -> Sounds:
+    """Clips with their kind: "speech", or else the file's name up to its last underscore."""
+    paths = _files(data / "sounds" / name)
+    return [(name if name == "speech" else path.stem.rsplit("_", 1)[0], read_audio(path, RATE)[0][0]) for path in paths]
+
+
+def read_responses(data: Path) -> list[np.ndarray]:
+    """The response from each direction at the last microphone, which is at the array's centre."""
+    return [read_audio(path, RATE)[0][-1] for path in _files(data / "room_responses" / "sphere")]
+
+
 def _files(folder: Path) -> list[Path]:
-    if not folder.is_dir():
-        raise ValueError(f"{folder} is missing. --data needs sounds/speech, sounds/other and room_responses/sphere.")
-    return audio_files(folder)
-
-
-def _sounds(folder: Path, name: str) -> Sounds:
-    """Clips with their kind: the folder's name for speech, else the file's name up to its last underscore."""
-    return [
-        (name if name == "speech" else path.stem.rsplit("_", 1)[0], read_audio(path, RATE)[0][0])
-        for path in _files(folder)
-    ]
+    if not (paths := audio_files(folder)):
+        raise ValueError(
+            f"{folder} holds no audio. --data needs sounds/speech, sounds/other and room_responses/sphere."
+        )
+    return paths
 
 
 def _near(random: np.random.Generator, sounds: Sounds) -> WindowSet:
@@ -110,13 +121,13 @@ def _simulated(
     return _windows(random, sounds, [channel[0] for channel in room.rir], samples, delay, limit, reverberation)
 
 
-def _measured(random: np.random.Generator, sounds: Sounds, responses: list[np.ndarray]) -> WindowSet:
+def _measured(random: np.random.Generator, sounds: Sounds, responses: list[np.ndarray], samples: int) -> WindowSet:
     """Two responses from different directions, aligned on their direct sound and then delayed."""
     shifts = random.integers(MEASURED_DELAY + 1, size=2)
     chosen = [responses[index] for index in random.choice(len(responses), 2, replace=False)]
     arrivals = [np.argmax(np.abs(response)) + shift for response, shift in zip(chosen, shifts, strict=True)]
     delayed = [np.pad(response, (shift, 0)) for response, shift in zip(chosen, shifts, strict=True)]
-    return _windows(random, sounds, delayed, 2048, (arrivals[0] - arrivals[1]) / RATE, MEASURED_LIMIT / RATE, np.nan)
+    return _windows(random, sounds, delayed, samples, (arrivals[0] - arrivals[1]) / RATE, MEASURED_LIMIT / RATE, np.nan)
 
 
 def _windows(
