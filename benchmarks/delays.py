@@ -1,0 +1,111 @@
+"""``estimate_delays`` beside pyroomacoustics' GCC-PHAT, and AED beside a NumPy loop."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from pyroomacoustics.experimental.localization import tdoa
+
+from benchmarks.commands import time_python
+from benchmarks.timing import Row, best_times
+from tdoanet import estimate_delays
+from tdoanet.estimators import aed
+
+RATE = 16_000
+LIMIT = 0.003  # s: a metre of air
+PEER = "pyroomacoustics"
+LONG_RECORDING = """
+import sys, torch, tdoanet
+signals = torch.randn(8, int(sys.argv[1]) * 16_000, device=sys.argv[2])
+tdoanet.estimate_delays(signals, 16_000, method="neural", max_delay=0.02).delay.cpu()
+"""
+
+
+def run(device: torch.device) -> Iterator[Row]:
+    random = np.random.default_rng(0)
+
+    def scene(batch: int, sensors: int, samples: int, noise: float = 0.3) -> np.ndarray:
+        source = random.standard_normal((batch, samples + sensors), np.float32)
+        heard = np.stack([source[:, sensor : sensor + samples] for sensor in range(sensors)], 1)
+        return heard + noise * random.standard_normal(heard.shape, np.float32)
+
+    def against_peer(
+        job: str,
+        method: str,
+        signals: np.ndarray,
+        target: float | None,
+        tensor: bool = True,
+        limit: float | None = LIMIT,
+    ) -> Row:
+        given = torch.from_numpy(signals).to(device) if tensor else signals
+        some = signals[: max(1, 2**16 // signals.shape[-1])]
+        ours, theirs = best_times(
+            partial(estimate_delays, given, RATE, method=method, max_delay=limit),
+            lambda: [tdoa(*item[:2], phat=True) for item in some],
+        )
+        batch, sensors, _ = signals.shape
+        return Row(job, ours / (batch * sensors * (sensors - 1) / 2), PEER, theirs / len(some), target)
+
+    for samples, target in ((512, 3), (2048, 3), (3001, 3), (8192, 3), (65_536, 2)):
+        yield against_peer(
+            f"phat, batched pairs of {samples:,} samples", "phat", scene(2**20 // samples, 2, samples), target
+        )
+    for samples in (512, 2048, 8192):
+        yield against_peer(
+            f"phat, all pairs of 8 sensors, {samples:,} samples", "phat", scene(2**18 // samples, 8, samples), 6
+        )
+    pairs = scene(512, 2, 2048)
+    yield against_peer("phat, batched pairs of 2,048, NumPy float64", "phat", pairs.astype(float), 3, tensor=False)
+    yield against_peer("phat, batched pairs of 2,048, every lag", "phat", pairs, None, limit=None)
+    for samples in (512, 2048, 16_384):
+        yield against_peer(
+            f"phat, one pair of {samples:,}, one call, NumPy", "phat", scene(1, 2, samples), 1 / 3, tensor=False
+        )
+    yield against_peer("neural, batched pairs of 2,048", "neural", pairs[:32], 1 / 25)
+    yield against_peer("neural, all pairs of 8 sensors, 2,048", "neural", scene(8, 8, 2048), 1 / 25)
+    yield against_peer("neural, one pair of 2,048, one call", "neural", pairs[:1], 1 / 25)
+    yield against_peer("auto, batched clean pairs of 2,048", "auto", scene(256, 2, 2048, 0.05), None)
+
+    def timer(signals: np.ndarray, method: str = "phat") -> partial:
+        return partial(estimate_delays, torch.from_numpy(signals).to(device), RATE, method=method, max_delay=LIMIT)
+
+    for method in ("scot", "roth", "ml", "ncc"):
+        ours, theirs = best_times(timer(pairs, method), timer(pairs))
+        yield Row(f"{method}, batched pairs of 2,048", ours / len(pairs), "our phat", theirs / len(pairs), 1 / 2)
+    ours, theirs = best_times(
+        timer(pairs[:128], "aed"), partial(_aed_loop, pairs[0], round(LIMIT * RATE) + aed.SPARE_TAPS)
+    )
+    yield Row("aed, batched pairs of 2,048", ours / 128, "a NumPy loop", theirs, 20)
+
+    for name, small, large, more in (
+        ("samples", (1, 4, 100_000), (1, 4, 1_000_000), 10),
+        ("batch", (300, 2, 2048), (3000, 2, 2048), 10),
+        ("sensors", (4, 6, 2048), (4, 60, 2048), 1770 / 15),
+    ):
+        ours, theirs = best_times(timer(scene(*large)), timer(scene(*small)))
+        yield Row(f"phat, ten times the {name}", ours, "the small job, scaled", more * theirs, 0.8)
+    for method, signals in (("phat", scene(256, 8, 8192)), ("neural", scene(16, 4, 8192))):
+        two, one = best_times(partial(_on_threads, 2, timer(signals, method)), timer(signals, method))
+        yield Row(f"{method}, two threads", two, "one thread", one, 1)
+    short, long = (time_python("-c", LONG_RECORDING, seconds, device) for seconds in (60, 600))
+    note = f"{long.memory} against {short.memory}; target 2 GB"
+    yield Row("neural, 10 minutes of 8 channels", long.seconds, "ten runs on 1 minute", 10 * short.seconds, 1, note)
+
+
+def _on_threads(threads: int, call: partial) -> None:
+    torch.set_num_threads(threads)
+    call()
+    torch.set_num_threads(1)
+
+
+def _aed_loop(signals: np.ndarray, reach: int) -> np.ndarray:
+    taps = 2 * reach + 1
+    interleaved = np.pad(signals / (taps**0.5 * signals.std(-1, keepdims=True)), ((0, 0), (reach, reach))).T.ravel()
+    filters = np.zeros(2 * taps, signals.dtype)
+    filters[2 * reach] = 1
+    for start in range(0, 2 * signals.shape[-1], 2):
+        stacked = interleaved[start : start + 2 * taps]
+        filters -= aed.STEP / (stacked @ stacked + 2) * (stacked @ filters) * stacked
+        filters /= np.linalg.norm(filters)
+    return filters
