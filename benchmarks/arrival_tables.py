@@ -100,7 +100,7 @@ def _errors(folder: Path, rows: pl.DataFrame) -> tuple[np.ndarray, np.ndarray | 
         return np.where(np.isfinite(positions[:, 0]), errors, np.inf), None
     truth = rows.select("event").join(_read(folder / "truth.csv"), on="event", how="left", maintain_order="left")
     if "latitude" in rows.columns:
-        ends = [table[column].to_numpy() for table in (rows, truth) for column in ("longitude", "latitude")]
+        ends: list[Any] = [table[column].to_numpy() for table in (rows, truth) for column in ("longitude", "latitude")]
         bearings, _, errors = pyproj.Geod(ellps="WGS84").inv(*ends)
         return np.nan_to_num(errors, nan=np.inf), 90 - bearings
     east, north = (truth.select("x", "y").to_numpy() - rows.select("x", "y").to_numpy()).T

@@ -33,8 +33,10 @@ class Scenario(NamedTuple):
 
     def bound(self) -> float:
         """The Cramér-Rao bound on the root-mean-square error."""
-        noise = {"pairs": self.pairs, "covariance": self.covariance}
-        return math.sqrt(cramer_rao_bound(self.receivers, self.transmitter, speed=1.0, **noise).trace())
+        bound = cramer_rao_bound(
+            self.receivers, self.transmitter, speed=1.0, pairs=self.pairs, covariance=self.covariance
+        )
+        return math.sqrt(bound.trace())
 
 
 def scenarios(draws: int, device: torch.device) -> list[Scenario]:

@@ -19,6 +19,7 @@ from tdoanet.solvers.verdict import judge
 FEWEST_EVENTS = 5
 MOST_EVENTS = 2000  # more change nothing that matters
 MOST_VALUES = 2**22  # events times sensors squared, which bounds the memory
+MOST_SENSORS = 500  # in one event, which by then measures its own noise well
 MOST_OFFSETS = 2000  # sensors in a table, past which their offsets are left at 0
 MOST_DOF = 50.0  # real events are never all alike
 
@@ -67,10 +68,11 @@ def pool_noise(
     bounds: tuple[Array, Array] | Array | None = None,
     ids: Array | None = None,
 ) -> PooledNoise | None:
-    """Measure the noise that a batch of events share, or return None if too few have a measurement to spare.
+    """Measure the noise that a batch of events share, or return None if fewer than five have a measurement to spare.
 
-    The arguments are those of `solve`. Where a column is not the same sensor in every event, ``ids`` ``(..., sensors)``
-    numbers the sensors from 0. At most 2,000 evenly spaced events are read.
+    It also returns None for events of over 500 sensors, which need no help. At most 2,000 evenly spaced events are
+    read. The arguments are those of `solve`. Where a column is not the same sensor in every event, ``ids``
+    ``(..., sensors)`` numbers the sensors from 0.
 
     >>> sensors, sources = torch.rand(8, 3) * 100, torch.rand(500, 1, 3) * 100
     >>> arrivals = (sources - sensors).norm(dim=-1) / 343 + 1e-4 * torch.randn(500, 8)
@@ -82,9 +84,9 @@ def pool_noise(
     query, layout = read_query(sensors, arrivals, delays, pairs, None, **arguments)
     count, width = math.prod(layout.batch), query.sensors.shape[1]
     names = _ids(ids, layout.batch, width, query.sensors.device)
-    if count < FEWEST_EVENTS or query.values.shape[0] == 0:
+    if count < FEWEST_EVENTS or query.values.shape[0] == 0 or width > MOST_SENSORS:
         return None
-    every = math.ceil(count / min(MOST_EVENTS, max(FEWEST_EVENTS, MOST_VALUES // width**2)))
+    every = math.ceil(count / min(MOST_EVENTS, MOST_VALUES // width**2))
     query = query.part(slice(None, None, every))._replace(std=None)
     layout = layout._replace(noise=layout.noise._replace(stated=False))
     offsets, names = query.sensors.new_zeros(int(names.max()) + 1), names[:, ::every]
@@ -95,7 +97,7 @@ def pool_noise(
             return None
         variance, dof = _spread(fitted.cost, fitted.spare)
         offset_std = 0.0
-        if offsets.shape[0] <= MOST_OFFSETS and width**2 <= MOST_VALUES:
+        if offsets.shape[0] <= MOST_OFFSETS:
             offsets, offset_std = _offsets(fitted, offsets.shape[0], variance, dof)
         if offset_std:
             late = offsets[fitted.ids]

@@ -54,7 +54,7 @@ class Problem(NamedTuple):
     def without(self, rejected: Tensor) -> "Problem":
         """The same events, with an unknown error on each of the ``(sensors, batch)`` rejected arrivals."""
         precision = self.precision
-        if precision is not None:
+        if precision is not None and rejected.any():
             full, mask = precision.permute(2, 0, 1), rejected.T.unsqueeze(-1)
             rows = full * mask
             # The ridge lets a whole group of sensors on one clock be rejected.

@@ -40,12 +40,16 @@ def search(problem: Problem, noise: Noise, start: Tensor | None) -> Found:
     if hard.shape[0] == 0:
         return Found(None, first, shape)
 
-    inquiry, glance = Inquiry(take(problem, hard), noise, take(first, hard).renumbered()), take(glance, hard)
-    start = None if start is None else pick(start, hard)
-    pool, best, final = inquiry.run(take(suspicion, hard), glance.other_root, glance.hope, start)
-    assert pool is not None
-    best = put(first, hard, best._replace(event=hard))
-    return Found(pool._replace(event=hard[pool.event]), best, put(shape, hard, final))
+    pools = []
+    for part in pieces(problem, hard.shape[0]):  # an event may gather dozens of candidates
+        event = hard[part]
+        inquiry, seen = Inquiry(take(problem, event), noise, take(first, event).renumbered()), take(glance, event)
+        hint = None if start is None else pick(start, event)
+        pool, best, final = inquiry.run(take(suspicion, event), seen.other_root, seen.hope, hint)
+        assert pool is not None
+        pools.append(pool._replace(event=event[pool.event]))
+        first, shape = put(first, event, best._replace(event=event)), put(shape, event, final)
+    return Found(join(pools), first, shape)
 
 
 def _glance(problem: Problem, noise: Noise) -> tuple[Candidates, Shape, outliers.Suspicion, _Glance]:

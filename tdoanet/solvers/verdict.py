@@ -178,4 +178,7 @@ def _rivals(
     share = torch.sigmoid((best.score[event] - pool.score) / 2)
     merged = close & ~separate & (pool.score < best.score[event] + POSSIBLE)
     reach, index = lowest(torch.where(merged, -share * apart, 0.0).nan_to_num(), event, count)
+    # Rejecting a sensor that was only unlucky also makes the rest look quieter than they are.
+    louder = -lowest(torch.where(merged, share * (1 - breadth), 0.0).nan_to_num(), event, count)[0].clamp(max=0)
+    covariance = covariance * (1 + louder)
     return covariance + torch.where(reach < 0, outer(pick(offset, index)) * share[index], 0.0), alternative
