@@ -68,7 +68,8 @@ def run(
     )
     worst = min((row for row in rows if row["method"] == "auto"), key=lambda row: row["lead"])
     print(
-        f"\nThe least lead of auto over {BASELINE} in any slice is {worst['lead']:+.1f} ± {worst['lead_error']:.1f} points: "
+        f"\nThe least lead of auto over {BASELINE} in any slice is "
+        f"{worst['lead']:+.1f} ± {worst['lead_error']:.1f} points: "
         f"{worst['set']}, {worst['slice']} {worst['value']}."
     )
 

@@ -28,6 +28,8 @@ class Convolution(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, features: Tensor) -> Tensor:
+        if self.kernel == (1, 1):
+            return F.linear(features, self.weight, self.bias)
         weight = self.weight.view(len(self.weight), *self.kernel, -1).permute(0, 3, 1, 2)
         return F.conv2d(features.permute(0, 3, 1, 2), weight, self.bias, 1, self.padding, self.dilation).permute(
             0, 2, 3, 1
@@ -77,14 +79,13 @@ class View(nn.Module):
 
     def forward(self, signals: Tensor, pairs: Tensor, bands: Tensor, unit: int, reach: int) -> CrossSpectra:
         phases, features = self._analyse(signals, bands, unit)
-        hidden = self.stem(features) + self.place.to(features.dtype)
+        hidden = self.stem(features).add_(self.place)
         for depth, layer in enumerate(self.layers):
             active = hidden.relu()
-            hidden = hidden + layer(active)
+            hidden = layer(active).add_(hidden)
             if depth == 1:
-                hidden = hidden + (
-                    self.over_time(active.mean(2, keepdim=True)) + self.over_frequency(active.mean(1, keepdim=True))
-                )
+                hidden += self.over_time(active.mean(2, keepdim=True))
+                hidden += self.over_frequency(active.mean(1, keepdim=True))
         size, turn = (
             half.to(phases.real.dtype, memory_format=torch.contiguous_format).reshape(*phases.shape[:3], MASKS, -1)
             for half in self.masks(hidden).mT.chunk(2, 2)
@@ -109,12 +110,10 @@ class View(nn.Module):
         if self.weigher is not None:
             # Only a pair can show which bins cohere, and whether their phases lie on one line.
             coherence = cross * (excess * (energy + 1e-5 * total)).rsqrt()
-            slope = torch.view_as_real(coherence[:, :, 1:] * coherence[:, :, :-1].conj()).flatten(-2)
-            slope = F.avg_pool2d(F.pad(slope, (0, 0, 3, 4)).permute(0, 3, 1, 2), (1, 7), 1).permute(0, 2, 3, 1)
+            slope = F.pad(coherence[:, :, 1:] * coherence[:, :, :-1].conj(), (0, 0, 4, 4)).cumsum(2)
+            slope = (slope[:, :, 7:] - slope[:, :, :-7]) / 7
             share = (energy / total * self.bins + 1e-3).expand(cross.shape)
-            features = torch.cat(
-                [dsp.power(coherence) + 0.3, slope[..., ::2].square() + slope[..., 1::2].square() + 1e-3, share], -1
-            )
+            features = torch.cat([dsp.power(coherence) + 0.3, dsp.power(slope) + 1e-3, share], -1)
             cross = torch.cat([cross, cross * F.softplus(self.weigher(features.log() / 3).to(total.dtype))], -1)
             total = total.repeat(1, 1, 1, 2)
         circular = torch.fft.irfft(
@@ -187,7 +186,7 @@ class Head(nn.Module):
         seen = seen.to(hidden.dtype)
         for depth, layer in enumerate(self.layers):
             active = hidden.relu() * seen
-            hidden = hidden + layer(active)
+            hidden = layer(active).add_(hidden)
             if depth == 1:
                 strongest = F.adaptive_max_pool2d(active.permute(0, 3, 1, 2), 1).flatten(1)
                 hidden = hidden + self.context(torch.cat([strongest, *facts], -1))[:, None, None]

@@ -7,7 +7,8 @@ import tdoanet
 from tdoanet.training.recordings import RecordingDataModule
 from tdoanet.training.scenes import SceneDataModule
 
-SMALL = "--data.batch_size 4 --data.samples 8 --data.validation_samples 4 --data.test_samples 4 --trainer.max_epochs 1 --trainer.logger false"
+SIZES = "--data.batch_size 4 --data.samples 8 --data.validation_samples 4 --data.test_samples 4"
+SMALL = f"{SIZES} --trainer.max_epochs 1 --trainer.logger false"
 DELAYS = (12, -30, 7, 21)  # samples at 16 kHz
 
 
