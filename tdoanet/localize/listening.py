@@ -92,14 +92,11 @@ def checked_lags(signals: Tensor, listener: Listener, layout: Layout) -> int:
     return lags
 
 
-def step_of(delays: Delays) -> float:
-    assert delays.lags is not None
-    return float(delays.lags[1] - delays.lags[0])
-
-
 def first_votes(delays: Delays, layout: Layout) -> Votes:
     assert delays.evidence is not None
-    return cast_votes(tempered(delays.evidence), step_of(delays), layout)
+    assert delays.lags is not None
+    step = float(delays.lags[1] - delays.lags[0])
+    return cast_votes(tempered(delays.evidence, layout.limits / step), step, layout)
 
 
 def _several(signals: Tensor, listener: Listener, layout: Layout, sources: int) -> Heard:

@@ -20,10 +20,11 @@ from torch.nn import functional
 from tdoanet.localize.layout import Layout
 
 BINS = 256  # across each pair's possible delays: finer than PATH_ERROR
-MISLED = 0.1  # the chance that a pair's peaks all miss the source
+MISLED = 0.05  # the chance that a pair's peaks all miss the source
 CERTAIN = 18.0  # nats: a peak six standard deviations high is real, and only echoes or other sounds can rival it
 CHANCE = 2.0  # the mean tempered ratio of unrelated channels: a correlation's evidence is fitted, so seldom below 0
-KERNEL = ((0.25, 0.5), (1.5, 0.35), (5.0, 0.15))  # boxes: half-width in units of PATH_ERROR, and weight
+PROBES = 33  # lags whose median stands for all
+KERNEL = ((0.25, 0.65), (1.5, 0.25), (5.0, 0.1))  # boxes: half-width in units of PATH_ERROR, and weight
 GREATEST_EVIDENCE = 1e7  # so that tempered ratios and their sums fit float32
 PEAK_GAP = 2  # lags: a dip shorter than twice this is only a carrier's zero crossing
 PEAK_FOOT = 1e-4  # of a peak's tempered ratio
@@ -44,11 +45,21 @@ class Votes:
         return self.density.gather(-1, bins[..., None])[..., 0].log()
 
 
-def tempered(evidence: Tensor) -> Tensor:
-    """Likelihood ratios from log ratios: as their fourth power at most, and only in proportion once beyond doubt."""
-    evidence = evidence.detach().float()
+def tempered(evidence: Tensor, limits: Tensor) -> Tensor:
+    """Likelihood ratios from ``(batch, pairs, lags)`` log ratios, which are finite within ``limits`` steps of 0.
+
+    What all lags have in common says only that the channels are related, so peaks are measured from their median.
+    """
+    evidence, reach = evidence.detach().float(), evidence.shape[-1] // 2
+    probes = (limits.clamp(max=reach)[..., None] * torch.linspace(-1, 1, PROBES).to(limits)).long() + reach
+    common = evidence.gather(-1, probes).median(-1, keepdim=True).values.clamp(min=0)
+    return _softened(evidence - common).mul_(_softened(common) / CHANCE)
+
+
+def _softened(evidence: Tensor) -> Tensor:
+    """``exp``, but growing as a fourth power at most, and only in proportion once a peak is beyond doubt."""
     root = evidence.clamp(0, GREATEST_EVIDENCE).div_(4).add_(1)
-    return evidence.clamp(max=0).exp_().mul_(root.clamp(max=1 + CERTAIN / 4).pow_(3).mul_(root)).div_(CHANCE)
+    return evidence.clamp(max=0).exp_().mul_(root.clamp(max=1 + CERTAIN / 4).pow_(3).mul_(root))
 
 
 def cast_votes(likelihood: Tensor, step: float, layout: Layout) -> Votes:
