@@ -20,6 +20,7 @@ from tdoanet.simulation.chirps import PAPER_SETS, ChirpRecipe, chirp_pairs, nois
 
 PAIRS_AT_ONCE = 1000
 VARYING = 8
+EXAMPLE = 1  # the test pair that is drawn; the one before it holds three very short chirps
 SET_NAMES = {1: "no noise", 4: "noise 0.5", 7: "noise 1", VARYING: "varying noise"}  # the paper's four box plots
 INPUT_FORMS = ("concatenation", "sum", "dct")
 CONDITIONS = {
@@ -148,7 +149,7 @@ def _report_conditions(conditions: Mapping[str, Mapping[str, Score]], output: Pa
 def _draw(
     methods: Mapping[str, Method], scores: Mapping[int, Mapping[str, Score]], output: Path, device: torch.device
 ) -> None:
-    index = torch.zeros(1, dtype=torch.int64, device=device)
+    index = torch.tensor([EXAMPLE], device=device)
     shown = (1, VARYING, 7)
     signals, delays = (
         torch.cat(parts)

@@ -9,6 +9,8 @@ from torch import Tensor
 from tdoanet.inputs import positive
 from tdoanet.networks.base import Assessment, Batch, DelayNetwork
 
+LEVELS = (0.4, 2.0)  # the chirp's apparent amplitude, outside which these networks' answers are not valid
+
 
 class ChirpNetwork(DelayNetwork):
     """Maps one frame of two channels, ``(..., 2, frame)``, to a response over the lags 0 to ``max_lag``.
@@ -25,7 +27,7 @@ class ChirpNetwork(DelayNetwork):
 
     def valid_input(self) -> dict[str, Any]:
         return {
-            "signal": "two channels of the chirps that it was trained on, at their level",
+            "signal": "two channels of the chirps that it was trained on, at unit amplitude",
             "samples": self.frame,
             "sample_rate": self.sample_rate,
             "max_lag": self.max_lag,
@@ -65,3 +67,7 @@ def join_orders(given: Tensor, swapped: Tensor) -> Tensor:
 def noise_variance(signals: Tensor) -> Tensor:
     """Of each channel, from its first differences, to which a slow chirp adds almost nothing."""
     return signals.diff().square().mean(-1) / 2
+
+
+def is_known_level(amplitudes: Tensor) -> Tensor:
+    return (amplitudes > LEVELS[0]) & (amplitudes < LEVELS[1])

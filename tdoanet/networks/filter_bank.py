@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from tdoanet.networks.base import Batch
-from tdoanet.networks.chirp import ChirpNetwork, join_orders, noise_variance
+from tdoanet.networks.chirp import ChirpNetwork, is_known_level, join_orders, noise_variance
 
 SCORE_RANGE = 40.0  # scores further below the best are raised to this, so that products of two stay normal floats
 LEAD_IN = 8  # taps before a filter's chirp, with which it can learn to sharpen the onset
@@ -89,11 +89,11 @@ class ChirpFilterBank(ChirpNetwork):
 
     def signed_log_probability(self, signals: Tensor) -> tuple[Tensor, Tensor]:
         given, swapped = (self._log_weights(order)[0] for order in (signals, signals.flip(-2)))
-        outputs = self._filter(signals.flatten(0, 1), self.onsets + self.max_lag) / self.filters.norm(
-            dim=-1, keepdim=True
-        )
-        heard = outputs.amax((-2, -1)).view(-1, 2) > DETECTION * noise_variance(signals).sqrt()
-        return join_orders(given, swapped), heard.all(-1)
+        norms = self.filters.norm(dim=-1)
+        outputs = self._filter(signals.flatten(0, 1), self.onsets + self.max_lag).amax(-1) / norms
+        matches, best = outputs.unflatten(0, (len(signals), 2)).max(-1)
+        heard = (matches > DETECTION * noise_variance(signals).sqrt()).all(-1)
+        return join_orders(given, swapped), heard & is_known_level((matches / norms[best]).amax(-1))
 
     def _log_weights(self, signals: Tensor) -> tuple[Tensor, Tensor]:
         """``log P(τ)`` before it is normalised, and each filter's share of the best scores."""

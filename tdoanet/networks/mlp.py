@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tdoanet.inputs import choose
 from tdoanet.networks.base import Batch
-from tdoanet.networks.chirp import ChirpNetwork, join_orders, noise_variance
+from tdoanet.networks.chirp import ChirpNetwork, is_known_level, join_orders, noise_variance
 
 ACTIVITY_MARGIN = 1e-6  # keeps the sparsity penalty finite when a unit saturates
 RESPONSE_FLOOR = 1e-6  # stands in for outputs at or below zero, which have no logarithm
@@ -108,7 +108,7 @@ class ChirpMLP(ChirpNetwork):
         # It answers anything with some lag, so both chirps must be seen: the earlier one where the frame starts.
         plateaus = nn.functional.avg_pool1d(signals, min(PLATEAU, self.frame), 1)[..., : self.max_lag + 1]
         heard = plateaus > DETECTION * (noise_variance(signals) / PLATEAU).sqrt().unsqueeze(-1)
-        starts = (heard[..., 0] & later[..., 0].T.flip(-1)).any(-1)
+        starts = (heard[..., 0] & is_known_level(plateaus[..., 0]) & later[..., 0].T.flip(-1)).any(-1)
         return join_orders(given, swapped), starts & heard.any(-1).all(-1)
 
 

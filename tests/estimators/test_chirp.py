@@ -57,6 +57,13 @@ def test_noise_alone_is_not_valid(name):
     assert answers(name, fresh(8, 200, attenuation=(0, 0))[0])[1].float().mean() < 0.02
 
 
+@both_models
+@pytest.mark.parametrize("gain", [1e-3, 0.25, 1e4])
+def test_a_level_that_the_model_does_not_know_is_not_valid(name, gain):
+    delays = tdoanet.estimate_delays(gain * fresh(8, 30)[0], 16000, method=tdoanet.load(name))
+    assert not delays.valid.any()
+
+
 @pytest.mark.parametrize(("samples", "sample_rate"), [(1024, 16000), (704, 48000)])
 def test_other_frames_and_rates_are_refused(samples, sample_rate):
     with pytest.raises(ValueError, match=f"704 samples at 16000 Hz, but got {samples} real samples at {sample_rate}"):
