@@ -99,16 +99,16 @@ class ChirpMLP(ChirpNetwork):
         }
 
     def signed_log_probability(self, signals: Tensor) -> tuple[Tensor, Tensor]:
-        # The network finds the onset in its first channel. Of the two orders, the one that answers later has the
-        # delayed channel first.
         responses = torch.stack([self(signals), self(signals.flip(-2))]).clamp(min=RESPONSE_FLOOR)
-        onsets = responses.argmax(-1)
-        later = (onsets >= onsets.flip(0)).unsqueeze(-1)
-        given, swapped = torch.where(later, responses, RESPONSE_FLOOR).log()
-        # It answers anything with some lag, so both chirps must be seen: the earlier one where the frame starts.
         plateaus = nn.functional.avg_pool1d(signals, min(PLATEAU, self.frame), 1)[..., : self.max_lag + 1]
+        # The network finds the onset in its first channel, so the order that answers later has the delayed one first.
+        # Where the answers are equal, as they always are from a sum, the channel that starts higher is the reference.
+        onsets = responses.argmax(-1) - plateaus[..., 0].T.sigmoid()
+        later = onsets >= onsets.flip(0)
+        given, swapped = torch.where(later.unsqueeze(-1), responses, RESPONSE_FLOOR).log()
+        # It answers anything with some lag, so both chirps must be seen: the reference where the frame starts.
         heard = plateaus > DETECTION * (noise_variance(signals) / PLATEAU).sqrt().unsqueeze(-1)
-        starts = (heard[..., 0] & is_known_level(plateaus[..., 0]) & later[..., 0].T.flip(-1)).any(-1)
+        starts = (heard[..., 0] & is_known_level(plateaus[..., 0]) & later.T.flip(-1)).any(-1)
         return join_orders(given, swapped), starts & heard.any(-1).all(-1)
 
 

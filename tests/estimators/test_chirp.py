@@ -4,6 +4,7 @@ import torch
 import tdoanet
 from tdoanet.estimators.chirp import chirp_log_probability
 from tdoanet.evaluation.delays_published import MEAN
+from tdoanet.networks.checkpoint import shipped_folder
 from tdoanet.simulation.chirps import ChirpRecipe, chirp_pairs
 
 FRESH = 20_240  # a seed that no shipped model has met
@@ -50,6 +51,13 @@ def test_swapped_channels_mirror_the_answer(name):
     torch.testing.assert_close(log_probability.exp().sum(-1), torch.ones(100, 2))
     assert torch.equal(valid[:, 0], valid[:, 1])
     assert valid.float().mean() > 0.95
+
+
+def test_a_network_that_sees_only_the_sum_still_gets_the_sign():
+    signals, delays = fresh(2, 200)
+    path = shipped_folder("checkpoints") / "chirp_inputs_sum.ckpt"
+    assert mean_error(path, signals, delays) < 15
+    assert mean_error(path, signals.flip(1), -delays) < 15
 
 
 @both_models
