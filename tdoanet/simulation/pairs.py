@@ -74,7 +74,13 @@ def random_scenes(
     # Two sensors that both took the other scene's sound share a source, at a delay that is not this scene's.
     signals = draws.normal(scenes, sensors, samples).where((apart & (apart.cumsum(-1) > 1))[..., None], signals)
     delays = (arrivals[:, first] - arrivals[:, second]).masked_fill(apart[:, first] | apart[:, second], math.nan)
-    return Scenes(signals * signs[..., None], delays, limits, signs[:, first] * signs[:, second], _bands(draws, scenes))
+    return Scenes(
+        _faults(draws, signals * signs[..., None]),
+        delays,
+        limits,
+        signs[:, first] * signs[:, second],
+        _bands(draws, scenes),
+    )
 
 
 def _excerpts(draws: Draws, clips: Tensor, count: int, size: int, samples: int) -> Tensor:
@@ -113,6 +119,30 @@ def _noise(draws: Draws, scenes: int, sensors: int, samples: int) -> Tensor:
     )
     snr = snr + 4 * draws.chance(0.4, scenes, 1, 1) * draws.normal(scenes, sensors, 1)
     return noise * (-NEPERS * snr).exp()
+
+
+def _faults(draws: Draws, signals: Tensor) -> Tensor:
+    """What recorders add, each in a few scenes: mains hum, a low-pass filter, clipping, and stretches of zeros."""
+    scenes, sensors, samples = signals.shape
+    time = torch.arange(samples, device=draws.device)
+    harmonics = torch.tensor([1.0, 2, 3, 5, 7], device=draws.device)[:, None]
+    angle = (
+        2
+        * math.pi
+        * (draws.uniform(45, 65, scenes, 1, 1) / RATE * harmonics * time + draws.uniform(0, 1, scenes, 5, 1))
+    )
+    hum = (draws.normal(scenes, 5, 1) / harmonics * angle.cos()).sum(1, keepdim=True)
+    signals = signals + hum * draws.chance(0.04, scenes, 1, 1) * draws.log_uniform(0.03, 3, scenes, 1, 1)
+
+    cutoff = draws.uniform(0.15, 0.48, scenes, 1, 1)
+    gains = torch.sigmoid((400 * (cutoff - torch.fft.rfftfreq(samples, device=draws.device))).clamp(min=-9))
+    signals = torch.fft.irfft(torch.fft.rfft(signals) * gains, samples).where(draws.chance(0.04, scenes, 1, 1), signals)
+    ceiling = draws.uniform(0.5, 3, scenes, 1, 1).where(draws.chance(0.03, scenes, 1, 1), math.inf)
+
+    # Padding puts an edge at the same sample of every channel, which must not pass for a sound with no delay.
+    edges = draws.log_uniform(0.01, 0.35, 2, scenes, 1, 1) * draws.chance(0.04, 2, scenes, 1, 1) * samples
+    edges = edges * draws.uniform(0, 1, 2, scenes, sensors, 1).where(draws.chance(0.3, scenes, 1, 1), 1)
+    return signals.clamp(-ceiling, ceiling) * ((time >= edges[0]) & (time < samples - edges[1]))
 
 
 def _bands(draws: Draws, scenes: int) -> Tensor:
