@@ -17,7 +17,7 @@ from tdoanet.simulation.draws import Draws
 from tdoanet.simulation.scene import simulate_scene
 
 SPEED, RATE = 343.0, 48_000
-USUAL = {"windows": 4, "sensors": 8, "samples": 12_000}
+USUAL = {"windows": 2, "sensors": 8, "samples": 12_000}
 
 
 def run(device: torch.device) -> Iterator[Row]:
@@ -38,7 +38,8 @@ def run(device: torch.device) -> Iterator[Row]:
         larger = USUAL | {name: 10 * size}
         work = math.comb(10 * size, 2) / math.comb(size, 2) if name == "sensors" else 10
         before, after = best_times(usual, job_of(device, "phat", **larger), seconds=0)
-        note = f"{after / before:.1f} times the time for {work:.0f} times the work; peak memory {usual_memory:.0f} → {_peak_megabytes(larger):.0f} MB"
+        note = f"{after / before:.1f} times the time for {work:.0f} times the work; "
+        note += f"peak memory {usual_memory:.0f} → {_peak_megabytes(larger):.0f} MB"
         yield Row(f"locate, phat, {10 * size:,} {name} in place of {size:,}", after, note=note)
 
     scene = simulate_scene()

@@ -84,7 +84,8 @@ def birds(data: Path, device: torch.device) -> Iterator[Row]:
     )
     theirs = pl.read_csv(songs.with_stem(f"{songs.stem}_Localized")).select("Easting", "Northing").to_numpy()
     errors = np.hypot(*(found.select("x", "y").to_numpy() - theirs).T)
-    note = f"{(errors < 2.5).sum()} of {len(errors)} songs within 2.5 m of locaR (target 6), median {np.nanmedian(errors):.1f} m"
+    note = f"{(errors < 2.5).sum()} of {len(errors)} songs within 2.5 m of locaR (target 6), "
+    note += f"median {np.nanmedian(errors):.1f} m"
     yield Row("birds", (time.perf_counter() - start) / len(errors), note=note)
 
 
@@ -99,7 +100,8 @@ def talkers(data: Path, device: torch.device) -> Iterator[Row]:
         errors += min(
             (angles[range(len(truth)), order].tolist() for order in itertools.permutations(range(len(truth)))), key=sum
         )
-    note = f"{sum(error < 12 for error in errors)} of {len(errors)} talkers within 12° (target: all), worst {max(errors):.1f}°"
+    note = f"{sum(error < 12 for error in errors)} of {len(errors)} talkers within 12° (target: all), "
+    note += f"worst {max(errors):.1f}°"
     yield Row("compact array, 1 to 3 talkers", (time.perf_counter() - start) / len(files), note=note)
 
 
@@ -153,7 +155,8 @@ def rooms(data: Path, device: torch.device) -> Iterator[Row]:
             scenes[timed]
         )
         note = (
-            f"{missed.sum()} of {len(scenes)} miss by over 30 cm, against {theirs}{' (target: half)' * (method == 'auto')}; "
+            f"{missed.sum()} of {len(scenes)} miss by over 30 cm, against {theirs}"
+            f"{' (target: half)' * (method == 'auto')}; "
             f"{ok.sum()} OK, of which {(ok & missed).sum()} miss"
         )
         job = f"rooms, {method}, {'with' if bounded else 'without'} bounds"

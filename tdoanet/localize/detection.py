@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from tdoanet.estimators.onset import BANDS, band_powers, onset_strength, relative_powers
 from tdoanet.localize.layout import Band, Layout
-from tdoanet.localize.listening import Listener, first_votes
+from tdoanet.localize.listening import Listener
 from tdoanet.localize.matching import match_arrivals
 from tdoanet.localize.search import search
 
@@ -96,8 +96,7 @@ def _widened(curves: Tensor, frames: int) -> Tensor:
 
 def _shifts(strength: Tensor, rate: float, layout: Layout) -> Tensor:
     """The frames by which each sensor hears the best-fitting source after the first sensor does."""
-    delays = Listener(rate, "xcorr", None).delays(functional.pad(strength, (0, len(strength)))[None], layout)
-    votes = first_votes(delays, layout)
+    delays, votes = Listener(rate, "xcorr", None).votes(functional.pad(strength, (0, len(strength)))[None], layout)
     position = search(votes, layout).position
     times = match_arrivals(delays, votes, layout, position).times[0]
     expected = (position - layout.sensors[0]).norm(dim=-1) / layout.speed

@@ -9,8 +9,9 @@ from torch import Tensor
 from tdoanet.estimators.checks import as_signals
 from tdoanet.inputs import Array, as_tensor, positive
 from tdoanet.localize.layout import Band, checked_layout
-from tdoanet.localize.listening import Heard, Listener, first_votes, listen
+from tdoanet.localize.listening import Heard, Listener
 from tdoanet.localize.search import score_points
+from tdoanet.localize.strategy import hear
 from tdoanet.localize.verdict import judge
 from tdoanet.solvers import Fix, solve
 
@@ -64,7 +65,7 @@ def locate(
     count, shape = int(sources or 1), (*batch, *([] if sources is None else [int(sources)]))
     signals = signals.expand(*batch, -1, -1).reshape(-1, *signals.shape[-2:])
     if len(signals):
-        heard = Heard(*(field.flatten(0, 1) for field in listen(signals, listener, layout, count)))
+        heard = Heard(*(field.flatten(0, 1) for field in hear(signals, listener, layout, count)))
         fix = judge(heard, layout[torch.arange(len(signals), device=signals.device).repeat_interleave(count)])
     else:
         fix = solve(layout.sensors, speed=layout.speed, arrivals=layout.sensors[..., 0])
@@ -107,6 +108,6 @@ def likelihood_map(
             f"likelihood_map takes one window and finite points of shape (..., {layout.sensors.shape[-1]}), "
             f"got signals {tuple(signals.shape)} and points {tuple(points.shape)}."
         )
-    if listen(signals[None], listener, layout, 1).onset:
-        listener = Listener(listener.sample_rate, "onset", band)
-    return score_points(points, first_votes(listener.delays(signals[None], layout), layout), layout)
+    if hear(signals[None], listener, layout, 1).onset:
+        listener = listener.using("onset")
+    return score_points(points, listener.votes(signals[None], layout)[1], layout)

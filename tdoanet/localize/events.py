@@ -90,7 +90,7 @@ def scan_events(
     clock_std: float = 0.0,
     position_std: float = 0.0,
 ) -> Iterator[Event]:
-    """`detect_events` for a recording of any length, of which ``read(first, stop)`` gives ``(sensors, stop - first)``."""
+    """`detect_events` for any length of recording, of which ``read(first, stop)`` gives a stretch of samples."""
     sample_rate = positive(sample_rate, "sample_rate", "hertz")
     layout, batch = checked_layout(
         as_signals(read(0, min(samples, 2048))), sensors, speed, height, bounds, clock_std, position_std

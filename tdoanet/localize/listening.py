@@ -1,7 +1,6 @@
-"""From windows of signals to each source's arrivals: estimate, vote, search, match."""
+"""From windows of signals to each source's arrivals, with one estimator: estimate, vote, search, match."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,27 +8,19 @@ import torch
 from torch import Tensor
 
 from tdoanet.estimators import Delays, estimate_delays
-from tdoanet.estimators.onset import FRAME
 from tdoanet.localize.layout import Band, Layout
-from tdoanet.localize.matching import match_arrivals, with_heard
+from tdoanet.localize.matching import Arrivals, match_arrivals, with_heard
 from tdoanet.localize.search import APART, search
-from tdoanet.localize.separation import COMPACT, separate
+from tdoanet.localize.separation import COMPACT
 from tdoanet.localize.votes import Votes, cast_votes, tempered, without
 
 MOST_LAGS = 2**26  # over all pairs of one window: about 2 GB to search
-MOST_SENSORS = 128  # 8,128 pairs
-PART_VALUES = 2**21  # pairs times lags or cells, searched at once
-CELLS = 4096  # about the most that the search scores at once
-
-DOUBT = 0.05  # the probability of other places from which a position is ambiguous
-ONSET_CROSSING = 0.008  # s: an array crossed faster is too small for onsets, which are timed to about 2 ms
-OUTDOOR_CROSSING = 0.05  # s: from here on waveforms may share their echoes better than their first arrival
 CLEAR = 0.9  # the pairs' mean confidence in the chosen peaks, from which the paths count as direct
-
-PATH_SHARE = 0.8  # of the tolerance: the error of an onset, and of a waveform when no spare sensor can check it
-CHECKED = 0.25  # what is left of that share with each spare sensor, whose residual shows the real error.
-# Clear peaks count as two such sensors.
+PATH_SHARE = 0.8  # of the path error: that of an onset, and of a waveform when nothing can check it
+CHECKED = 0.25  # what is left of that share with each spare sensor, whose residual shows the real error
+CLEAR_CHECKS = 2  # spare sensors that clear peaks are worth
 COMPACT_ERROR = 0.1  # samples: echoes that a compact array cannot resolve shift its peaks by this much
+FEW_SPARE = 4  # with fewer spare sensors than this, one that heard nothing casts doubt on the others
 
 
 @dataclass(frozen=True)
@@ -40,14 +31,27 @@ class Listener:
     method: str | torch.nn.Module
     band: Band
 
-    def delays(self, signals: Tensor, layout: Layout) -> Delays:
+    def using(self, method: str) -> "Listener":
+        return replace(self, method=method)
+
+    def delays(self, signals: Tensor, limits: Tensor | float, response: bool = True) -> Delays:
         return estimate_delays(
-            signals, self.sample_rate, method=self.method, max_delay=layout.limits, band=self.band, response=True
+            signals, self.sample_rate, method=self.method, max_delay=limits, band=self.band, response=response
         )
+
+    def votes(self, signals: Tensor, layout: Layout) -> tuple[Delays, Votes]:
+        delays = self.delays(signals, layout.limits)
+        assert delays.evidence is not None
+        assert delays.lags is not None
+        step = float(delays.lags[1] - delays.lags[0])
+        return delays, cast_votes(tempered(delays.evidence, layout.limits / step), step, layout)
+
+    def is_compact(self, layout: Layout) -> Tensor:
+        return layout.crossing * self.sample_rate <= COMPACT
 
 
 class Heard(NamedTuple):
-    """What one search made of each window. Every field starts with the batch axis; see `Found` and `Arrivals`."""
+    """`Found` and `Arrivals` together. Every field starts with the axes ``(batch, sources)``."""
 
     position: Tensor
     log_odds: Tensor
@@ -55,122 +59,56 @@ class Heard(NamedTuple):
     doubt: Tensor
     times: Tensor
     std: Tensor  # with the errors that the peaks cannot show
-    live: Tensor
+    live: Tensor  # neither silent nor known to hold only noise
     elsewhere: Tensor
     clarity: Tensor
     onset: Tensor  # whether onsets gave the answer
 
 
 def listen(signals: Tensor, listener: Listener, layout: Layout, sources: int) -> Heard:
-    """The strongest sources in each of ``(batch, sensors, samples)``, with fields ``(batch, sources, ...)``."""
-    rows = max(1, PART_VALUES // (len(layout.pairs) * max(CELLS, checked_lags(signals, listener, layout))))
-    if sources == 1:
-        parts = [
-            _best_estimator(signals[row : row + rows], listener, layout[row : row + rows], 1)
-            for row in range(0, len(signals), rows)
-        ]
-    else:
-        parts = [_several(signals[row], listener, layout[row : row + 1], sources) for row in range(len(signals))]
-    return Heard(*(torch.cat(field) for field in zip(*parts, strict=True)))
+    """The sources in ``(batch, sensors, samples)``, one after another, each with the peaks of those before it gone."""
+    delays, votes = listener.votes(signals, layout)
+    onset, auto = listener.method == "onset", listener.method == "auto"
+    compact = listener.is_compact(layout) & (not signals.is_complex())
+    # The network chooses well between peaks, but a correlation places them more finely.
+    finer = listener.using("scot").delays(signals, layout.limits) if auto and compact.any() else None
+    heard: list[Heard] = []
+    for source in range(sources):
+        taken = [earlier.times.detach() for earlier in heard]
+        if source == 1 and auto:  # the network attends to one source
+            delays, votes = listener.using("scot").votes(signals, layout)
+        if taken:
+            votes = without(votes, taken[-1], layout)
+        found = search(votes, layout)
+        arrivals = match_arrivals(delays, votes, layout, found.position, finer and (finer, compact))
+        for earlier in taken:  # what is left of a source's peaks is no new source
+            again = alike(arrivals.times, earlier, APART * layout.tolerance + votes.step)
+            arrivals = arrivals._replace(times=arrivals.times.masked_fill(again[:, None], math.nan))
+
+        spare = (arrivals.times.isfinite().sum(-1) - layout.unknowns).clamp(min=0)
+        clear = (arrivals.clarity > CLEAR) & (not onset)
+        checks = spare * (not onset) + CLEAR_CHECKS * clear
+        path = PATH_SHARE * CHECKED**checks * layout.path_error + compact * (COMPACT_ERROR / listener.sample_rate)
+        noisy = _only_noise(signals, listener, layout, arrivals, clear & (spare < FEW_SPARE))
+        arrivals = arrivals._replace(std=torch.hypot(arrivals.std, path[:, None]), live=arrivals.live & ~noisy)
+        heard.append(Heard(*found, *arrivals, torch.full_like(clear, onset)))
+    return Heard(*(torch.stack(field, 1) for field in zip(*heard, strict=True)))
 
 
-def checked_lags(signals: Tensor, listener: Listener, layout: Layout) -> int:
-    """The lags of the longest pair, if the search is small enough to do."""
-    sensors, samples = signals.shape[-2:]
-    lags = 2 * min(math.ceil(float(layout.limits.max()) * listener.sample_rate), samples)
-    if sensors > MOST_SENSORS:
-        raise ValueError(
-            f"A search over {sensors} sensors is past the limit of {MOST_SENSORS}, whatever the bounds. "
-            "Pass the sensors nearest to the source."
-        )
-    if lags * len(layout.pairs) > MOST_LAGS:
-        raise ValueError(
-            f"A search over {len(layout.pairs):,} pairs of {lags:,} lags is past the limit of {MOST_LAGS:,} in all: the "
-            f"sensors span {float(layout.size.max()):,.0f} m. Check their units and the speed; or give bounds that hold "
-            "the source, fewer sensors or a lower sample rate."
-        )
-    return lags
-
-
-def first_votes(delays: Delays, layout: Layout) -> Votes:
-    assert delays.evidence is not None
-    assert delays.lags is not None
-    step = float(delays.lags[1] - delays.lags[0])
-    return cast_votes(tempered(delays.evidence, layout.limits / step), step, layout)
-
-
-def _several(signals: Tensor, listener: Listener, layout: Layout, sources: int) -> Heard:
-    if float(layout.crossing) * listener.sample_rate > COMPACT:
-        return _best_estimator(signals[None], listener, layout, sources)
-    parts = separate(signals, listener.sample_rate, layout, listener.band, sources)
-    each = _best_estimator(parts, listener, layout[signals.new_zeros(sources, dtype=torch.int64)], 1)
-    return Heard(*(field.transpose(0, 1) for field in each))
-
-
-def _best_estimator(signals: Tensor, listener: Listener, layout: Layout, sources: int) -> Heard:
-    """Under ``auto``, onsets get a try where the waveforms leave doubt, and win if they are the stronger evidence."""
-    heard = _stacked(_sources(signals, listener, layout, sources))
-    if listener.method != "auto" or signals.is_complex():
-        return heard
-    unclear = (layout.crossing > OUTDOOR_CROSSING) & (heard.clarity[:, 0] < CLEAR)
-    rows = ((layout.crossing > ONSET_CROSSING) & (unclear | (heard.doubt[:, 0] > DOUBT))).nonzero()[:, 0]
-    if not len(rows):
-        return heard
-    onsets = _stacked(_sources(signals[rows], replace(listener, method="onset"), layout[rows], sources))
-    # Where both tell the same story, waveforms tell it more precisely.
-    first, second = heard.times[rows, 0], onsets.times[:, 0]
-    same = _alike(first, second, layout.tolerance[rows] + FRAME) & (first.isfinite() | second.isnan()).all(-1)
-    same &= heard.doubt[rows, 0] <= onsets.doubt[:, 0].clamp(min=DOUBT)
-    wins = ~same & (onsets.log_odds[:, 0] > heard.log_odds[rows, 0])
-    return Heard(*(old.index_copy(0, rows[wins], new[wins]) for old, new in zip(heard, onsets, strict=True)))
-
-
-def _alike(times: Tensor, others: Tensor, margin: Tensor) -> Tensor:
-    """Whether two sets of ``(batch, sensors)`` arrivals differ by less than ``margin`` at every sensor that has both."""
+def alike(times: Tensor, others: Tensor, margin: Tensor) -> Tensor:
+    """Whether two sets of ``(batch, sensors)`` arrivals differ by less than ``margin`` wherever both have one."""
     gaps = (times - others).detach()
     return ~((gaps - gaps.nanmean(-1, keepdim=True)).abs() > margin[:, None]).any(-1)
 
 
-def _stacked(sources: Iterator[Heard]) -> Heard:
-    return Heard(*(torch.stack(field, 1) for field in zip(*sources, strict=True)))
-
-
-def _sources(signals: Tensor, listener: Listener, layout: Layout, sources: int) -> Iterator[Heard]:
-    """One source after another, each with the peaks of those before it taken away."""
-    delays = listener.delays(signals, layout)
-    votes = first_votes(delays, layout)
-    onset = torch.full_like(layout.size, listener.method == "onset", dtype=torch.bool)
-    taken: list[Tensor] = []
-    for left in reversed(range(sources)):
-        found = search(votes, layout)
-        times, std, live, elsewhere, clarity = match_arrivals(delays, votes, layout, found.position)
-        for earlier in taken:  # what is left of a source's peaks is no new source
-            times = times.masked_fill(_alike(times, earlier, layout.tolerance * APART + votes.step)[:, None], math.nan)
-        taken.append(times)
-        spare = (times.isfinite().sum(-1) - layout.unknowns).clamp(min=0)
-        path = PATH_SHARE * CHECKED ** ((spare + 2 * (clarity > CLEAR)) * ~onset) * layout.path_error
-        if not signals.is_complex():
-            path = path + COMPACT_ERROR / listener.sample_rate * (layout.crossing * listener.sample_rate <= COMPACT)
-        live = live & ~_only_noise(
-            signals, listener, layout, times, live & ~elsewhere, (clarity > CLEAR) & (spare < 4) & ~onset
-        )
-        yield Heard(*found, times, torch.hypot(std, path[:, None]), live, elsewhere, clarity, onset)
-        if left:
-            votes = without(votes, times.detach(), layout)
-
-
-def _only_noise(
-    signals: Tensor, listener: Listener, layout: Layout, times: Tensor, live: Tensor, wanted: Tensor
-) -> Tensor:
-    """In the ``wanted`` rows, the live sensors that share nothing with those that heard, however late their clocks."""
-    heard = times.isfinite()
-    deaf = live & ~heard & wanted[:, None]
+def _only_noise(signals: Tensor, listener: Listener, layout: Layout, arrivals: Arrivals, wanted: Tensor) -> Tensor:
+    """In the ``wanted`` rows, the sensors that share nothing with those that heard, however wrong their clocks."""
+    heard = arrivals.times.isfinite()
+    deaf = arrivals.live & ~arrivals.elsewhere & ~heard & wanted[:, None]
     rows = deaf.any(-1).nonzero()[:, 0]
     if len(rows):
         longest = min(signals.shape[-1], MOST_LAGS // (2 * len(layout.pairs))) / listener.sample_rate
-        anywhere = estimate_delays(
-            signals[rows].detach(), listener.sample_rate, method="phat", max_delay=longest, band=listener.band
-        )
+        shared = listener.using("phat").delays(signals[rows].detach(), longest, response=False).valid
         partners = with_heard(heard[rows], layout)
-        deaf[rows] &= (anywhere.valid[..., None] * partners).sum(1) < partners.sum(1) / 2
+        deaf[rows] &= (shared[..., None] * partners).sum(1) < partners.sum(1) / 2
     return deaf

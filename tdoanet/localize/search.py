@@ -22,6 +22,7 @@ EDGE = 0.998  # of the ball: 175 array sizes away, where every wavefront is flat
 FIRST_CELLS = {2: 16, 3: 8}  # along each axis, before the first halving; after the last, a cell covers about one bin
 BEAMS = (128, 256, 256, 64, 16)  # cells halved at each level: most at first, when scores say least
 OUTSIDE = 1e3  # score lost by a cell beyond the bounds
+DOUBT = 0.05  # the probability of other places from which a position is ambiguous
 POINTS = 4096  # of a map, scored at once
 APART = 4.0  # tolerances between the delays of two positions that count as different answers
 
@@ -43,7 +44,7 @@ def cell_scores(votes: Votes, bins: Tensor, widths: Tensor) -> Tensor:
 
 
 def vote_bins(points: Tensor, votes: Votes, layout: Layout) -> Tensor:
-    """Each pair's fractional bin ``(batch, pairs, cells)`` for ``(batch, dims, cells)`` in array sizes from the centre."""
+    """Fractional bins ``(batch, pairs, cells)`` for points ``(batch, dims, cells)``, in sizes from the centre."""
     sensors = ((layout.sensors.detach() - layout.centre[:, None]) / layout.size[:, None, None]).to(points)
     ranges = (points[:, None] - sensors[..., None]).square_().sum(2).sqrt_()
     per_size = (layout.crossing[:, None] / votes.reach * (BINS / 2))[..., None]

@@ -95,7 +95,7 @@ def _masks(spectra: Tensor, frequencies: Tensor, leads: Tensor, band: Band, sour
 
 
 def _fits(phases: Tensor, frequency: Tensor, leads: Tensor) -> Tensor:
-    """The share of ``(..., frames, sensors)`` unit phasors that each direction explains: ``(..., frames, directions)``."""
+    """The share of ``(..., frames, sensors)`` phasors that each direction explains: ``(..., frames, directions)``."""
     angles = -2 * math.pi * frequency * leads.T
     return power(phases @ torch.polar(torch.full_like(angles, 1 / leads.shape[-1]), angles))
 

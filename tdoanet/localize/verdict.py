@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tdoanet.localize.layout import Layout
-from tdoanet.localize.listening import DOUBT, Heard
+from tdoanet.localize.listening import Heard
+from tdoanet.localize.search import DOUBT
 from tdoanet.solvers import Fix, Status, solve
 
 PRESENT = 5.0  # log odds of a source against unrelated channels, below which a window is empty
@@ -24,6 +25,7 @@ STRAY_ONSET, STRAY_WAVEFORM = 0.3, 0.1
 ELSEWHERE_ONSET, ELSEWHERE_WAVEFORM = 0.02, 0.004
 DEAF_ODDS = 0.3  # that a working sensor does not hear it
 SYNCHRONISED_ODDS = 5.0  # needed against stray arrivals, once a sensor is left out
+ONE_SPARE = 0.7  # of the usual limit on noise: a fit hides more of a fault when it has only one arrival to spare
 HANDHELD = 0.3  # m: an array this small seldom has a source among its sensors
 FITS = 2.0  # standard deviations of residual within which a likelier kind of source is preferred
 
@@ -129,6 +131,7 @@ def _stray(fix: Fix, heard: Heard, layout: Layout) -> Tensor:
     floor = torch.hypot(std, layout.stated_error)
     # An onset's std already holds the path's error.
     allowed = layout.tolerance + 2 * layout.stated_error + std * torch.where(heard.onset, 1, 3)
+    allowed = allowed.where(fix.spare > 1, ONE_SPARE * allowed)
     misfits = fix.residuals.detach().abs()
     elsewhere = heard.elsewhere | (~fix.inliers & (misfits > allowed[:, None] / 2))
     deaf = heard.live & heard.times.isnan() & ~elsewhere

@@ -68,7 +68,7 @@ def test_the_joint_search_outvotes_echoes_that_mislead_single_pairs(planted, rec
 def test_a_narrow_band_keeps_its_carrier_cycle(planted, record):
     sensors, sources = planted(6)
     signals = record(sensors, sources, noise=0.01, band=(2800, 3200))
-    assert errors(locate(signals, RATE, sensors, speed=SPEED), sources).max() < 0.02
+    assert errors(locate(signals, RATE, sensors, speed=SPEED, method="ml"), sources).max() < 0.02
 
 
 def test_a_compact_array_gives_a_direction(record):
@@ -233,6 +233,16 @@ def test_gradients_match_finite_differences(planted, record):
         assert float(east(signals, sensors + shift) - east(signals, sensors - shift)) == pytest.approx(
             2 * float((slopes[1] * shift).sum()), rel=0.05
         )
+
+
+def test_gradients_reach_a_model_s_weights(planted, record):
+    sensors, sources = planted(1)
+    model = tdoanet.load("general").requires_grad_()
+    fix = locate(record(sensors, sources, 2048, noise=0.5), RATE, sensors, speed=SPEED, method=model)
+    (fix.position - sources).square().sum().backward()
+    gradients = torch.cat([weights.grad.flatten() for weights in model.parameters() if weights.grad is not None])
+    assert gradients.isfinite().all()
+    assert (gradients != 0).float().mean() > 0.5
 
 
 def test_an_empty_window_does_not_spoil_its_batch_s_gradients(planted, record):
