@@ -95,7 +95,8 @@ def likelihood_map(
     >>> scene = simulate_scene()
     >>> side = torch.linspace(-10, 70, 81)
     >>> grid = torch.cartesian_prod(side, side, torch.tensor([3.0])).view(81, 81, 3)
-    >>> scores = likelihood_map(scene.signals[:, 8000:24000], scene.sample_rate, scene.sensors, grid, speed=scene.speed)
+    >>> clap = scene.signals[:, 8000:24000]
+    >>> scores = likelihood_map(clap, scene.sample_rate, scene.sensors, grid, speed=scene.speed, method="phat")
     >>> bool((grid.view(-1, 3)[scores.argmax()] - scene.positions[0])[:2].norm() < 1.5)
     True
     """

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -154,10 +155,7 @@ def checked_layout(
             raise ValueError(f"height must be a finite z in metres, with 3D sensors; got {height!r:.80} in {dims}D.")
         parts["height"] = heights, 0
     if bounds is not None:
-        corners = as_tensor(bounds, "bounds").detach().to(device, torch.float64)
-        if corners.ndim < 2 or len(corners) != 2 or corners.shape[-1] != dims or not (corners[0] <= corners[1]).all():
-            raise ValueError(f"bounds must be (low_corner, high_corner), {dims} numbers each, got {bounds!r:.80}.")
-        parts["bounds"] = corners.movedim(0, -2), 2
+        parts["bounds"] = _corners(bounds, dims, device), 2
     batches = {name: tuple(value.shape[: value.ndim - own]) for name, (value, own) in parts.items()}
     try:
         batch = torch.Size(np.broadcast_shapes(shape[:-2], *batches.values()))
@@ -169,6 +167,19 @@ def checked_layout(
     }
     errors = _error(clock_std, "clock_std", "seconds"), _error(position_std, "position_std", "metres")
     return Layout(flat["sensors"], flat["speed"], flat.get("height"), flat.get("bounds"), *errors), batch
+
+
+def _corners(bounds: Any, dims: int, device: torch.device) -> Tensor:
+    """``bounds`` as ``(..., 2, dims)``."""
+    mistake = f"bounds must be (low_corner, high_corner), {dims} numbers each with low ≤ high, got {bounds!r:.80}."
+    try:
+        low, high = (as_tensor(corner, "bounds").detach().to(device, torch.float64) for corner in bounds)
+        corners = torch.stack(torch.broadcast_tensors(low, high), -2)
+    except (TypeError, ValueError, RuntimeError, IndexError) as error:
+        raise ValueError(mistake) from error
+    if corners.shape[-1] != dims or not (low <= high).all():
+        raise ValueError(mistake)
+    return corners
 
 
 def _error(value: float, name: str, unit: str) -> float:

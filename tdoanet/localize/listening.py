@@ -71,7 +71,7 @@ def listen(signals: Tensor, listener: Listener, layout: Layout, sources: int) ->
     onset, auto = listener.method == "onset", listener.method == "auto"
     compact = listener.is_compact(layout) & (not signals.is_complex())
     # The network chooses well between peaks, but a correlation places them more finely.
-    finer = listener.using("scot").delays(signals, layout.limits) if auto and compact.any() else None
+    finer = (listener.using("scot").delays(signals, layout.limits), compact) if auto and compact.any() else None
     heard: list[Heard] = []
     for source in range(sources):
         taken = [earlier.times.detach() for earlier in heard]
@@ -80,7 +80,7 @@ def listen(signals: Tensor, listener: Listener, layout: Layout, sources: int) ->
         if taken:
             votes = without(votes, taken[-1], layout)
         found = search(votes, layout)
-        arrivals = match_arrivals(delays, votes, layout, found.position, finer and (finer, compact))
+        arrivals = match_arrivals(delays, votes, layout, found.position, finer)
         for earlier in taken:  # what is left of a source's peaks is no new source
             again = alike(arrivals.times, earlier, APART * layout.tolerance + votes.step)
             arrivals = arrivals._replace(times=arrivals.times.masked_fill(again[:, None], math.nan))

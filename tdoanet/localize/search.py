@@ -85,14 +85,14 @@ def search(votes: Votes, layout: Layout) -> Found:
     rows = torch.arange(batch, device=device)
     position, chosen = points[rows, :, best[:, 0]], bins[rows, :, best[:, 0]]
     margin = APART * (layout.tolerance[:, None] + votes.step) / votes.reach * (BINS / 2)
-    points, masses, marginal, apart = [], [], [], []
-    for level_points, bins, widths, scores, volume in leaves:
-        points.append(level_points)
+    places, masses, marginal, apart = [], [], [], []
+    for points, bins, widths, scores, volume in leaves:
+        places.append(points)
         marginal.append(scores + math.log(volume))
         masses.append(scores / math.sqrt(overcount) + math.log(volume))
         apart.append(((bins - chosen[..., None]).abs_().sub_(widths).sub_(margin.float()[..., None])).amax(1) > 0)
     shares = torch.cat(masses, 1).softmax(1) * torch.cat(apart, 1)
-    rival = torch.cat(points, 2)[rows, :, shares.argmax(1)]
+    rival = torch.cat(places, 2)[rows, :, shares.argmax(1)]
     log_odds = torch.cat(marginal, 1).logsumexp(1) + votes.strength.sum(1)
     position, rival = (layout.centre + layout.size[:, None] * point for point in (position, rival))
     return Found(position, log_odds, rival, shares.sum(1))

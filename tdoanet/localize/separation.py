@@ -18,6 +18,7 @@ from tdoanet.localize.layout import Band, Layout
 COMPACT = 32  # samples across an array, up to which its sources are separated this way
 FRAME = 512  # samples: long against COMPACT, so that a delay is only a turn of phase
 DIRECTIONS = 1500  # 5° apart; a 2D array also hears talkers above its plane
+FRAMES_AT_ONCE = 256  # times the directions, they fit a CPU's cache
 FLOOR_QUANTILE = 0.1  # of a frequency's frames: its noise floor
 ABOVE_FLOOR = 4.0  # times the floor: the power at which a bin starts to vote
 FIT = 0.9  # the least share of a bin's power that its direction must explain
@@ -64,12 +65,13 @@ def _masks(spectra: Tensor, frequencies: Tensor, leads: Tensor, band: Band, sour
     voters = (level > threshold) & (level > functional.pad(level, (2, 0))[:, :-2])
     if band is not None:
         voters &= ((frequencies >= band[0]) & (frequencies <= band[1]))[:, None]
-    phases = spectra.sgn().cfloat().permute(1, 2, 0)  # (frequencies, frames, sensors)
+    phases = spectra.sgn().to(torch.complex64).permute(1, 2, 0)  # (frequencies, frames, sensors)
 
     choices, fits = torch.zeros_like(voters, dtype=torch.int64), torch.zeros_like(voters, dtype=torch.float32)
     for index in voters.any(-1).nonzero()[:, 0].tolist():
-        frames = voters[index].nonzero()[:, 0]
-        fits[index, frames], choices[index, frames] = _fits(phases[index, frames], frequencies[index], leads).max(-1)
+        for frames in voters[index].nonzero()[:, 0].split(FRAMES_AT_ONCE):
+            each = _fits(phases[index, frames], frequencies[index], leads)
+            fits[index, frames], choices[index, frames] = each.max(-1)
     # Where the array is much less than a wavelength across, every direction fits.
     sharpness = (4 * frequencies.abs() * leads.abs().max()).clamp(max=1).square()[:, None]
     weights = ((fits - FIT) / (1 - FIT)).clamp(min=0) * sharpness
@@ -77,12 +79,12 @@ def _masks(spectra: Tensor, frequencies: Tensor, leads: Tensor, band: Band, sour
     # Nearness is measured in delays, so that mirror images in a flat array are one direction.
     gaps = torch.cdist(leads, leads) / (SPREAD * leads.norm(dim=-1).max().clamp(min=1e-30))
     kernel = (-gaps.square() / 2).exp()
+    density = kernel @ torch.bincount(choices.flatten(), weights.flatten(), len(leads))
+    summits = density >= SUMMIT * (density * (gaps < CLAIM)).amax(-1)  # what a source leaves on its flanks is no source
     masks = []
     for _ in range(sources):
         counts = torch.bincount(choices.flatten(), weights.flatten(), len(leads))
         density = kernel @ counts
-        if not masks:  # what a source leaves on its flanks is no new source
-            summits = density >= SUMMIT * (density * (gaps < CLAIM)).amax(-1)
         peak = (density * summits).argmax()
         usual = kernel[peak].sum() * counts.mean()
         present = density[peak] > PROMINENCE * (usual + 2 * usual.sqrt())
