@@ -10,9 +10,9 @@ from tdoanet.estimators.blend import blend
 from tdoanet.estimators.polish import polish
 from tdoanet.estimators.response import Job, Peak, Response
 
-# A pair is clean if one delay explains this much of the weighted phase of this many independent bins. Echoes that
+# A pair is clean if one delay explains the weighted phases this well, with this much of -K · log(1 - ρ²). Echoes that
 # could mislead would lower the first; a few harmonics can meet it at a wrong delay, but not the second.
-CLEAN_HEIGHT, CLEAN_BINS = 0.9, 60
+CLEAN_HEIGHT, CLEAN_NATS = 0.75, 25
 POLISH_HEIGHT = 0.25  # below this, the network's own fraction of a sample is as good
 # A wider std, in samples, may hold doubt between a carrier's cycles, which polishing cannot remove. The network's
 # doubt is overruled only by a peak of this height.
@@ -48,7 +48,8 @@ def choose_method(job: Job) -> Response:
     classical = gcc.correlate(job, gcc.WEIGHTINGS["ml"])
     peak = classical.best()
     height = classical.height_at(peak.delay)
-    clean = (height > CLEAN_HEIGHT) & (classical.shape.bins[..., 0] > CLEAN_BINS) & (peak.confidence > 0.99)
+    nats = -classical.shape.bins[..., 0] * (1 - height.square()).clamp(min=1e-3).log()
+    clean = (height > CLEAN_HEIGHT) & (nats > CLEAN_NATS) & (peak.confidence > 0.99)
     rows = (~clean).any(-1).nonzero()[:, 0]
     response: Response = classical
     if len(rows) and not job.signals.is_complex():
@@ -57,7 +58,8 @@ def choose_method(job: Job) -> Response:
         second = neural.run_shipped(rest) if learned else gcc.correlate(rest, gcc.WEIGHTINGS["scot"])
         other = second.best()
         # Echoes make the classical peak overconfident, so it stands against the network only where that finds nothing.
-        better = other.valid | ~peak.valid[rows] if learned else other.confidence > peak.confidence[rows]
+        sure = peak.valid[rows] & (peak.confidence[rows] > 0.9)
+        better = other.valid | ~sure if learned else other.confidence > peak.confidence[rows]
         response = blend(classical, peak, second, other, rows, better & ~clean[rows])
     final = response.best() if response is not classical else peak
 

@@ -31,9 +31,15 @@ def test_the_band_applies_after_whitening(planted, method):
     assert lags(signals, band=(0, 2000), method=method).item() == pytest.approx(15, abs=0.3)
 
 
-@pytest.mark.parametrize("band", [(0, 0.05), (0.2, 0.25), (0.45, 0.5)])
+@pytest.mark.parametrize("band", [(0, 0.05), (0.2, 0.25), (0.45, 0.5), (0.178, 0.197)])
 def test_empty_bins_do_not_outvote_a_narrow_source(planted, band):
     assert (lags(planted(band=band, snr=30, batch=(8,))) - 15).abs().max() < 0.05
+
+
+@pytest.mark.parametrize("snr", [6, -3])
+def test_zero_padding_is_no_sound(planted, snr):
+    signals = torch.nn.functional.pad(planted(snr=snr, batch=(10,)), (300, 500))
+    assert (lags(signals, max_delay=0.005) - 15).abs().max() < 0.5
 
 
 def test_a_delay_near_the_window_length_does_not_wrap(planted):
