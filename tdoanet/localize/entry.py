@@ -111,4 +111,6 @@ def likelihood_map(
         )
     if hear(signals[None], listener, layout, 1).onset:
         listener = listener.using("onset")
+    elif method == "auto" and layout.outdoors:
+        listener = listener.using("scot")
     return score_points(points, listener.votes(signals[None], layout)[1], layout)

@@ -17,7 +17,8 @@ Band = tuple[float, float] | None
 # Wind, temperature, bent paths and survey errors shift an arrival by up to about this share of the array's size.
 # Each event's own residuals then say how much of it is really there.
 PATH_ERROR = 0.012
-WIDE = 30.0  # m: an array this wide stands outdoors
+OUTDOORS = 0.05  # s to cross the array, 17 m in air: seldom in a room
+WIDE = 30.0  # m: from here on, a flat array lies along the ground and not on a ceiling
 LEVEL = 0.3  # of its size: the most that the heights of a level network differ
 LEVEL_MARGIN = 0.05  # of its size: how far above or below a level network's sensors most sources are
 REACH = 3.0  # standard deviations of every error by which a delay may exceed what its sensors' spacing allows
@@ -67,6 +68,10 @@ class Layout:
     def crossing(self) -> Tensor:
         """The seconds that a signal takes to cross the array, ``(batch,)``."""
         return self.size / self.speed.detach()
+
+    @property
+    def outdoors(self) -> Tensor:
+        return self.crossing > OUTDOORS
 
     @cached_property
     def stated_error(self) -> Tensor:

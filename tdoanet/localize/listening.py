@@ -87,7 +87,8 @@ def listen(signals: Tensor, listener: Listener, layout: Layout, sources: int) ->
 
         spare = (arrivals.times.isfinite().sum(-1) - layout.unknowns).clamp(min=0)
         clear = (arrivals.clarity > CLEAR) & (not onset)
-        checks = spare * (not onset) + CLEAR_CHECKS * clear
+        checks = spare.double() * (not onset) + CLEAR_CHECKS * clear
+        checks = checks.where(clear | ~layout.outdoors, checks / 2)  # an echo that is taken for the sound may fit well
         path = PATH_SHARE * CHECKED**checks * layout.path_error + compact * (COMPACT_ERROR / listener.sample_rate)
         noisy = _only_noise(signals, listener, layout, arrivals, clear & (spare < FEW_SPARE))
         arrivals = arrivals._replace(std=torch.hypot(arrivals.std, path[:, None]), live=arrivals.live & ~noisy)

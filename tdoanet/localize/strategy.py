@@ -13,13 +13,10 @@ from tdoanet.localize.separation import separate
 
 MOST_SENSORS = 128  # 8,128 pairs
 PART_VALUES = 2**21  # pairs times lags or cells, searched at once
-LOST = 0.8  # the doubt from which even a small array turns to onsets
+LOST = 0.8  # the doubt from which an estimator has found no place
 CELLS = 4096  # about the most that the search scores at once
 
-# Seconds that a signal takes to cross the array.
-ONSET_CROSSING = 0.008  # less is too small for onsets, which are timed to about 2 ms
-OUTDOOR_CROSSING = 0.05  # from here on, waveforms may share their echoes better than their first arrival
-DISTANT_CROSSING = 0.5  # from here on they seldom cohere, and the network's search over so many lags is slow
+ONSET_CROSSING = 0.008  # s: an array crossed faster is too small for onsets, which are timed to about 2 ms
 
 
 def hear(signals: Tensor, listener: Listener, layout: Layout, sources: int) -> Heard:
@@ -62,20 +59,24 @@ def _several(signals: Tensor, listener: Listener, layout: Layout, sources: int) 
 
 
 def _best_estimator(signals: Tensor, listener: Listener, layout: Layout, sources: int) -> Heard:
-    """Under ``auto``, onsets get a try where the waveforms leave doubt. Wide networks try the cheap methods first."""
+    """Under ``auto``, each estimator gets a try on the windows that those before it left in doubt."""
     if listener.method != "auto" or signals.is_complex():
         return listen(signals, listener, layout, sources)
-    distant = layout.crossing > DISTANT_CROSSING
-    if distant.any() and not distant.all():
-        rows = [distant.nonzero()[:, 0], (~distant).nonzero()[:, 0]]
+    wide = layout.outdoors
+    if wide.all():  # waveforms may not cohere, and the network is slow over so many lags
+        heard = listen(signals, listener.using("scot"), layout, sources)
+        unclear = (heard.clarity[:, 0] < CLEAR) | (heard.doubt[:, 0] > DOUBT)
+        heard = _challenged(heard, unclear, signals, listener.using("onset"), layout)
+        return _challenged(heard, heard.doubt[:, 0] > DOUBT, signals, listener, layout)
+    if wide.any():
+        rows = [wide.nonzero()[:, 0], (~wide).nonzero()[:, 0]]
         parts = [_best_estimator(signals[some], listener, layout[some], sources) for some in rows]
         return Heard(*(torch.cat(field)[torch.cat(rows).argsort()] for field in zip(*parts, strict=True)))
-
-    heard = listen(signals, listener.using("scot" if distant.any() else "auto"), layout, sources)
-    unclear = (layout.crossing > OUTDOOR_CROSSING) & ((heard.clarity[:, 0] < CLEAR) | (heard.doubt[:, 0] > DOUBT))
-    wanted = unclear | ((layout.crossing > ONSET_CROSSING) & (heard.doubt[:, 0] > LOST))
-    heard = _challenged(heard, wanted, signals, listener.using("onset"), layout)
-    return _challenged(heard, distant & (heard.doubt[:, 0] > DOUBT), signals, listener, layout)
+    heard = listen(signals, listener, layout, sources)
+    # Below the network's hearing, the pairs' faint correlation peaks may still add up.
+    heard = _challenged(heard, heard.doubt[:, 0] > LOST, signals, listener.using("scot"), layout)
+    lost = (heard.doubt[:, 0] > LOST) & (layout.crossing > ONSET_CROSSING)
+    return _challenged(heard, lost, signals, listener.using("onset"), layout)
 
 
 def _challenged(heard: Heard, wanted: Tensor, signals: Tensor, listener: Listener, layout: Layout) -> Heard:
@@ -85,11 +86,24 @@ def _challenged(heard: Heard, wanted: Tensor, signals: Tensor, listener: Listene
         return heard
     other = listen(signals[rows], listener, layout[rows], heard.times.shape[1])
     doubt, other_doubt = heard.doubt[rows, 0], other.doubt[:, 0]
+    times, other_times = heard.times[rows, 0], other.times[:, 0]
+    agreed = alike(times, other_times, layout.tolerance[rows] + FRAME)
     if listener.method == "onset":
         # Where both tell the same story, waveforms tell it more precisely.
-        times, onsets = heard.times[rows, 0], other.times[:, 0]
-        same = alike(times, onsets, layout.tolerance[rows] + FRAME) & (times.isfinite() | onsets.isnan()).all(-1)
-        wins = (other.log_odds[:, 0] > heard.log_odds[rows, 0]) & ~(same & (doubt < other_doubt.clamp(min=DOUBT)))
+        same = agreed & (times.isfinite() | other_times.isnan()).all(-1) & (doubt < other_doubt.clamp(min=DOUBT))
+        wins = (other.log_odds[:, 0] > heard.log_odds[rows, 0]) & ~same
+        credible = 1 - LOST  # waveforms that do not cohere always point somewhere
     else:
-        wins = other_doubt < doubt
+        # Any peaks fit a position when no sensor is spare, so those overturn only an answer that is as good as none.
+        checked = other_times.isfinite().sum(-1) > layout.unknowns
+        wins = (other_doubt < doubt.clamp(max=1 - LOST)) & (agreed | checked | (doubt > LOST))
+        credible = LOST
+    # An answer that is overturned stays on as a rival, as likely as its own estimator found it.
+    rivalry = ((~agreed & (doubt < credible)) * (1 - doubt) / 2)[:, None] * (
+        torch.arange(other.doubt.shape[1], device=rows.device) == 0
+    )
+    rivalled = rivalry > other.doubt
+    other = other._replace(
+        doubt=rivalry.where(rivalled, other.doubt), rival=heard.position[rows].where(rivalled[..., None], other.rival)
+    )
     return Heard(*(old.index_copy(0, rows[wins], new[wins]) for old, new in zip(heard, other, strict=True)))

@@ -1,7 +1,7 @@
 """From what was heard to a `Fix`.
 
 The solver judges the arrivals that it is given. But a search over every position and every peak finds some arrivals
-that fit in any recording, so three things that only the search knows can still take ``OK`` away: whether there was a
+that fit in any recording, so things that only the search knows can still take ``OK`` away: whether there was a
 source at all, whether other peaks point elsewhere, and how many sensors had to be left out to make the rest agree.
 """
 
@@ -24,8 +24,10 @@ STRAY_ONSET, STRAY_WAVEFORM = 0.3, 0.1
 # That a synchronised sensor hears the sound clearly but at the wrong time. An echo has an onset, but seldom coheres.
 ELSEWHERE_ONSET, ELSEWHERE_WAVEFORM = 0.02, 0.004
 DEAF_ODDS = 0.3  # that a working sensor does not hear it
-SYNCHRONISED_ODDS = 5.0  # needed against stray arrivals, once a sensor is left out
+SYNCHRONISED_ODDS = 12.0  # needed against stray arrivals, once a sensor is left out
 ONE_SPARE = 0.7  # of the usual limit on noise: a fit hides more of a fault when it has only one arrival to spare
+VAGUE = 0.1  # of the array's size or the range: a standard deviation at which two far-apart places fit
+DILUTION = 5.0  # times the stated errors: what the caller must expect on top of that
 HANDHELD = 0.3  # m: an array this small seldom has a source among its sensors
 FITS = 2.0  # standard deviations of residual within which a likelier kind of source is preferred
 
@@ -36,10 +38,11 @@ def judge(heard: Heard, layout: Layout) -> Fix:
     for prefer in (_prefer_ground, _prefer_raised):
         fix = prefer(fix, heard, times, layout)
 
-    doubtful = fix.ok & (heard.doubt > DOUBT)
+    rivalled, (vague, further) = heard.doubt > DOUBT, _vagueness(fix, layout)
+    doubtful = fix.ok & (rivalled | vague)
     stray = (fix.status <= Status.DIRECTION_ONLY) & _stray(fix, heard, layout)
     status = fix.status.masked_fill(doubtful, Status.AMBIGUOUS).masked_fill(stray, Status.INCONSISTENT)
-    alternative = heard.rival.where(doubtful[:, None], fix.alternative)
+    alternative = heard.rival.where(rivalled[:, None], further).where(doubtful[:, None], fix.alternative)
     return replace(
         fix,
         position=heard.position.where(stray[:, None] & fix.position.isnan(), fix.position),
@@ -123,6 +126,16 @@ def _overruled(fix: Fix, rows: Tensor, other: Fix, chosen: Tensor) -> Fix:
     """``fix`` with the ``chosen`` of its ``rows`` taken from ``other``, which holds only those rows."""
     names = (field.name for field in fields(Fix))
     return Fix(*(getattr(fix, name).index_copy(0, rows[chosen], getattr(other, name)[chosen]) for name in names))
+
+
+def _vagueness(fix: Fix, layout: Layout) -> tuple[Tensor, Tensor]:
+    """Whether a position is too loose on the map to stand for one place, and a point two deviations from it."""
+    covariance, position = fix.covariance.detach().nan_to_num(0, 0, 0), fix.position.detach()
+    variance, axis = covariance.diagonal(0, -2, -1)[:, :2].max(-1)
+    scale = torch.maximum(layout.size, (position - layout.centre).norm(dim=-1))
+    vague = variance.sqrt() > VAGUE * scale + DILUTION * layout.stated_error * layout.speed.detach()
+    along = covariance[torch.arange(len(axis), device=axis.device), axis] / variance.sqrt()[:, None]
+    return vague, position + 2 * along
 
 
 def _stray(fix: Fix, heard: Heard, layout: Layout) -> Tensor:

@@ -65,6 +65,13 @@ def test_the_joint_search_outvotes_echoes_that_mislead_single_pairs(planted, rec
     assert errors(locate(signals, RATE, sensors, speed=SPEED, method="phat"), sources).max() < 0.02
 
 
+def test_a_source_too_faint_for_most_single_pairs_is_found(planted, record):
+    sensors, sources = planted(4, 10)
+    signals = record(sensors, sources, noise=4.1)
+    assert tdoanet.estimate_delays(signals, RATE, method="scot", max_delay=0.03).valid.float().mean() < 0.5
+    assert errors(locate(signals, RATE, sensors, speed=SPEED), sources).max() < 0.05
+
+
 def test_a_narrow_band_keeps_its_carrier_cycle(planted, record):
     sensors, sources = planted(6)
     signals = record(sensors, sources, noise=0.01, band=(2800, 3200))
