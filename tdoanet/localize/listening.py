@@ -58,10 +58,11 @@ class Heard(NamedTuple):
     rival: Tensor
     doubt: Tensor
     times: Tensor
-    std: Tensor  # with the errors that the peaks cannot show
+    std: Tensor
     live: Tensor  # neither silent nor known to hold only noise
     elsewhere: Tensor
     clarity: Tensor
+    path: Tensor  # seconds: an arrival's std from what the peaks cannot show
     onset: Tensor  # whether onsets gave the answer
 
 
@@ -70,8 +71,6 @@ def listen(signals: Tensor, listener: Listener, layout: Layout, sources: int) ->
     delays, votes = listener.votes(signals, layout)
     onset, auto = listener.method == "onset", listener.method == "auto"
     compact = listener.is_compact(layout) & (not signals.is_complex())
-    # The network chooses well between peaks, but a correlation places them more finely.
-    finer = (listener.using("scot").delays(signals, layout.limits), compact) if auto and compact.any() else None
     heard: list[Heard] = []
     for source in range(sources):
         taken = [earlier.times.detach() for earlier in heard]
@@ -80,7 +79,7 @@ def listen(signals: Tensor, listener: Listener, layout: Layout, sources: int) ->
         if taken:
             votes = without(votes, taken[-1], layout)
         found = search(votes, layout)
-        arrivals = match_arrivals(delays, votes, layout, found.position, finer)
+        arrivals = match_arrivals(delays, votes, layout, found.position)
         for earlier in taken:  # what is left of a source's peaks is no new source
             again = alike(arrivals.times, earlier, APART * layout.tolerance + votes.step)
             arrivals = arrivals._replace(times=arrivals.times.masked_fill(again[:, None], math.nan))
@@ -91,8 +90,8 @@ def listen(signals: Tensor, listener: Listener, layout: Layout, sources: int) ->
         checks = checks.where(clear | ~layout.outdoors, checks / 2)  # an echo that is taken for the sound may fit well
         path = PATH_SHARE * CHECKED**checks * layout.path_error + compact * (COMPACT_ERROR / listener.sample_rate)
         noisy = _only_noise(signals, listener, layout, arrivals, clear & (spare < FEW_SPARE))
-        arrivals = arrivals._replace(std=torch.hypot(arrivals.std, path[:, None]), live=arrivals.live & ~noisy)
-        heard.append(Heard(*found, *arrivals, torch.full_like(clear, onset)))
+        arrivals = arrivals._replace(live=arrivals.live & ~noisy)
+        heard.append(Heard(*found, *arrivals, path, torch.full_like(clear, onset)))
     return Heard(*(torch.stack(field, 1) for field in zip(*heard, strict=True)))
 
 

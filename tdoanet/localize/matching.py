@@ -33,10 +33,7 @@ class Arrivals(NamedTuple):
     clarity: Tensor  # (batch,): how surely the pairs would have chosen these peaks on their own
 
 
-def match_arrivals(
-    delays: Delays, votes: Votes, layout: Layout, position: Tensor, finer: tuple[Delays, Tensor] | None = None
-) -> Arrivals:
-    """``finer`` is another estimator's response, and the rows in which it may place the peaks that ``delays`` chose."""
+def match_arrivals(delays: Delays, votes: Votes, layout: Layout, position: Tensor) -> Arrivals:
     incidence, step = layout.incidence, votes.step
     ranges = (position[:, None] - layout.sensors.detach()).norm(dim=-1)
     expected = (ranges - ranges.mean(-1, keepdim=True)) / layout.speed.detach()[:, None]
@@ -56,10 +53,6 @@ def match_arrivals(
     # A pair's own std also covers its doubt between the cycles of a narrow band.
     own = (refined - delays.delay).detach().abs() < AGREEMENT * delays.std.detach() + step
     std = std.maximum(delays.std.detach().where(own, 0))
-    if finer is not None:
-        other, other_std = finer[0].near(refined)
-        better = finer[1][:, None] & usable & (other_std < std) & ((other - refined).abs() < step)
-        refined, std = other.where(better, refined), other_std.detach().where(better, std)
     for _ in range(REWEIGHTINGS):
         misfit = refined.detach() - times.detach() @ incidence.T
         agreeing = usable / (1 + misfit.square() / (std.square() + (AGREEMENT * step) ** 2)).square()

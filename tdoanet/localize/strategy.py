@@ -14,6 +14,8 @@ from tdoanet.localize.separation import separate
 MOST_SENSORS = 128  # 8,128 pairs
 PART_VALUES = 2**21  # pairs times lags or cells, searched at once
 LOST = 0.8  # the doubt from which an estimator has found no place
+FINE = 0.01  # samples: an arrival's std that needs no second opinion
+FINER = 4.0  # times more precise than scot: a clean sound that leaves much of the spectrum empty, and not a room's bias
 CELLS = 4096  # about the most that the search scores at once
 
 ONSET_CROSSING = 0.008  # s: an array crossed faster is too small for onsets, which are timed to about 2 ms
@@ -62,21 +64,44 @@ def _best_estimator(signals: Tensor, listener: Listener, layout: Layout, sources
     """Under ``auto``, each estimator gets a try on the windows that those before it left in doubt."""
     if listener.method != "auto" or signals.is_complex():
         return listen(signals, listener, layout, sources)
-    wide = layout.outdoors
-    if wide.all():  # waveforms may not cohere, and the network is slow over so many lags
-        heard = listen(signals, listener.using("scot"), layout, sources)
-        unclear = (heard.clarity[:, 0] < CLEAR) | (heard.doubt[:, 0] > DOUBT)
-        heard = _challenged(heard, unclear, signals, listener.using("onset"), layout)
-        return _challenged(heard, heard.doubt[:, 0] > DOUBT, signals, listener, layout)
-    if wide.any():
-        rows = [wide.nonzero()[:, 0], (~wide).nonzero()[:, 0]]
-        parts = [_best_estimator(signals[some], listener, layout[some], sources) for some in rows]
-        return Heard(*(torch.cat(field)[torch.cat(rows).argsort()] for field in zip(*parts, strict=True)))
+    kinds = torch.where(listener.is_compact(layout), 0, 1 + layout.outdoors)
+    groups = {kind: (kinds == kind).nonzero()[:, 0] for kind in kinds.unique().tolist()}
+    plans = _compact, _indoors, _outdoors
+    if len(groups) == 1:
+        return plans[min(groups)](signals, listener, layout, sources)
+    parts = [plans[kind](signals[rows], listener, layout[rows], sources) for kind, rows in groups.items()]
+    order = torch.cat(list(groups.values())).argsort()
+    return Heard(*(torch.cat(field)[order] for field in zip(*parts, strict=True)))
+
+
+def _compact(signals: Tensor, listener: Listener, layout: Layout, sources: int) -> Heard:
+    """There is one peak to choose from, and everything hangs on the fraction of a sample."""
+    heard = listen(signals, listener.using("scot"), layout, sources)
+    rows = (_typical_std(heard) * listener.sample_rate > FINE).nonzero()[:, 0]
+    if not len(rows):
+        return heard
+    other = listen(signals[rows], listener, layout[rows], sources)
+    return _replaced(heard, rows, other, FINER * _typical_std(other) < _typical_std(heard)[rows])
+
+
+def _typical_std(heard: Heard) -> Tensor:
+    return heard.std[:, 0].where(heard.times[:, 0].isfinite(), math.inf).median(-1).values
+
+
+def _indoors(signals: Tensor, listener: Listener, layout: Layout, sources: int) -> Heard:
+    """The network tells the direct sound from echoes. Below its hearing, faint correlation peaks may still add up."""
     heard = listen(signals, listener, layout, sources)
-    # Below the network's hearing, the pairs' faint correlation peaks may still add up.
     heard = _challenged(heard, heard.doubt[:, 0] > LOST, signals, listener.using("scot"), layout)
     lost = (heard.doubt[:, 0] > LOST) & (layout.crossing > ONSET_CROSSING)
     return _challenged(heard, lost, signals, listener.using("onset"), layout)
+
+
+def _outdoors(signals: Tensor, listener: Listener, layout: Layout, sources: int) -> Heard:
+    """Waveforms may not cohere, and the network is slow over so many lags."""
+    heard = listen(signals, listener.using("scot"), layout, sources)
+    unclear = (heard.clarity[:, 0] < CLEAR) | (heard.doubt[:, 0] > DOUBT)
+    heard = _challenged(heard, unclear, signals, listener.using("onset"), layout)
+    return _challenged(heard, heard.doubt[:, 0] > DOUBT, signals, listener, layout)
 
 
 def _challenged(heard: Heard, wanted: Tensor, signals: Tensor, listener: Listener, layout: Layout) -> Heard:
@@ -99,11 +124,14 @@ def _challenged(heard: Heard, wanted: Tensor, signals: Tensor, listener: Listene
         wins = (other_doubt < doubt.clamp(max=1 - LOST)) & (agreed | checked | (doubt > LOST))
         credible = LOST
     # An answer that is overturned stays on as a rival, as likely as its own estimator found it.
-    rivalry = ((~agreed & (doubt < credible)) * (1 - doubt) / 2)[:, None] * (
-        torch.arange(other.doubt.shape[1], device=rows.device) == 0
-    )
+    rivalry = torch.zeros_like(other.doubt)
+    rivalry[:, 0] = (~agreed & (doubt < credible)) * (1 - doubt) / 2
     rivalled = rivalry > other.doubt
     other = other._replace(
         doubt=rivalry.where(rivalled, other.doubt), rival=heard.position[rows].where(rivalled[..., None], other.rival)
     )
+    return _replaced(heard, rows, other, wins)
+
+
+def _replaced(heard: Heard, rows: Tensor, other: Heard, wins: Tensor) -> Heard:
     return Heard(*(old.index_copy(0, rows[wins], new[wins]) for old, new in zip(heard, other, strict=True)))

@@ -33,6 +33,7 @@ FITS = 2.0  # standard deviations of residual within which a likelier kind of so
 
 
 def judge(heard: Heard, layout: Layout) -> Fix:
+    heard = heard._replace(std=torch.hypot(heard.std, heard.path[:, None]))
     times = heard.times.where((heard.log_odds > PRESENT)[:, None], math.nan)
     fix = _solve(times, heard.std, layout, None if layout.bounds is None else layout.box)
     for prefer in (_prefer_ground, _prefer_raised):

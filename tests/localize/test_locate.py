@@ -78,10 +78,11 @@ def test_a_narrow_band_keeps_its_carrier_cycle(planted, record):
     assert errors(locate(signals, RATE, sensors, speed=SPEED, method="ml"), sources).max() < 0.02
 
 
-def test_a_compact_array_gives_a_direction(record):
+@pytest.mark.parametrize("band", [(0, 8000), (0, 1200)])
+def test_a_compact_array_gives_a_direction(record, band):
     torch.manual_seed(0)
     directions = torch.stack([toward(30, 25), toward(200, 60), toward(-90, 10)])
-    fix = locate(record(SQUARE, 5 * directions), RATE, SQUARE, speed=SPEED)
+    fix = locate(record(SQUARE, 5 * directions, noise=0.01, band=band), RATE, SQUARE, speed=SPEED)
     assert (fix.status == Status.DIRECTION_ONLY).all()
     assert fix.position.isnan().all()
     assert degrees(fix.direction, directions).max() < 2
