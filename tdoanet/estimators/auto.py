@@ -6,17 +6,22 @@ import torch
 from torch import Tensor
 
 from tdoanet.estimators import gcc, neural
-from tdoanet.estimators.blend import blend
+from tdoanet.estimators.blend import blend, merge
 from tdoanet.estimators.polish import polish
 from tdoanet.estimators.response import Job, Peak, Response
+from tdoanet.networks.general_layers import UNIT
 
-# A pair is clean if one delay explains the weighted phases this well, with this much of -K · log(1 - ρ²). Echoes that
-# could mislead would lower the first; a few harmonics can meet it at a wrong delay, but not the second.
-CLEAN_HEIGHT, CLEAN_NATS = 0.75, 25
-POLISH_HEIGHT = 0.25  # below this, the network's own fraction of a sample is as good
-# A wider std, in samples, may hold doubt between a carrier's cycles, which polishing cannot remove. The network's
-# doubt is overruled only by a peak of this height.
-SETTLED_STD, SETTLED_HEIGHT = 0.3, 0.5
+# A pair is coherent if one delay explains the weighted phases this well, with this much of -K · log(1 - ρ²). Echoes
+# that could move the peak far would lower the first; a few harmonics can meet it at a wrong delay, but not the second.
+COHERENT_HEIGHT, COHERENT_NATS = 0.75, 25
+# Weaker echoes still bend the phase of a narrow band. A coherent pair is clean of them if it has this height, or this
+# share of the spectrum.
+CLEAN_HEIGHT, CLEAN_SHARE = 0.97, 0.3
+SHARP_STD, VAGUE_STD = (
+    0.15,
+    0.8,
+)  # of the network's samples: it hears no echoes; it cannot tell a carrier's cycles apart
+SETTLED_STD = 0.15  # samples: a wider classical std holds doubt between cycles, which polishing cannot remove
 LEAST_NEURAL_SAMPLES = 128
 
 
@@ -47,31 +52,40 @@ class Polished:
 def choose_method(job: Job) -> Response:
     classical = gcc.correlate(job, gcc.WEIGHTINGS["ml"])
     peak = classical.best()
-    height = classical.height_at(peak.delay)
-    nats = -classical.shape.bins[..., 0] * (1 - height.square()).clamp(min=1e-3).log()
-    clean = (height > CLEAN_HEIGHT) & (nats > CLEAN_NATS) & (peak.confidence > 0.99)
+    height, bins = classical.height_at(peak.delay), classical.shape.bins[..., 0]
+    nats = -bins * (1 - height.square()).clamp(min=1e-3).log()
+    coherent = (height > COHERENT_HEIGHT) & (nats > COHERENT_NATS) & (peak.confidence > 0.99)
+    clean = coherent & ((height > CLEAN_HEIGHT) | (bins > CLEAN_SHARE * classical.samples / 2))
     rows = (~clean).any(-1).nonzero()[:, 0]
-    response: Response = classical
-    if len(rows) and not job.signals.is_complex():
-        rest = job.select(rows)
-        learned = job.signals.shape[-1] >= LEAST_NEURAL_SAMPLES and neural.is_searchable(job, neural.audible_unit(job))
-        second = neural.run_shipped(rest) if learned else gcc.correlate(rest, gcc.WEIGHTINGS["scot"])
-        other = second.best()
-        # Echoes make the classical peak overconfident, so it stands against the network only where that finds nothing.
-        sure = peak.valid[rows] & (peak.confidence[rows] > 0.9)
-        better = other.valid | ~sure if learned else other.confidence > peak.confidence[rows]
-        response = blend(classical, peak, second, other, rows, better & ~clean[rows])
-    final = response.best() if response is not classical else peak
+    if job.signals.is_complex() or not len(rows):
+        return _polished(job, classical, peak, peak, peak.valid)
 
-    agreed = peak.valid & ((final.delay - peak.delay).abs() < 0.5 + final.std) & (final.polarity == peak.polarity)
-    wanted = agreed & (height > POLISH_HEIGHT)
+    unit = neural.audible_unit(job)
+    if job.signals.shape[-1] >= LEAST_NEURAL_SAMPLES and neural.is_searchable(job, unit):
+        second = neural.run_shipped(job.select(rows))
+        other, step = second.best(), unit / UNIT
+        # Echoes make the classical peak overconfident, so it stands only where the network has little to say.
+        sure = peak.valid[rows] & (peak.confidence[rows] > 0.9)
+        stands = (sure & ~other.valid) | (coherent[rows] & (other.std > VAGUE_STD * min(1, step)))
+        sharp = other.std < SHARP_STD * min(3, step)  # a fast recording may have been read at its own rate
+    else:
+        second = gcc.correlate(job.select(rows), gcc.WEIGHTINGS["scot"])
+        other = second.best()
+        stands, sharp = peak.confidence[rows] >= other.confidence, other.valid
+    both = blend(classical, peak, second, other, rows, ~(stands | clean[rows]))
+    agreed = ((other.delay - peak.delay[rows]).abs() < other.std + 3 * peak.std[rows]) & (
+        other.polarity == peak.polarity[rows]
+    )
+    return _polished(job, both, both.peak, peak, peak.valid & merge(peak.valid, sharp & agreed, rows, both.wins))
+
+
+def _polished(job: Job, response: Response, best: Peak, classical: Peak, wanted: Tensor) -> Polished:
+    """Where ``wanted``, put the polished ``classical`` peak in the place of ``best``."""
+    wanted = wanted & (classical.std < SETTLED_STD)
     if wanted.any():
-        delay, std = polish(job, peak.delay, peak.polarity, wanted)
-        delay, std = (torch.zeros_like(height).masked_scatter(wanted, values) for values in (delay, std))
-        wanted = wanted & ((delay - peak.delay).abs() < 3 * peak.std + 0.05)
-        settled = (peak.std < SETTLED_STD) & ((final.std < SETTLED_STD) | (height > SETTLED_HEIGHT))
-        std = std.where(settled, final.std.maximum(peak.std))
-        final = final._replace(
-            delay=delay.clamp(-job.limits, job.limits).where(wanted, final.delay), std=std.where(wanted, final.std)
-        )
-    return Polished(response, final, wanted)
+        polished = polish(job, classical.delay, classical.polarity, wanted)
+        delay, std = (torch.zeros_like(best.delay).masked_scatter(wanted, values) for values in polished)
+        wanted = wanted & ((delay - classical.delay).abs() < 3 * classical.std + 0.05)
+        delay = delay.clamp(-job.limits, job.limits)
+        best = best._replace(delay=delay.where(wanted, best.delay), std=std.where(wanted, best.std))
+    return Polished(response, best, wanted)

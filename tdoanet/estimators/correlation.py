@@ -100,8 +100,14 @@ class Correlation:
         same_peak = distance < self.shape.lobe
         # By Rice's formula, chance crosses a level of λ nats about `exp(looks - λ)` times within the limits.
         looks = (self.limits * self.shape.crossings).log1p()
+        gap = (nats - best_nats) * same_peak
+        if self.candidates > FEW_PEAKS:
+            # A cycle that trails by less than the weights' bandwidth implies shows a source narrower than the
+            # weights. The rest of their band then adds noise to the gap, and it counts for that much less.
+            implied = self._nats(best_height * (distance * (-(LOBE**2) / 2) / self.shape.lobe).exp())
+            gap = gap * (gap.abs() / (self._nats(best_height) - implied + 1e-30)).clamp(max=1)
         excess = best_nats.where(same_peak, nats) - (looks + CLEAR_NATS)
-        odds = excess.minimum(ECHO_NATS * (excess.relu() / ECHO_NATS).log1p()) + (nats - best_nats) * same_peak + prior
+        odds = excess.minimum(ECHO_NATS * (excess.relu() / ECHO_NATS).log1p()) + gap + prior
         shares = F.pad(odds, (0, 1)).softmax(-1)[..., :-1] * same_peak
         confidence = shares.sum(-1, keepdim=True)
         variance = self._variance(best_height) + (shares * distance).sum(-1, keepdim=True) / (confidence + 1e-300)

@@ -70,7 +70,9 @@ def run_general(job: Job, model: GeneralNetwork) -> Response:
         return audible
     whole = _run(job.select(rows), model, UNIT)
     other = whole.best()
-    return blend(audible, peak, whole, other, rows, shared & (other.confidence > peak.confidence[rows]))
+    return blend(
+        audible, peak, whole, other, rows, shared & (~peak.valid[rows] | (other.confidence > peak.confidence[rows]))
+    )
 
 
 def audible_unit(job: Job) -> int:

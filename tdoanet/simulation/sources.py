@@ -1,4 +1,4 @@
-"""Synthetic sources at 16 kHz: voices, animal calls, machines, clicks, noise and chirps.
+"""Synthetic sources at 16 kHz: voices, animal calls, machines, clicks, noise, chirps and pings.
 
 Most are an excitation (pulses, noise or both) through a filter that changes with time. The filter is of minimum
 phase, as a throat or a struck object is, so that sounds start sharply and ring afterwards.
@@ -125,13 +125,24 @@ def chirps(draws: Draws, count: int, samples: int) -> Tensor:
     return envelope * (progress < 1) * torch.sin(2 * math.pi * _cycles(start + (end - start) * progress.clamp(max=1)))
 
 
+def pings(draws: Draws, count: int, samples: int) -> Tensor:
+    """Lone bursts of a few cycles to a hundred, as echolocation makes them, with silence between."""
+    period = draws.uniform(1500, 6000, count, 1)
+    time = torch.arange(samples, device=draws.device) % period - period / 2
+    envelope = (time / draws.log_uniform(1, 50, count, 1)).square().clamp(max=60).mul(-0.5).exp()
+    return envelope * torch.cos(
+        2 * math.pi * (draws.uniform(0.03, 0.45, count, 1) * time + draws.uniform(0, 1, count, 1))
+    )
+
+
 KINDS: dict[Callable[[Draws, int, int], Tensor], float] = {
-    voice: 0.58,
+    voice: 0.55,
     call: 0.11,
     machine: 0.08,
     clicks: 0.1,
     noise: 0.08,
-    chirps: 0.05,
+    chirps: 0.04,
+    pings: 0.04,
 }
 
 
