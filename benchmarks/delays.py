@@ -40,10 +40,12 @@ def run(device: torch.device) -> Iterator[Row]:
     ) -> Row:
         given = torch.from_numpy(signals).to(device) if tensor else signals
         some = signals[: max(1, 2**16 // signals.shape[-1])]
+        calls = 20 if len(signals) == 1 else 1  # so that neither side is timed on a cold cache
         ours, theirs = best_times(
-            partial(estimate_delays, given, RATE, method=method, max_delay=limit),
-            lambda: [tdoa(*item[:2], phat=True) for item in some],
+            lambda: [estimate_delays(given, RATE, method=method, max_delay=limit) for _ in range(calls)],
+            lambda: [tdoa(*item[:2], phat=True) for _ in range(calls) for item in some],
         )
+        ours, theirs = ours / calls, theirs / calls
         batch, sensors, _ = signals.shape
         return Row(job, ours / (batch * sensors * (sensors - 1) / 2), PEER, theirs / len(some), target)
 

@@ -27,6 +27,10 @@ def run(device: torch.device) -> Iterator[Row]:
         yield Row(f"locate, {method}, 1 s of 8 channels at 48 kHz, two threads", two, "real time", 1.0, target)
         yield Row("the same", two, "one thread", one, 1.0)
 
+    faint = job_of(device, "auto", 4, 8, RATE, noise=2.0)
+    seconds = best_times(partial(_threaded, faint, 2))[0] / 4
+    yield Row("locate, auto, the same at -6 dB, where the network runs", seconds, "real time", 1.0, 5.0)
+
     small = job_of(device, "phat", 1, 5, 3000)
     signals, rate, sensors = small.args
     arrays = partial(tdoanet.locate, signals.cpu().numpy(), rate, sensors.numpy(), **small.keywords)
@@ -54,12 +58,14 @@ def run(device: torch.device) -> Iterator[Row]:
         )
 
 
-def job_of(device: torch.device, method: str, windows: int, sensors: int, samples: int) -> partial[tdoanet.Fix]:
-    """A call of ``locate`` on noise sources among sensors in a 5 m cube, at 10 dB."""
+def job_of(
+    device: torch.device, method: str, windows: int, sensors: int, samples: int, noise: float = 0.3
+) -> partial[tdoanet.Fix]:
+    """A call of ``locate`` on noise sources among sensors in a 5 m cube, by default at 10 dB."""
     draws = Draws(0)
     places, sources = draws.uniform(0, 5, sensors, 3), draws.uniform(0, 5, windows, 3)
     lags = (torch.cdist(sources, places) * (RATE / SPEED)).round().long().tolist()
-    signals: Tensor = 0.3 * draws.normal(windows, sensors, samples)
+    signals: Tensor = noise * draws.normal(windows, sensors, samples)
     for window, row in zip(signals, lags, strict=True):
         sound = draws.normal(samples)
         for channel, lag in zip(window, row, strict=True):

@@ -22,8 +22,9 @@ from tdoanet.estimators.response import Job
 
 STEP = 0.5
 SPARE_TAPS = 32  # on each side of the lags searched, for the filters' echoes
-BLOCK = 16  # samples a solve
-CACHE_TAPS = 2**14  # taps adapted at once on a CPU
+BLOCK = 8  # samples a solve
+STRETCH = 128 * BLOCK  # samples whose products are prepared at once
+CACHE_TAPS = 2**15  # taps adapted at once on a CPU
 MAX_WORK = 2**32  # samples times taps of one pair: a few seconds
 
 
@@ -53,20 +54,35 @@ def adapt(job: Job) -> Correlation:
 
 def eigenvector(signals: Tensor, reach: int) -> Tensor:
     """Adapt to ``(batch, 2, samples)``. Tap ``k`` of each of the two filters meets sample ``n + k - reach``."""
-    batch, _, samples = signals.shape
-    taps = 2 * reach + 1
+    batch, taps = len(signals), 2 * reach + 1
     signals = signals * (taps * signals.detach().square().mean(-1, keepdim=True) + 1e-30).rsqrt()
-    # Interleaved, the stacked input of each sample is one stretch of memory.
-    interleaved = F.pad(signals, (reach, reach)).mT.flatten(1)
-    filters = signals.new_zeros(batch, 2 * taps, 1)
-    filters[:, 2 * reach] = 1
-    for start in range(0, samples, BLOCK):
-        count = min(BLOCK, samples - start)
-        inputs = interleaved[:, 2 * start : 2 * (start + count - 1 + taps)].unfold(-1, 2 * taps, 2).contiguous()
-        gram = inputs @ inputs.mT
-        gram.diagonal(0, -2, -1).add_(2).div_(STEP)  # 1 / μ_n; the solve reads only the lower triangle
-        moves = torch.linalg.solve_triangular(gram, inputs @ filters, upper=False)
-        filters = torch.baddbmm(filters.mT, moves.mT, inputs, alpha=-1).mT
-        if start % (64 * BLOCK) == 0:
-            filters = F.normalize(filters, dim=1)
-    return F.normalize(filters, dim=1).reshape(batch, taps, 2).mT
+    padded = F.pad(signals, (reach, reach))
+    filters = signals.new_zeros(batch, 1, 2 * taps)
+    filters[..., 2 * reach] = 1
+    for start in range(0, signals.shape[-1], STRETCH):
+        stretch = padded[..., start : start + STRETCH + taps - 1]
+        # Interleaved, the stacked input of each sample is one run of memory.
+        blocks = stretch.mT.flatten(1).unfold(-1, 2 * taps, 2).split(BLOCK, 1)
+        for inputs, gram in zip(blocks, _gram_matrices(stretch, taps), strict=True):
+            inputs = inputs.contiguous()
+            count = inputs.shape[1]
+            moves = torch.linalg.solve_triangular(gram[:, :count, :count], filters @ inputs.mT, upper=True, left=False)
+            filters = torch.baddbmm(filters, moves, inputs, alpha=-1)
+        filters = F.normalize(filters, dim=-1)
+    return filters.reshape(batch, taps, 2).mT
+
+
+def _gram_matrices(stretch: Tensor, taps: int) -> tuple[Tensor, ...]:
+    """For each block, the upper triangle of its stacked inputs' products, with ``1 / μ_n`` on the diagonal.
+
+    Inputs ``k`` samples apart have a product that is a moving sum of the signals' products at lag ``k``.
+    """
+    blocks = -(-(stretch.shape[-1] - taps + 1) // BLOCK)
+    padded = F.pad(stretch, (1, (blocks + 1) * BLOCK + taps - stretch.shape[-1] - 2))
+    first, second = padded.unfold(-1, blocks * BLOCK + taps, 1).unbind(1)
+    totals = torch.addcmul(first[:, :1] * first, second[:, :1], second).cumsum(-1)
+    sums = totals[..., taps:] - totals[..., :-taps]  # (batch, k, n)
+    sums[:, 0].add_(2).div_(STEP)
+    # Entry (a, b) of a block is at lag b - a. The skewed view fills the lower triangle with values that are not read.
+    skewed = F.pad(sums.mT.flatten(1), (0, BLOCK)).unfold(-1, BLOCK * BLOCK, BLOCK * BLOCK).unfold(-1, BLOCK, BLOCK - 1)
+    return skewed[:, :, :BLOCK].unbind(1)

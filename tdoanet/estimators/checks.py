@@ -89,10 +89,11 @@ def condition(signals: Tensor) -> tuple[Tensor, Tensor]:
     parts = torch.view_as_real(signals.detach().resolve_conj()).mT if signals.is_complex() else signals.detach()
     span = parts.amax(-1, keepdim=True) - parts.amin(-1, keepdim=True)
     scale = (span.sum(-2) if signals.is_complex() else span).reciprocal().nan_to_num(0, 0)
-    conditioned = (signals - signals.mean(-1, keepdim=True)).mul_(scale)
+    conditioned = torch.addcmul(signals.mean(-1, keepdim=True) * -scale, signals, scale)
     if not signals.requires_grad:
         conditioned = conditioned.to(torch.complex64 if signals.is_complex() else torch.float32)
-    conditioned = conditioned.nan_to_num_(0, 0, 0)
     dead = scale[..., 0] == 0
-    conditioned[..., signals.shape[-1] // 2].add_(dead)
+    if not signals.is_cpu or dead.any():  # asking would make a GPU wait
+        conditioned = conditioned.nan_to_num_(0, 0, 0)
+        conditioned[..., signals.shape[-1] // 2].add_(dead)
     return conditioned, ~dead
