@@ -12,7 +12,7 @@ from torch import Tensor
 torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 # Lengths whose FFT is fast: a power of two times a small odd factor.
-_ODD_FACTORS = (1, 3, 5, 9, 15, 25, 27)
+_ODD_FACTORS = (1, 3, 5, 9, 15, 25, 27, 135)
 
 
 @lru_cache(maxsize=256)

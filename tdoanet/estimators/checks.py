@@ -89,7 +89,7 @@ def condition(signals: Tensor) -> tuple[Tensor, Tensor]:
     parts = torch.view_as_real(signals.detach().resolve_conj()).mT if signals.is_complex() else signals.detach()
     span = parts.amax(-1, keepdim=True) - parts.amin(-1, keepdim=True)
     scale = (span.sum(-2) if signals.is_complex() else span).reciprocal().nan_to_num(0, 0)
-    conditioned = torch.addcmul(signals.mean(-1, keepdim=True) * -scale, signals, scale)
+    conditioned = (signals - signals.mean(-1, keepdim=True)).mul_(scale)
     if not signals.requires_grad:
         conditioned = conditioned.to(torch.complex64 if signals.is_complex() else torch.float32)
     dead = scale[..., 0] == 0

@@ -20,7 +20,7 @@ from tdoanet.estimators.grid import LONGEST_RAMP, Grid, make_grid
 from tdoanet.estimators.response import Job
 
 SEGMENT = 2**13  # samples, or 8 times the largest lag. Past two segments, one FFT of it all only costs time and memory
-CACHE_BINS = 2**16  # bins in flight at once on a CPU; more would leave its cache
+CACHE_BINS = 2**17  # bins in flight at once on a CPU; more would leave its cache
 FLOOR = 1e-10  # of the power in a bin, for signals scaled to span 1: single precision's rounding
 
 

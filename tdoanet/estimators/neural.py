@@ -22,7 +22,7 @@ RELATED_LOG_ODDS = (
     3.0  # of a training pair sharing a source. Without this prior the model's odds are a likelihood ratio
 )
 LEAST_BAND = 0.125  # cycles a model's sample: training had no band that ends lower
-CPU_LOAD, MEMORY_LOAD = 2**16, 2**20  # samples and lags in flight: a CPU's cache, and about 1 GB
+CPU_LOAD, MEMORY_LOAD = 5 * 2**14, 2**20  # samples and lags in flight: a CPU's cache, and about 1 GB
 
 
 def run_shipped(job: Job) -> Response:

@@ -133,13 +133,14 @@ class View(nn.Module):
         frequencies = torch.arange(1, self.bins + 1, device=signals.device)
         low, high = (bands * self.frame).unbind(-1)
         inside = ((frequencies >= low[:, None] - 0.5) & (frequencies <= high[:, None] + 0.5))[:, None, :, None]
+        inside = inside.expand(-1, -1, -1, spectra.shape[-1]).to(signals.dtype)  # whole rows multiply much faster
         power = dsp.power(spectra) * inside
         level = power.mean((2, 3), keepdim=True) + 1e-20
         power = power + FLOOR * level
         phases = spectra * (power.rsqrt() * inside)
         loudness = (power / level).log() / 4
         # How the phase moves from frame to frame gives a bin's exact pitch, and from bin to bin its exact moment.
-        pitch = phases * phases.roll(1, 3).conj() * torch.polar(torch.ones_like(self.advance), self.advance)
+        pitch = phases * phases.roll(1, 3).conj() * (1j * self.advance).exp()
         moment = phases * phases.roll(1, 2).conj()
         relative = 2 * (loudness - loudness.mean(3, keepdim=True))
         features = torch.stack([0.7 * loudness + 0.8, relative, pitch.real, pitch.imag, moment.real, moment.imag], 3)
