@@ -21,6 +21,12 @@ SEPARATORS = (",", ";", "\t", "|", " ")
 ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 
 
+def decode(raw: bytes) -> str:
+    """The text of a file as editors and spreadsheets save it, without a byte-order mark."""
+    readings = charset_normalizer.from_bytes(raw, cp_isolation=ENCODINGS, threshold=float("inf"))
+    return str(min(readings, key=lambda reading: ENCODINGS.index(reading.encoding))).removeprefix("\ufeff")
+
+
 class Grid(NamedTuple):
     headings: list[str]
     cells: pl.DataFrame  # stripped text or null; a column a heading, and one more for what overflows them
@@ -38,10 +44,9 @@ def read_text(path: Path) -> str:
         raise ValueError(f"Cannot read the table {path}: {error.strerror}.") from error
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ValueError(f"{path} is a workbook or an archive, not text. Save the sheet as CSV.")
-    readings = charset_normalizer.from_bytes(raw, cp_isolation=ENCODINGS, threshold=float("inf"))
-    text = str(min(readings, key=lambda reading: ENCODINGS.index(reading.encoding)))
+    text = decode(raw)
     if not text.isascii():
-        text = unicodedata.normalize("NFC", text.removeprefix("\ufeff"))
+        text = unicodedata.normalize("NFC", text)
         # Full-width digits, points and signs, as East Asian keyboards type them.
         text = re.sub("[\uff0d\uff0e\uff10-\uff19]", lambda match: unicodedata.normalize("NFKC", match[0]), text)
     if "\r" in text:

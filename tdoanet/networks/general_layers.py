@@ -27,13 +27,13 @@ class Convolution(nn.Module):
         self.weight = nn.Parameter(torch.randn(outputs, fan_in) * 0.8 / fan_in**0.5)
         self.bias = nn.Parameter(torch.zeros(outputs))
 
-    def forward(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor, then: Tensor | None = None) -> Tensor:
+        """With a matrix ``then``, its product with the outputs: cheaper in one step if it has fewer rows."""
+        weight, bias = (self.weight, self.bias) if then is None else (then @ self.weight, then @ self.bias)
         if self.kernel == (1, 1):
-            return F.linear(features, self.weight, self.bias)
-        weight = self.weight.view(len(self.weight), *self.kernel, -1).permute(0, 3, 1, 2)
-        return F.conv2d(features.permute(0, 3, 1, 2), weight, self.bias, 1, self.padding, self.dilation).permute(
-            0, 2, 3, 1
-        )
+            return F.linear(features, weight, bias)
+        weight = weight.view(len(weight), *self.kernel, -1).permute(0, 3, 1, 2)
+        return F.conv2d(features.permute(0, 3, 1, 2), weight, bias, 1, self.padding, self.dilation).permute(0, 2, 3, 1)
 
 
 class CrossSpectra(NamedTuple):
@@ -80,15 +80,15 @@ class View(nn.Module):
     def forward(self, signals: Tensor, pairs: Tensor, bands: Tensor, unit: int, reach: int) -> CrossSpectra:
         phases, features = self._analyse(signals, bands, unit)
         hidden = self.stem(features).add_(self.place)
-        for depth, layer in enumerate(self.layers):
-            active = hidden.relu()
-            hidden = layer(active).add_(hidden)
-            if depth == 1:
-                hidden += self.over_time(active.mean(2, keepdim=True))
-                hidden += self.over_frequency(active.mean(1, keepdim=True))
+        first, second, last = self.layers
+        hidden = first(hidden.relu()).add_(hidden)
+        active = hidden.relu()
+        hidden = second(active).add_(hidden).add_(self.over_time(active.mean(2, keepdim=True)))
+        hidden += self.over_frequency(active.mean(1, keepdim=True))
+        masks = last(hidden.relu(), then=self.masks.weight).add_(self.masks(hidden))
         size, turn = (
             half.to(phases.real.dtype, memory_format=torch.contiguous_format).reshape(*phases.shape[:3], MASKS, -1)
-            for half in self.masks(hidden).mT.chunk(2, 2)
+            for half in masks.mT.chunk(2, 2)
         )
         size = F.softplus(size)
         turn = size * turn / 2

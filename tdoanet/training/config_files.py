@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import yaml
 
+from tdoanet.io.delimited import decode
 from tdoanet.networks.checkpoint import shipped_folder
 
 MAX_CONFIG_BYTES = 10**6
-ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]  # in order of preference
 
 
 def find_config(config: str) -> Path:
@@ -27,9 +26,7 @@ def read_config(path: Path) -> str:
     """The text of a file that holds one YAML mapping, in which no key stands twice."""
     if path.stat().st_size > MAX_CONFIG_BYTES:
         raise ValueError(f"{path} is over {MAX_CONFIG_BYTES:,} bytes, too large for a config. Give a YAML file.")
-    readings = charset_normalizer.from_bytes(path.read_bytes(), cp_isolation=ENCODINGS, threshold=float("inf"))
-    text = str(min(readings, key=lambda reading: ENCODINGS.index(reading.encoding)))
-    text = text.removeprefix("\ufeff").replace("\xa0", " ")  # what is pasted from web pages has no-break spaces
+    text = decode(path.read_bytes()).replace("\xa0", " ")  # what is pasted from web pages has no-break spaces
     try:
         settings = yaml.load(text, _StrictLoader)
     except yaml.YAMLError as error:
