@@ -61,7 +61,7 @@ def _maximum_likelihood(spectra: Spectra) -> Tensor:
     """
     cross, magnitude, grid = spectra.cross, spectra.magnitude, spectra.grid
     gap = math.ceil(2 * grid.redundancy - 0.5)
-    agreement = dsp.power(grid.smooth(cross[..., gap:] * cross[..., :-gap].conj()).cdouble())
+    agreement = dsp.power(grid.smooth(cross[..., gap:] * cross[..., :-gap].conj()).to(torch.complex128))
     agreement = agreement / grid.smooth(magnitude[..., gap:] * magnitude[..., :-gap]).double().square().add(1e-90)
     # Blocks that unrelated channels could match all get the same low weight: their differences are only noise.
     chance = min(0.5, 3 * grid.redundancy / grid.width)

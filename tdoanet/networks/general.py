@@ -58,12 +58,13 @@ class GeneralNetwork(DelayNetwork):
             ``(batch, pairs, lags, 2)``: for like and for opposite polarity, each with its prior.
         """
         reach, stretch = max_lag + Head.MARGIN, unit / UNIT
-        views, sums = (self.long, self.short), []
+        views = self.long, self.short
+        sums: list[CrossSpectra] = []
         segments = dsp.segments(signals, round(max(LONGEST, 4 * reach) * stretch), round(reach * stretch))
         for segment in segments.unbind(-2):
-            samples = segment.shape[-1]
+            length = segment.shape[-1]
             segment = (segment - segment.mean(-1, keepdim=True)) * dsp.taper(
-                samples, min(EDGE * stretch, samples / 8), segment
+                length, min(EDGE * stretch, length / 8), segment
             )
             more = [view(segment, pairs, bands, unit, reach) for view in views]
             sums = [CrossSpectra(*map(torch.add, *both)) for both in zip(sums, more, strict=True)] if sums else more

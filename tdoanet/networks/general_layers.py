@@ -80,10 +80,10 @@ class View(nn.Module):
     def forward(self, signals: Tensor, pairs: Tensor, bands: Tensor, unit: int, reach: int) -> CrossSpectra:
         phases, features = self._analyse(signals, bands, unit)
         hidden = self.stem(features).add_(self.place)
-        first, second, last = self.layers
-        hidden = first(hidden.relu()).add_(hidden)
+        early, middle, last = self.layers
+        hidden = early(hidden.relu()).add_(hidden)
         active = hidden.relu()
-        hidden = second(active).add_(hidden).add_(self.over_time(active.mean(2, keepdim=True)))
+        hidden = middle(active).add_(hidden).add_(self.over_time(active.mean(2, keepdim=True)))
         hidden += self.over_frequency(active.mean(1, keepdim=True))
         masks = last(hidden.relu(), then=self.masks.weight).add_(self.masks(hidden))
         size, turn = (
