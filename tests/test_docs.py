@@ -1,9 +1,11 @@
-"""The manual's Python examples run, and its links lead somewhere."""
+"""The manual's examples run, and its links lead somewhere."""
 
 import re
 from pathlib import Path
 
 import pytest
+
+from tdoanet.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 every_page = pytest.mark.parametrize(
@@ -13,10 +15,14 @@ every_page = pytest.mark.parametrize(
 
 @every_page
 def test_examples_run(page, tmp_path, monkeypatch):
-    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
-    if not blocks:
+    text = page.read_text(encoding="utf-8")
+    blocks = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    commands = re.findall(r"^tdoanet (\w+ scene\b.*)", text, re.MULTILINE)  # those that need no user's files
+    if not blocks + commands:
         pytest.skip("no examples on this page")
     monkeypatch.chdir(tmp_path)
+    for command in commands:
+        assert not main(command.split())
     exec(compile("\n".join(blocks), page.name, "exec"), {"__name__": "example"})
 
 
