@@ -87,6 +87,17 @@ def cross_correlate(signals: Tensor, pairs: Tensor, max_lag: int) -> Tensor:
     return central_lags(cross, size, max_lag, real=not signals.is_complex()) / size
 
 
+def largest(values: Tensor, count: int, block: int = 64) -> tuple[Tensor, Tensor]:
+    """``topk`` of non-negative values, unsorted. In a long row it looks only in the blocks with the largest maxima."""
+    length = values.shape[-1]
+    if length < 4 * count * block:
+        return values.topk(count, sorted=False)
+    blocks = torch.nn.functional.pad(values, (0, -length % block), value=-1).unflatten(-1, (-1, block))
+    best = blocks.amax(-1).topk(count, sorted=False).indices
+    tops, index = blocks.gather(-2, best[..., None].expand(*best.shape, block)).flatten(-2).topk(count, sorted=False)
+    return tops, best.gather(-1, index // block) * block + index % block
+
+
 def cosine_peak(before: Tensor, middle: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
     """The offset and height of ``A · cos(ω · (n - offset))`` through three samples round a positive peak.
 

@@ -30,3 +30,12 @@ def test_segments_cover_everything_and_overlap(samples):
 def test_the_cosine_fit_is_exact_for_a_sinusoid(frequency):
     offset, height = dsp.cosine_peak(*(3 * torch.cos(frequency * (torch.arange(-1.0, 2).double() - 0.37))))
     assert (offset.item(), height.item()) == pytest.approx((0.37, 3))
+
+
+@pytest.mark.parametrize("length", [5, 1023, 1024, 5001])
+def test_largest_equals_topk(length):
+    values = torch.rand(3, 2, length, generator=torch.Generator().manual_seed(0))
+    values[0, :, -3:] += 1
+    tops, index = dsp.largest(values, 4)
+    assert torch.equal(tops.sort(descending=True).values, values.topk(4).values)
+    assert torch.equal(values.gather(-1, index), tops)

@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tdoanet.dsp import cosine_peak
+from tdoanet.dsp import cosine_peak, largest
 from tdoanet.estimators.response import INVERTED_LOG_ODDS, Peak
 
 OVERSAMPLING = 2  # values a sample: enough that no peak hides between two of them
@@ -78,13 +78,12 @@ class Correlation:
     emphasis: Tensor | None = None  # (lags,): a factor on the values when the peak is chosen
 
     def best(self) -> Peak:
-        heights = self._heights()
-        inside = heights.detach() * self._inside()
+        inside = self._heights().detach() * self._inside()
         if self.emphasis is not None:
             inside = inside * self.emphasis
         middle = inside[..., 1:-1]
-        summits = middle * (middle >= torch.maximum(inside[..., :-2], inside[..., 2:]))
-        tops, index = summits.topk(min(self.candidates, summits.shape[-1]), sorted=False)
+        summits = torch.maximum(inside[..., :-2], inside[..., 2:]).le_(middle).mul_(middle)
+        tops, index = largest(summits, min(self.candidates, summits.shape[-1]))
         delay, height, sign = self._interpolate(index)
         nats = self._nats(height)
         prior = ((sign - 1) * (-INVERTED_LOG_ODDS / 2)).masked_fill_(tops == 0, -1e30)  # too few summits leave gaps
@@ -140,7 +139,7 @@ class Correlation:
         if not self.values.is_complex():
             nats = nats + INVERTED_LOG_ODDS * (self.values < 0) * self.invertible
         edge = MARGIN * OVERSAMPLING
-        nats = nats.masked_fill(~self._inside(), -math.inf)[..., edge - 1 : 1 - edge]
+        nats = nats.masked_fill(self._inside() == 0, -math.inf)[..., edge - 1 : 1 - edge]
         values = self.values if self.emphasis is None else self.values * self.emphasis
         values = values[..., edge:-edge:OVERSAMPLING]
         return values.abs() if values.is_complex() else values, F.max_pool1d(nats, 3, OVERSAMPLING).to(
@@ -151,9 +150,10 @@ class Correlation:
         return self.values.abs() if self.invertible else self.values.clamp(min=0)
 
     def _inside(self) -> Tensor:
-        reach = self.values.shape[-1] // 2
-        lags = torch.arange(-reach, reach + 1, dtype=torch.float32, device=self.values.device)
-        return lags.abs() <= (self.limits * OVERSAMPLING + 0.5).float()
+        """1 within each pair's limit and 0 beyond: as numbers, which multiply far faster than booleans."""
+        reach, dtype = self.values.shape[-1] // 2, self.values.dtype.to_real()
+        lags = torch.arange(-reach, reach + 1, dtype=dtype, device=self.values.device)
+        return ((self.limits * OVERSAMPLING + 0.5).to(dtype) - lags.abs()).ge_(0)
 
     def _interpolate(self, before: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The lag, height and sign of the peaks that follow the indices ``before``."""
