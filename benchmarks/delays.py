@@ -8,7 +8,7 @@ import torch
 from pyroomacoustics.experimental.localization import tdoa
 
 from benchmarks.commands import time_python
-from benchmarks.timing import Row, best_times
+from benchmarks.timing import Row, best_times, on_threads
 from tdoanet import estimate_delays
 from tdoanet.estimators import aed
 
@@ -88,17 +88,11 @@ def run(device: torch.device) -> Iterator[Row]:
         ours, theirs = best_times(timer(scene(*large)), timer(scene(*small)))
         yield Row(f"phat, ten times the {name}", ours, "the small job, scaled", more * theirs, 0.8)
     for method, signals in (("phat", scene(256, 8, 8192)), ("neural", scene(16, 4, 8192))):
-        two, one = best_times(partial(_on_threads, 2, timer(signals, method)), timer(signals, method))
+        two, one = best_times(partial(on_threads, 2, timer(signals, method)), timer(signals, method))
         yield Row(f"{method}, two threads", two, "one thread", one, 1)
     short, long = (time_python("-c", LONG_RECORDING, seconds, device) for seconds in (60, 600))
     note = f"{long.memory} against {short.memory}; target 2 GB"
     yield Row("neural, 10 minutes of 8 channels", long.seconds, "ten runs on 1 minute", 10 * short.seconds, 1, note)
-
-
-def _on_threads(threads: int, call: partial) -> None:
-    torch.set_num_threads(threads)
-    call()
-    torch.set_num_threads(1)
 
 
 def _aed_loop(signals: np.ndarray, reach: int) -> np.ndarray:

@@ -3,7 +3,7 @@
 import math
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 import tdoanet
 from benchmarks.commands import STOPWATCH
-from benchmarks.timing import Row, best_times
+from benchmarks.timing import Row, best_times, on_threads
 from tdoanet.localize import detect_events
 from tdoanet.simulation.draws import Draws
 from tdoanet.simulation.scene import simulate_scene
@@ -23,12 +23,12 @@ USUAL = {"windows": 2, "sensors": 8, "samples": 12_000}
 def run(device: torch.device) -> Iterator[Row]:
     for method, target in (("phat", 50.0), ("auto", 5.0)):
         job = job_of(device, method, 16 if method == "phat" else 4, 8, RATE)
-        one, two = (seconds / len(job.args[0]) for seconds in best_times(job, partial(_threaded, job, 2)))
+        one, two = (seconds / len(job.args[0]) for seconds in best_times(job, partial(on_threads, 2, job)))
         yield Row(f"locate, {method}, 1 s of 8 channels at 48 kHz, two threads", two, "real time", 1.0, target)
         yield Row("the same", two, "one thread", one, 1.0)
 
     faint = job_of(device, "auto", 4, 8, RATE, noise=2.0)
-    seconds = best_times(partial(_threaded, faint, 2))[0] / 4
+    seconds = best_times(partial(on_threads, 2, faint))[0] / 4
     yield Row("locate, auto, the same at -6 dB, where the network runs", seconds, "real time", 1.0, 5.0)
 
     small = job_of(device, "phat", 1, 5, 3000)
@@ -71,15 +71,6 @@ def job_of(
         for channel, lag in zip(window, row, strict=True):
             channel += sound.roll(lag)
     return partial(tdoanet.locate, signals.to(device), RATE, places, speed=SPEED, method=method)
-
-
-def _threaded(job: Callable[[], object], threads: int) -> None:
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        job()
-    finally:
-        torch.set_num_threads(before)
 
 
 def _peak_megabytes(sizes: dict[str, int]) -> float:

@@ -22,6 +22,7 @@ from scipy.signal import fftconvolve
 import tdoanet
 from benchmarks.timing import Row, best_times
 from tdoanet.cli.main import main
+from tdoanet.evaluation.room_sets import read_sounds
 from tdoanet.io import read_audio, read_recordings, read_sensors
 from tdoanet.localize import detect_events
 
@@ -179,9 +180,7 @@ def srp_phat(signals: np.ndarray, sensors: np.ndarray, box: np.ndarray) -> np.nd
 
 
 def _speech(data: Path) -> np.ndarray:
-    return np.concatenate(
-        [read_audio(path, RATE)[0][0] for path in sorted((data / "sounds" / "speech").glob("*.flac"))]
-    )
+    return np.concatenate([clip for _, clip in read_sounds(data, "speech")])
 
 
 def _heard(

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from scipy.optimize import least_squares
 
-from benchmarks.timing import Row, best_times
+from benchmarks.timing import Row, best_times, on_threads
 from tdoanet.geometry import all_pairs
 from tdoanet.solvers import solve
 
@@ -88,22 +88,13 @@ def run(device: torch.device) -> Iterator[Row]:
     wide, narrow = best_times(ours(*scene(1000, 300, late=0.1)), ours(*scene(1000, 30, late=0.1)))
     yield Row("solve, 1,000 fixes of 300 sensors", wide, "ten times 30 sensors", 10 * narrow)
     if device.type == "cpu":
-        two, one = best_times(*(partial(_on_threads, threads, ours(*tenth)) for threads in (2, 1)))
+        two, one = best_times(*(partial(on_threads, threads, ours(*tenth)) for threads in (2, 1)))
         yield Row(f"solve, {EVENTS:,} fixes, two threads", two, "one thread", one, 1)
 
 
 def _call_each(calls: list[partial]) -> None:
     for call in calls:
         call()
-
-
-def _on_threads(threads: int, call: partial) -> None:
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        call()
-    finally:
-        torch.set_num_threads(before)
 
 
 def _memory(events: int) -> float:

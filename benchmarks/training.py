@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.commands import time_python
-from benchmarks.timing import Row
+from benchmarks.timing import Row, on_threads
 from tdoanet.networks import Batch, ChirpMLP
 from tdoanet.training import ChirpDataModule, OptimizerSettings, TrainingModule
 from tdoanet.training.sweep import SweepDataModule, SweepModule, SweepSettings
@@ -81,11 +81,7 @@ def run(device: torch.device) -> Iterator[Row]:
     stacked = sweep_step()
     study = f"the 100-epoch study would take {stacked * 152 * 400_000 / 60:,.0f} minutes"
     yield Row("the sweep of 152 nets, a step of one net", stacked, PEER, plain, 6, study)
-    torch.set_num_threads(2)
-    try:
-        yield Row("the same on two threads", sweep_step(), "one thread", stacked)
-    finally:
-        torch.set_num_threads(1)
+    yield Row("the same on two threads", on_threads(2, sweep_step), "one thread", stacked)
     with tempfile.TemporaryDirectory() as folder:
         yield from _commands(Path(folder), device)
 

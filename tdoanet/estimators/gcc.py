@@ -29,7 +29,7 @@ class Spectra:
     """What a weighting may use."""
 
     cross: Tensor  # (batch, pairs, bins)
-    powers: Tensor | None  # (batch, pairs, 2): P_i and P_j, if the weighting asked for them
+    powers: Tensor | None  # (batch, pairs, 2, blocks): P_i and P_j, if the weighting asked for them
     grid: Grid
 
     @cached_property
@@ -74,6 +74,7 @@ class Weighting:
     weights: Callable[[Spectra], Tensor] | None = None
     smoothed: bool = False  # whether it uses P
     white: bool = False  # whether it spreads the weight evenly over the band
+    flat: bool = False  # whether W · |G| is 1 in every bin, so that the grid already knows the peak's shape
     unbiased: bool = False
 
 
@@ -81,7 +82,7 @@ WEIGHTINGS = {
     "xcorr": Weighting(),  # W = 1
     "ncc": Weighting(),  # W = 1 / √(E_i · E_j); every response is normalised, so gains drop out of them all
     "unbiased": Weighting(unbiased=True),  # W = 1, and r(τ) over the number of samples that overlap at τ
-    "phat": Weighting(_phat, white=True),  # W = 1 / |G|
+    "phat": Weighting(_phat, white=True, flat=True),  # W = 1 / |G|
     "scot": Weighting(_scot, smoothed=True, white=True),  # W = 1 / √(P_i · P_j)
     "roth": Weighting(_roth, smoothed=True, white=True),  # W = 1 / P_i
     "ml": Weighting(_maximum_likelihood, smoothed=True),  # W = γ / ((1 - γ²) · √(P_i · P_j))
@@ -98,7 +99,7 @@ def correlate(job: Job, weighting: Weighting) -> Correlation:
     for spectra in _cross_spectra(segments, job.pairs, grid, weighting):
         weights = grid.band if weighting.weights is None else weighting.weights(spectra) * grid.band
         values.append(grid.correlation(spectra.cross * weights, reach).flatten(0, 1))
-        if weighting.weights is not _phat:
+        if not weighting.flat:
             sums.append(grid.sums(spectra.magnitude.detach() * weights.detach()).flatten(0, 1))
     size = (*job.limits.shape, -1)
     emphasis = None

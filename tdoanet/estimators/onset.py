@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tdoanet.dsp import power
+from tdoanet.dsp import power, spectrum
 
 FRAME = 0.01  # s: short against the echoes of buildings, long enough to resolve 100 Hz
 FEWEST_FRAMES = 16  # a short recording gets shorter frames, so that it has a past to compare with
@@ -38,14 +38,12 @@ def band_powers(signals: Tensor, sample_rate: float, band: tuple[float, float] |
     hop = frame // OVERLAP
     signals = functional.pad(signals, (0, max(0, frame - signals.shape[-1])))
     window = torch.hann_window(frame, dtype=signals.real.dtype, device=signals.device)
-    transform, frequencies_of = (
-        (torch.fft.fft, torch.fft.fftfreq) if signals.is_complex() else (torch.fft.rfft, torch.fft.rfftfreq)
-    )
+    frequencies_of = torch.fft.fftfreq if signals.is_complex() else torch.fft.rfftfreq
     pooling = _pooling(frequencies_of(frame, 1 / sample_rate), band).to(window)
     powers = []
     for channel in signals.flatten(0, 1):  # one at a time: the frames take eight times the samples' memory
         channel = channel / channel.detach().abs().max().clamp_min(torch.finfo(window.dtype).tiny)
-        spectra = transform(channel.unfold(-1, frame, hop) * window)
+        spectra = spectrum(channel.unfold(-1, frame, hop) * window, frame)
         changes = (channel.detach().diff() != 0).unfold(-1, frame - 1, hop).any(-1)
         powers.append(pooling @ power(spectra).T * changes)
     padded = functional.pad(torch.stack(powers), (OVERLAP // 2, OVERLAP // 2))

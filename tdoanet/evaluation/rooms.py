@@ -54,9 +54,8 @@ def run(
         calibration += [{"set": name, "method": label, **_calibration(answers[label])} for label in methods]
     write_csv(rows, output / "rooms.csv")
     write_csv(calibration, output / "rooms_calibration.csv")
-    save_figure(
-        plot_accuracy(rows, [BASELINE, "phat", "ml", "aed", *list(methods)[len(METHODS) - 1 :]]), output / "rooms.png"
-    )
+    plotted = [BASELINE, "phat", "ml", "aed", "neural", *(label for label in methods if label not in METHODS)]
+    save_figure(plot_accuracy(rows, plotted), output / "rooms.png")
 
     table: dict[str, dict[str, Any]] = {}
     for row in rows:

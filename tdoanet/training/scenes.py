@@ -89,13 +89,14 @@ class SceneDataModule(StreamDataModule):
 
 def _read_sounds(folder: Path) -> tuple[Tensor, Tensor]:
     """Clips for training, and clips of every fifth file for judging it. All faulty files are named at once."""
-    files, faults = [], []
+    files, faults, count = [], [], 0
     for path in tqdm(audio_files(folder), "reading sounds", leave=False, disable=None):
         try:
             files.append(_clips(path))
+            count += len(files[-1])
         except ValueError as error:
             faults.append(str(error))
-        if sum(map(len, files)) > MAX_CLIPS:
+        if count > MAX_CLIPS:
             raise ValueError(
                 f"{folder} holds more than {MAX_CLIPS * CLIP / RATE / 3600:.0f} hours of sound. Use a part of it."
             )
