@@ -2,15 +2,15 @@
 
 import io
 import logging
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TextIO
 
 import polars as pl
 
+from tdoanet.atomic import replacing
 from tdoanet.io import geojson
 from tdoanet.io.audio import AUDIO_SUFFIXES
 from tdoanet.io.frames import EarthFrame, Frame
@@ -42,32 +42,6 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | 
 
 
 @contextmanager
-def replacing(path: Path, *, keep_partial: bool = False) -> Iterator[Path]:
-    """A path to write to, whose file takes the place of ``path`` only once it is complete.
-
-    With ``keep_partial``, what an unfinished run wrote is kept: at ``path`` if nothing was there, else beside it.
-    """
-    if path.exists() and not path.is_file():  # a pipe or a device
-        yield path
-        return
-    path = path.resolve() if path.is_symlink() else path
-    path.parent.mkdir(parents=True, exist_ok=True)
-    is_direct = keep_partial and not path.exists()
-    partial = path if is_direct else path.with_name(f"{path.stem}.partial-{os.getpid()}{path.suffix}")
-    try:
-        yield partial
-    except BaseException:
-        if keep_partial and partial.exists() and partial.stat().st_size:
-            log.warning(f"The run did not finish. The rows so far are in {partial}.")
-        else:
-            partial.unlink(missing_ok=True)
-        raise
-    if path.exists():
-        partial.chmod(path.stat().st_mode)
-    partial.replace(path)
-
-
-@contextmanager
 def open_results(path: Path | None, frame: Frame | None = None, *, keep_partial: bool = False) -> Iterator[WriteRows]:
     """A function that appends rows to ``path``, or to standard output, at once. The suffix picks the format."""
     if path is None:
@@ -82,12 +56,34 @@ def open_results(path: Path | None, frame: Frame | None = None, *, keep_partial:
             "longitude, or their projection, as in --crs EPSG:32612 for UTM zone 12 north (32712 for south). "
             "Otherwise write a .csv."
         )
-    with replacing(path, keep_partial=keep_partial) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+    with _output(path, keep_partial, is_geojson) as file:
         if is_geojson and isinstance(frame, EarthFrame):
             with _geojson_writer(file, frame) as write:
                 yield write
         else:
             yield _csv_writer(file, "\t" if path.suffix.lower() == ".tsv" else ",")
+
+
+@contextmanager
+def _output(path: Path, keep_partial: bool, is_document: bool) -> Iterator[TextIO]:
+    """The open file. With ``keep_partial``, an unfinished run's rows stay: at ``path`` if it was free, else beside it.
+
+    Rows go straight to a free ``path``, but not a document, which is invalid until it is closed.
+    """
+
+    def keep(partial: Path) -> None:
+        is_whole = not isinstance(sys.exception(), OSError)  # a full disk takes no closing bracket
+        kept = partial.replace(path) if is_whole and not path.exists() else partial
+        log.warning(f"The run did not finish. The rows so far are in {kept}.")
+
+    with ExitStack() as stack:
+        if keep_partial and not is_document and not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.push(lambda kind, *_: kind and (keep(path) if path.stat().st_size else path.unlink()))
+            target = path
+        else:
+            target = stack.enter_context(replacing(path, unfinished=keep if keep_partial else None))
+        yield stack.enter_context(target.open("w", encoding="utf-8", newline=""))
 
 
 def _csv_writer(file: TextIO, separator: str) -> WriteRows:
