@@ -7,10 +7,6 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-# glibc returns freed blocks to the system, to be faulted in again page by page, unless it has seen a larger block
-# freed. That doubles the cost of FFT-sized temporaries. This block is never touched, so it takes no memory.
-torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
-
 # Lengths whose FFT is fast: a power of two times a small odd factor.
 _ODD_FACTORS = (1, 3, 5, 9, 15, 25, 27, 135)
 

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from tdoanet import dsp
 from tdoanet.estimators.correlation import MARGIN, Correlation
-from tdoanet.estimators.grid import make_grid
 from tdoanet.estimators.response import Job
+from tdoanet.estimators.transform import make_transform
 
 STEP = 0.5
 SPARE_TAPS = 32  # on each side of the lags searched, for the filters' echoes
@@ -40,16 +40,21 @@ def adapt(job: Job) -> Correlation:
         )
     signals = job.signals
     if job.band is not None:
-        whole = make_grid(samples, dsp.fast_length(2 * samples), job.band, signals.dtype, signals.device)
+        whole = make_transform(samples, dsp.fast_length(2 * samples), job.band, signals.dtype, signals.device)
         signals = torch.fft.irfft(dsp.spectrum(signals, whole.size) * whole.band)[..., :samples]
     stacked = signals[:, job.pairs.flip(-1)].flatten(0, 1)
     parts = stacked.split(max(1, CACHE_TAPS * torch.get_num_threads() // taps) if signals.is_cpu else len(stacked))
     filters = torch.cat([eigenvector(part, reach) for part in parts]).unflatten(0, job.limits.shape)
 
-    grid = make_grid(taps, dsp.fast_length(taps), job.band, signals.dtype, signals.device)
-    cross = dsp.spectrum(F.pad(-filters[..., 1, :], (0, grid.size - taps)).roll(-reach, -1), grid.size) * grid.band
-    shape = grid.shape(grid.sums(dsp.power(cross.detach()).sqrt()))
-    return Correlation(grid.correlation(cross, job.max_lag + MARGIN) * shape.scale, job.limits[..., None], shape)
+    transform = make_transform(taps, dsp.fast_length(taps), job.band, signals.dtype, signals.device)
+    cross = (
+        dsp.spectrum(F.pad(-filters[..., 1, :], (0, transform.size - taps)).roll(-reach, -1), transform.size)
+        * transform.band
+    )
+    statistics = transform.statistics(transform.sums(dsp.power(cross.detach()).sqrt()))
+    return Correlation(
+        transform.correlation(cross, job.max_lag + MARGIN) * statistics.scale, job.limits[..., None], statistics
+    )
 
 
 def eigenvector(signals: Tensor, reach: int) -> Tensor:

@@ -35,18 +35,18 @@ LEAST_MISFIT = 1e-6  # of 1 - ρ²: the rounding of single precision
 FIT_ERROR = 0.003  # samples: the three-point fit's own error
 
 
-class Shape(NamedTuple):
+class WeightStatistics(NamedTuple):
     """Statistics of the weights ``w`` over frequency. Each broadcasts to ``(batch, pairs, 1)``."""
 
-    scale: Tensor  # from ``Grid.correlation`` to ρ
+    scale: Tensor  # from ``Transform.correlation`` to ρ
     bins: Tensor  # K
     crossings: Tensor  # zero crossings of a correlation of noise, for each step of a limit
     lobe: Tensor  # the square of the envelope's half width, in steps²
     jitter: Tensor  # Σ w²ω² / (Σ wω²)², in steps²
 
 
-def shape_of(sums: Tensor, redundancy: float, real: bool) -> Shape:
-    """From ``Grid.sums``, where ``redundancy`` bins make one independent one."""
+def weight_statistics(sums: Tensor, redundancy: float, real: bool) -> WeightStatistics:
+    """From ``Transform.sums``, where ``redundancy`` bins make one independent one."""
     total, first, second, squares, squares_first, squares_second = (sums.double() + 1e-30)[..., None].unbind(-2)
     # The variance of ω under w², which weak bins hardly widen.
     bandwidth = (squares_second / squares - (squares_first / squares).square()).clamp(min=1e-12)
@@ -55,7 +55,7 @@ def shape_of(sums: Tensor, redundancy: float, real: bool) -> Shape:
         mean = first / total
         mean_square = (mean_square - mean.square()).clamp(min=1e-12)
         squares_second = (squares_second - 2 * mean * squares_first + mean.square() * squares).abs()
-    return Shape(
+    return WeightStatistics(
         scale=((0.5 if real else 1) / total).to(sums.dtype),
         bins=total.square() / (squares * redundancy),
         crossings=mean_square.sqrt() * (2 / math.pi),
@@ -70,12 +70,16 @@ class Correlation:
 
     values: Tensor  # (batch, pairs, lags), reaching MARGIN steps past the largest limit
     limits: Tensor  # (batch, pairs, 1), in steps
-    shape: Shape
+    statistics: WeightStatistics
     samples: float = math.inf  # of the signals: long lags overlap less, so they are less noisy
     candidates: int = MANY_PEAKS
     step: float = 1.0
     invertible: bool = True  # whether a negative peak can be the answer
     emphasis: Tensor | None = None  # (lags,): a factor on the values when the peak is chosen
+
+    @property
+    def shape(self) -> WeightStatistics:
+        return self.statistics
 
     def best(self) -> Peak:
         inside = self._heights().detach() * self._inside()
@@ -87,7 +91,7 @@ class Correlation:
         delay, height, sign = self._interpolate(index)
         nats = self._nats(height)
         prior = ((sign - 1) * (-INVERTED_LOG_ODDS / 2)).masked_fill_(tops == 0, -1e30)  # too few summits leave gaps
-        score = nats if self.emphasis is None else self.shape.bins * (height * self.emphasis[index + 1]).square()
+        score = nats if self.emphasis is None else self.statistics.bins * (height * self.emphasis[index + 1]).square()
         chosen = (score + prior).argmax(-1, keepdim=True)
         nats = nats / self._overlap(delay)
         best_delay, best_height, best_nats, polarity = (
@@ -96,14 +100,14 @@ class Correlation:
 
         # Cycles of a carrier under one envelope count as one peak: doubt between them widens the std.
         distance = (delay - best_delay).square()
-        same_peak = distance < self.shape.lobe
+        same_peak = distance < self.statistics.lobe
         # By Rice's formula, chance crosses a level of λ nats about `exp(looks - λ)` times within the limits.
-        looks = (self.limits * self.shape.crossings).log1p()
+        looks = (self.limits * self.statistics.crossings).log1p()
         gap = (nats - best_nats) * same_peak
         if self.candidates > FEW_PEAKS:
             # A cycle that trails by less than the weights' bandwidth implies shows a source narrower than the
             # weights. The rest of their band then adds noise to the gap, and it counts for that much less.
-            implied = self._nats(best_height * (distance * (-(LOBE**2) / 2) / self.shape.lobe).exp())
+            implied = self._nats(best_height * (distance * (-(LOBE**2) / 2) / self.statistics.lobe).exp())
             gap = gap * (gap.abs() / (self._nats(best_height) - implied + 1e-30)).clamp(max=1)
         excess = best_nats.where(same_peak, nats) - (looks + CLEAR_NATS)
         odds = excess.minimum(ECHO_NATS * (excess.relu() / ECHO_NATS).log1p()) + gap + prior
@@ -169,7 +173,7 @@ class Correlation:
 
     def _nats(self, height: Tensor) -> Tensor:
         square = height.square().clamp(max=1 - LEAST_MISFIT)
-        return (square - (-square).log1p()) * (self.shape.bins / 2)
+        return (square - (-square).log1p()) * (self.statistics.bins / 2)
 
     def _overlap(self, lags: Tensor) -> Tensor:
         # Whitening spreads some of the noise over all lags, hence the floor.
@@ -178,5 +182,5 @@ class Correlation:
     def _variance(self, height: Tensor) -> Tensor:
         """In steps². ``E[sin² φ]`` runs from ``1 - ρ²`` for a clean peak to 1/2 for none."""
         square = height.square().clamp(1e-12, 1 - LEAST_MISFIT)
-        variance = (1 - square) / ((2 - square) * square) * self.shape.jitter + FIT_ERROR**2
+        variance = (1 - square) / ((2 - square) * square) * self.statistics.jitter + FIT_ERROR**2
         return variance.minimum(self.limits.square() + 1)

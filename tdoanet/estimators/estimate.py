@@ -135,19 +135,24 @@ def _with_response(delays: Delays, responses: list[Response], alive: list[Tensor
     reach = response.shape[-1] // 2
     lags = torch.arange(-reach, reach + 1, dtype=torch.float64, device=dead.device) * (responses[0].step / sample_rate)
 
-    def near(guess: Tensor) -> tuple[Tensor, Tensor]:
-        guesses = (guess.nan_to_num() * sample_rate).flatten().split([live.numel() for live in alive])
-        found = [part.near(some.view_as(live)) for part, some, live in zip(responses, guesses, alive, strict=True)]
-        delay, std = (_join(field, shape) / sample_rate for field in zip(*found, strict=True))
-        return delay.masked_fill(dead | guess.isnan(), math.nan), std.masked_fill(dead, math.inf)
-
     return replace(
         delays,
         lags=lags,
         response=response.masked_fill(dead[..., None], 0),
         evidence=evidence.masked_fill(dead[..., None] & evidence.isfinite(), 0),
-        _near=near,
+        _near=partial(_near, responses, alive, sample_rate),
     )
+
+
+def _near(responses: list[Response], alive: list[Tensor], sample_rate: float, guess: Tensor) -> tuple[Tensor, Tensor]:
+    """``Delays.near`` over the parts of a job."""
+    if not responses:
+        return guess, guess
+    guesses = (guess.nan_to_num() * sample_rate).flatten().split([live.numel() for live in alive])
+    found = [part.near(some.view_as(live)) for part, some, live in zip(responses, guesses, alive, strict=True)]
+    delay, std = (_join(field, guess.shape) / sample_rate for field in zip(*found, strict=True))
+    dead = ~_join(alive, guess.shape)
+    return delay.masked_fill(dead | guess.isnan(), math.nan), std.masked_fill(dead, math.inf)
 
 
 def _no_delays(shape: tuple[int, ...], pairs: Tensor, response: bool) -> Delays:
@@ -160,5 +165,5 @@ def _no_delays(shape: tuple[int, ...], pairs: Tensor, response: bool) -> Delays:
         lags=empty.new_zeros(1),
         response=empty[..., None],
         evidence=empty[..., None],
-        _near=lambda _: (empty, empty),
+        _near=partial(_near, [], [], 1.0),
     )

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from tdoanet import dsp
 from tdoanet.estimators.correlation import FEW_PEAKS, MANY_PEAKS, MARGIN, Correlation
-from tdoanet.estimators.grid import LONGEST_RAMP, Grid, make_grid
 from tdoanet.estimators.response import Job
+from tdoanet.estimators.transform import LONGEST_RAMP, Transform, make_transform
 
 SEGMENT = 2**13  # samples, or 8 times the largest lag. Past two segments, one FFT of it all only costs time and memory
 CACHE_BINS = 2**17  # bins in flight at once on a CPU; more would leave its cache
@@ -30,7 +30,7 @@ class Spectra:
 
     cross: Tensor  # (batch, pairs, bins)
     powers: Tensor | None  # (batch, pairs, 2, blocks): P_i and P_j, if the weighting asked for them
-    grid: Grid
+    transform: Transform
 
     @cached_property
     def magnitude(self) -> Tensor:
@@ -46,11 +46,11 @@ def _phat(spectra: Spectra) -> Tensor:
 
 
 def _scot(spectra: Spectra) -> Tensor:
-    return spectra.grid.spread((spectra.power(0) * spectra.power(1)).rsqrt())
+    return spectra.transform.spread((spectra.power(0) * spectra.power(1)).rsqrt())
 
 
 def _roth(spectra: Spectra) -> Tensor:
-    return spectra.grid.spread(spectra.power(0).reciprocal())
+    return spectra.transform.spread(spectra.power(0).reciprocal())
 
 
 def _maximum_likelihood(spectra: Spectra) -> Tensor:
@@ -59,14 +59,14 @@ def _maximum_likelihood(spectra: Spectra) -> Tensor:
     The unknown delay turns the cross-spectrum's phase from bin to bin, so plain smoothing would cancel it. The
     product of two bins a fixed distance apart has the same phase everywhere, and the mean ``γ²``.
     """
-    cross, magnitude, grid = spectra.cross, spectra.magnitude, spectra.grid
-    gap = math.ceil(2 * grid.redundancy - 0.5)
-    agreement = dsp.power(grid.smooth(cross[..., gap:] * cross[..., :-gap].conj()).to(torch.complex128))
-    agreement = agreement / grid.smooth(magnitude[..., gap:] * magnitude[..., :-gap]).double().square().add(1e-90)
+    cross, magnitude, transform = spectra.cross, spectra.magnitude, spectra.transform
+    gap = math.ceil(2 * transform.redundancy - 0.5)
+    agreement = dsp.power(transform.smooth(cross[..., gap:] * cross[..., :-gap].conj()).to(torch.complex128))
+    agreement = agreement / transform.smooth(magnitude[..., gap:] * magnitude[..., :-gap]).double().square().add(1e-90)
     # Blocks that unrelated channels could match all get the same low weight: their differences are only noise.
-    chance = min(0.5, 3 * grid.redundancy / grid.width)
+    chance = min(0.5, 3 * transform.redundancy / transform.width)
     coherence = ((agreement - chance) / (1 - chance)).clamp(0.15**2, 0.999**2).sqrt().to(magnitude.dtype)
-    return grid.spread((coherence / (spectra.power(0) * spectra.power(1))).sqrt() / (1 - coherence))
+    return transform.spread((coherence / (spectra.power(0) * spectra.power(1))).sqrt() / (1 - coherence))
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Weighting:
     weights: Callable[[Spectra], Tensor] | None = None
     smoothed: bool = False  # whether it uses P
     white: bool = False  # whether it spreads the weight evenly over the band
-    flat: bool = False  # whether W · |G| is 1 in every bin, so that the grid already knows the peak's shape
+    flat: bool = False  # whether W · |G| is 1 in every bin, so that the transform already knows the peak's shape
     unbiased: bool = False
 
 
@@ -94,42 +94,42 @@ def correlate(job: Job, weighting: Weighting) -> Correlation:
     length = max(SEGMENT, 8 * reach)
     segments = dsp.segments(job.signals, length if samples > 2 * length else samples, reach + LONGEST_RAMP)
     length = segments.shape[-1]
-    grid = make_grid(length, dsp.fast_length(length + reach), job.band, segments.dtype, segments.device)
+    transform = make_transform(length, dsp.fast_length(length + reach), job.band, segments.dtype, segments.device)
     values, sums = [], []
-    for spectra in _cross_spectra(segments, job.pairs, grid, weighting):
-        weights = grid.band if weighting.weights is None else weighting.weights(spectra) * grid.band
-        values.append(grid.correlation(spectra.cross * weights, reach).flatten(0, 1))
+    for spectra in _cross_spectra(segments, job.pairs, transform, weighting):
+        weights = transform.band if weighting.weights is None else weighting.weights(spectra) * transform.band
+        values.append(transform.correlation(spectra.cross * weights, reach).flatten(0, 1))
         if not weighting.flat:
-            sums.append(grid.sums(spectra.magnitude.detach() * weights.detach()).flatten(0, 1))
+            sums.append(transform.sums(spectra.magnitude.detach() * weights.detach()).flatten(0, 1))
     size = (*job.limits.shape, -1)
     emphasis = None
     if weighting.unbiased:
         # Where less than an eighth of the samples overlap, the mean of so few products would outvote any peak.
         lags = torch.linspace(-reach, reach, values[0].shape[-1], device=segments.device)
         emphasis = (1 - lags.abs() / samples).clamp(min=1 / 8).reciprocal()
-    shape = grid.shape(dsp.join(sums).view(size)) if sums else grid.flat
+    statistics = transform.statistics(dsp.join(sums).view(size)) if sums else transform.flat
     return Correlation(
-        dsp.join(values).view(size) * shape.scale,
+        dsp.join(values).view(size) * statistics.scale,
         job.limits[..., None],
-        shape,
+        statistics,
         samples=length,
         candidates=FEW_PEAKS if weighting.white and job.band is None else MANY_PEAKS,
         emphasis=emphasis,
     )
 
 
-def _cross_spectra(segments: Tensor, pairs: Tensor, grid: Grid, weighting: Weighting) -> Iterator[Spectra]:
+def _cross_spectra(segments: Tensor, pairs: Tensor, transform: Transform, weighting: Weighting) -> Iterator[Spectra]:
     """From ``(batch, sensors, segments, samples)``, a cache's worth of the batch and the pairs at a time, in order."""
     _, sensors, count, _ = segments.shape
-    at_once = max(1, (CACHE_BINS * torch.get_num_threads() if segments.is_cpu else 2**26) // len(grid.band))
+    at_once = max(1, (CACHE_BINS * torch.get_num_threads() if segments.is_cpu else 2**26) // len(transform.band))
     blocks = [(some, *some.unbind(-1)) for some in pairs.split(at_once)]
     for part in segments.split(max(1, at_once // (max(len(pairs), sensors) * count))):
         crosses: list[Tensor] = []
         power = None
         for group in part.split(max(1, at_once // sensors), 2):
-            group = dsp.spectrum(group * grid.taper if weighting.weights else group, grid.size)
+            group = dsp.spectrum(group * transform.taper if weighting.weights else group, transform.size)
             if weighting.smoothed:
-                power = grid.smooth(dsp.power(group)).sum(2) + (FLOOR if power is None else power)
+                power = transform.smooth(dsp.power(group)).sum(2) + (FLOOR if power is None else power)
             for spectra, conjugates in zip(group.unbind(2), group.conj_physical().unbind(2), strict=True):
                 for index, (_, first, second) in enumerate(blocks):
                     factors = spectra.index_select(1, first), conjugates.index_select(1, second)
@@ -138,4 +138,4 @@ def _cross_spectra(segments: Tensor, pairs: Tensor, grid: Grid, weighting: Weigh
                     else:
                         crosses.append(torch.mul(*factors))
         for cross, (some, _, _) in zip(crosses, blocks, strict=True):
-            yield Spectra(cross, None if power is None else power[:, some], grid)
+            yield Spectra(cross, None if power is None else power[:, some], transform)

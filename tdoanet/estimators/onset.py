@@ -59,7 +59,7 @@ def _pooling(frequencies: Tensor, band: tuple[float, float] | None) -> Tensor:
     bins = bins[frequencies[bins].argsort()]
     groups = (torch.arange(len(bins)) / len(bins)).sqrt().mul(min(BANDS, len(bins) / 2)).long()
     members = functional.one_hot(groups.unique(return_inverse=True)[1]).T.float()
-    pooling = torch.zeros(len(members), len(frequencies))
+    pooling = members.new_zeros(len(members), len(frequencies))
     pooling[:, bins] = members / members.sum(-1, keepdim=True)
     return pooling
 

@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tdoanet import dsp
-from tdoanet.estimators.grid import make_grid
 from tdoanet.estimators.response import Job
+from tdoanet.estimators.transform import make_transform
 
 RAMP = 16  # samples over which the shared stretch fades in and out
 SEGMENT = 2**15  # samples a step
@@ -60,17 +60,17 @@ def _newton_sums(
     time = torch.arange(length, dtype=real, device=delay.device) - F.pad(fraction, (0, 1))[..., None]
     rise = (torch.minimum(time, end[:, None, None] - 1 - time) - 0.5).div(RAMP).clamp(0, 1)
 
-    grid = make_grid(length, dsp.fast_length(length), job.band, job.signals.dtype, delay.device)
-    spectra = dsp.spectrum(channels * (rise.square() * (3 - 2 * rise)), grid.size) * grid.band
-    angular = grid.moments[1]
+    transform = make_transform(length, dsp.fast_length(length), job.band, job.signals.dtype, delay.device)
+    spectra = dsp.spectrum(channels * (rise.square() * (3 - 2 * rise)), transform.size) * transform.band
+    angular = transform.moments[1]
     turn = angular * fraction + (math.pi / 2) * (1 - polarity.to(real)[:, None])
     cross = spectra[:, 0] * spectra[:, 1].conj() * torch.complex(turn.cos(), turn.sin())
 
-    shared = dsp.power(grid.smooth(cross.detach())).double()
-    coherence = shared / (grid.smooth(dsp.power(spectra.detach())).double().prod(1) + 1e-60)
-    chance = min(0.5, grid.redundancy / grid.width)
+    shared = dsp.power(transform.smooth(cross.detach())).double()
+    coherence = shared / (transform.smooth(dsp.power(spectra.detach())).double().prod(1) + 1e-60)
+    chance = min(0.5, transform.redundancy / transform.width)
     odds = ((coherence - chance).clamp(min=1e-4) / (1 - coherence).clamp(min=1e-6) * (shared + 1e-40).rsqrt()).to(real)
-    cross = cross * grid.spread(odds)
+    cross = cross * transform.spread(odds)
     if job.signals.is_complex():  # the receivers' phases are unknown
         cross = cross * cross.detach().sum(-1, keepdim=True).sgn().conj()
         weights = cross.detach().real
@@ -79,5 +79,5 @@ def _newton_sums(
     slope, curvature = slopes.sum(-1), curvatures.sum(-1)
     scatter = (slopes - curvatures * (slope / (curvature + 1e-30))[:, None]).detach().double().square().sum(
         -1
-    ) * grid.redundancy
+    ) * transform.redundancy
     return torch.stack([slope.double(), curvature.double(), scatter], -1)

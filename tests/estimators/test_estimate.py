@@ -1,6 +1,7 @@
 """What every method promises."""
 
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -147,6 +148,29 @@ def test_plain_input_builds_no_graph_and_stays_unchanged(planted):
     for field in (*(getattr(delays, name) for name in FIELDS), delays.evidence, *delays.near(0)):
         assert not field.requires_grad
         assert not field.is_inference()
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("batch", [0, 2])
+def test_a_result_pickles_with_its_response(planted, method, batch):
+    signals = planted((9, 0, -4), 1024, -3, batch=(2,))[:batch]
+    delays = estimate_delays(signals, RATE, method=method, max_delay=0.002, response=True)
+    copy = pickle.loads(pickle.dumps(delays))
+    assert_same(copy, delays)
+    assert torch.equal(copy.evidence, delays.evidence)
+    torch.testing.assert_close(copy.near(9 / RATE), delays.near(9 / RATE))
+
+
+@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("auto", "neural")])
+@pytest.mark.parametrize("dtype", [torch.int16, torch.float32, torch.float64])
+def test_the_default_dtype_changes_nothing(planted, method, dtype):
+    signals, options = (1000 * planted((9, 0, -4), 1024, -3)).to(dtype), {"max_delay": 0.002, "response": True}
+    usual = estimate_delays(signals, RATE, method=method, **options)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_same(estimate_delays(signals, RATE, method=method, **options), usual)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_gradients_reach_a_trainable_model(planted):

@@ -1,4 +1,4 @@
-"""What a correlation needs that depends only on its sizes and its band."""
+"""The Fourier transform behind a correlation: what depends only on its sizes and its band."""
 
 import math
 from dataclasses import dataclass
@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tdoanet import dsp
-from tdoanet.estimators.correlation import OVERSAMPLING, Shape, shape_of
+from tdoanet.estimators.correlation import OVERSAMPLING, WeightStatistics, weight_statistics
 
 LONGEST_RAMP = 256  # samples of taper at each end of a window
-CACHED_SIZE = 2**16  # larger grids are not kept: they would hold on to much memory
+CACHED_SIZE = 2**16  # larger transforms are not kept: they would hold on to much memory
 
 
 @dataclass(frozen=True)
-class Grid:
+class Transform:
     size: int  # of the FFT
     real: bool  # whether the signals are
     redundancy: float  # bins for each independent one, from the zero padding
@@ -24,7 +24,7 @@ class Grid:
     taper: Tensor  # (samples,)
     band: Tensor  # (bins,), 1 inside and 0 outside
     moments: Tensor  # (3, bins): the powers 0, 1 and 2 of ω inside the band
-    flat: Shape  # of weights that are all 1
+    flat: WeightStatistics  # of weights that are all 1
 
     def smooth(self, values: Tensor) -> Tensor:
         """The mean over about two blocks, for each block. Bins missing at the end count as 0."""
@@ -43,23 +43,25 @@ class Grid:
     def correlation(self, cross: Tensor, reach: int) -> Tensor:
         return dsp.central_lags(cross, self.size, reach, real=self.real, oversampling=OVERSAMPLING)
 
-    def shape(self, sums: Tensor) -> Shape:
-        return shape_of(sums, self.redundancy, self.real)
+    def statistics(self, sums: Tensor) -> WeightStatistics:
+        return weight_statistics(sums, self.redundancy, self.real)
 
     def sums(self, weights: Tensor) -> Tensor:
         """Sums over bins of ``w`` and then of ``w²``, each times 1, ω and ω²: ``(..., 6)``."""
         return torch.cat([F.linear(weights, self.moments), F.linear(weights.square(), self.moments)], -1)
 
 
-def make_grid(
+def make_transform(
     samples: int, size: int, band: tuple[float, float] | None, dtype: torch.dtype, device: torch.device
-) -> Grid:
-    return (_grid if size <= CACHED_SIZE else _grid.__wrapped__)(samples, size, band, dtype, device)
+) -> Transform:
+    return (_transform if size <= CACHED_SIZE else _transform.__wrapped__)(samples, size, band, dtype, device)
 
 
 @lru_cache(maxsize=16)
 @torch.inference_mode(False)  # cached tensors must also serve later calls that need gradients
-def _grid(samples: int, size: int, band: tuple[float, float] | None, dtype: torch.dtype, device: torch.device) -> Grid:
+def _transform(
+    samples: int, size: int, band: tuple[float, float] | None, dtype: torch.dtype, device: torch.device
+) -> Transform:
     like = torch.empty(0, dtype=dtype, device=device)
     frequencies = dsp.frequencies(size, like)
     low, high = band or (-0.5, 0.5)
@@ -67,7 +69,7 @@ def _grid(samples: int, size: int, band: tuple[float, float] | None, dtype: torc
     inside = (frequencies >= low - 0.5 / size) & (frequencies <= high + 0.5 / size)
     inside = (inside & (frequencies != 0) & (frequencies.abs() < 0.5 - 0.25 / size)).to(frequencies.dtype)
     moments = inside * (2 * math.pi * frequencies) ** torch.arange(3, device=device)[:, None]
-    return Grid(
+    return Transform(
         size=size,
         real=not dtype.is_complex,
         redundancy=size / samples,
@@ -76,5 +78,5 @@ def _grid(samples: int, size: int, band: tuple[float, float] | None, dtype: torc
         taper=dsp.taper(samples, min(samples / 32, LONGEST_RAMP), like),
         band=inside,
         moments=moments,
-        flat=shape_of(moments.sum(-1).repeat(2), size / samples, not dtype.is_complex),
+        flat=weight_statistics(moments.sum(-1).repeat(2), size / samples, not dtype.is_complex),
     )
