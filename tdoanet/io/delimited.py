@@ -19,6 +19,7 @@ HEADING_LINES = 100  # how far down a file its heading row may stand
 SEPARATORS = (",", ";", "\t", "|", " ")
 # In order of preference: text that is valid UTF-8 is UTF-8, though a short table can look likelier in another.
 ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
+_RAVEN = "\tBegin Time (s)\t"
 
 
 def decode(raw: bytes) -> str:
@@ -57,29 +58,33 @@ def read_text(path: Path) -> str:
 def split(text: str, path: Path, names: Collection[str], implied: Sequence[str] = ()) -> Grid:
     """Cut ``text`` into cells, below the line that holds the most of ``names``.
 
-    A file that starts with a number and a tab has the ``implied`` headings instead, if there are any.
+    A file that starts with a number and a tab has as many of the ``implied`` headings instead as it needs.
     """
-    if not text or text.isspace():
+    if not implied and not text.strip():
         raise ValueError(f"{path} is empty.")
     lines = text.split("\n", HEADING_LINES)[:HEADING_LINES]
-    if implied and re.match(r"\s*[\d.,]+\t", text):
-        skipped, separator, headings = 0, "\t", list(implied)
+    if implied and re.match(r"\s*(-?[\d.,]+\t|$)", text):
+        skipped, separator = 0, "\t"
+        headings = list(implied[: max(3, *(line.rstrip().count("\t") + 1 for line in lines))])
     else:
         skipped, separator, headings = _find_headings(lines, names)
     if len(headings) > MAX_COLUMNS:
         raise ValueError(f"{path} has more than the {MAX_COLUMNS:,} columns that a table may have.")
 
     body = text[sum(len(line) + 1 for line in lines[:skipped]) :]
+    # Raven and Audacity quote nothing, so a quotation mark in their labels is part of the label.
+    is_quoted = '"' in body and not (implied and separator == "\t" and (not skipped or _RAVEN in lines[skipped - 1]))
+    if "# " in body:
+        body = re.sub(r"(?m)^ *# .*", lambda line: line[0] if _is_data(line[0], separator, headings) else "", body)
     if separator == " ":
         body = re.sub(r"(?m)^ +| +(?= )", "", body)
-    elif '"' in body and " " in body:
+    elif is_quoted and " " in body:
         body = re.sub(rf'(?<=[{separator}\n]) +(?=")|(?<=") +(?=[{separator}\n])', "", body)
     # Two spare columns catch the rows that are too long, even after a trailing separator.
     width = len(headings)
     header = separator.join(map(str, range(width + 2)))
     content = f"{header}\n{body}".encode()
-    # Raven and Audacity quote nothing, so their labels may hold a lone quotation mark.
-    quote = '"' if b'"' in content and (b'\n"' in content or f'{separator}"'.encode() in content) else None
+    quote = '"' if is_quoted and (b'\n"' in content or f'{separator}"'.encode() in content) else None
     try:
         cells = pl.read_csv(
             content, separator=separator, quote_char=quote, infer_schema=False, truncate_ragged_lines=True
@@ -111,6 +116,13 @@ def _find_headings(lines: list[str], names: Collection[str]) -> tuple[int, str, 
             if found > most and (separator != " " or (2 * found > len(fields) and not re.search("[,;\t|]", line))):
                 most, best = found, (number, separator, fields)
     return best
+
+
+def _is_data(line: str, separator: str, headings: list[str]) -> bool:
+    """Whether a line that starts like a remark has the table's shape, as the row of an event called "# 1" has."""
+    fields = _fields(line, separator)
+    numbers = sum(bool(re.match(r"[+-]?\.?\d", field)) for field in fields)
+    return separator != " " and (numbers > 0 if len(fields) == len(headings) else numbers == len(fields) > 2)
 
 
 def _fields(line: str, separator: str) -> list[str]:

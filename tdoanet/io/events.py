@@ -12,6 +12,7 @@ from tdoanet.io.matching import files_called
 from tdoanet.io.names import channel_names, listed
 from tdoanet.io.recordings import Recordings
 from tdoanet.io.tables import FilePath, Table, read_table
+from tdoanet.io.times import TICKS
 from tdoanet.io.units import HERTZ
 
 ROLES = {
@@ -103,16 +104,16 @@ def _times(table: Table, recordings: Recordings | None) -> tuple[np.ndarray, np.
     lengths = table.times("duration") if is_duration else table.times("end") - starts
     table.refuse(lengths < 0, "duration" if is_duration else "end", "makes the event end before it starts")
     offsets = np.zeros(len(table))
-    if recordings is not None and starts.cast(pl.Float64).min() > 365 * SECONDS_A_DAY * cells.TICKS:  # type: ignore[operator]
+    if recordings is not None and starts.cast(pl.Float64).min() > 365 * SECONDS_A_DAY * TICKS:  # type: ignore[operator]
         if recordings.origin is None:
             raise table.error(0, "start", "is a date, but the recordings have no start time. Give seconds instead")
-        starts = starts - pl.Series([round(recordings.origin * cells.TICKS)], dtype=pl.Int128)
+        starts = starts - pl.Series([round(recordings.origin * TICKS)], dtype=pl.Int128)
     elif recordings is not None:
         offsets = _file_starts(table, recordings)
         if "file" in table and "file offset" in table:  # Raven's own times run on through a series of files
             starts = table.times("file offset")
-    seconds = starts.cast(pl.Float64).to_numpy() / cells.TICKS + offsets
-    return seconds, seconds + lengths.cast(pl.Float64).to_numpy() / cells.TICKS
+    seconds = starts.cast(pl.Float64).to_numpy() / TICKS + offsets
+    return seconds, seconds + lengths.cast(pl.Float64).to_numpy() / TICKS
 
 
 def _file_starts(table: Table, recordings: Recordings) -> np.ndarray:

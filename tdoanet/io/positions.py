@@ -32,8 +32,19 @@ def has_positions(table: Table) -> bool:
     return any(first in table and second in table for first, second in _HORIZONTAL)
 
 
-def read_positions(table: Table, crs: str | None) -> tuple[np.ndarray, Frame]:
-    """Each row's position ``(rows, dims)`` in local metres, and the frame that leads back to the table's own."""
+def is_placed(table: Table) -> pl.Series:
+    """Which rows have anything in a column of positions."""
+    columns = (table.text(role, required=False) for pair in _HORIZONTAL for role in pair if role in table)
+    return pl.select(pl.any_horizontal(False, *(pl.lit(column).is_not_null() for column in columns))).to_series()
+
+
+def read_positions(
+    table: Table, crs: str | None, distinct_rows: np.ndarray | slice = slice(None)
+) -> tuple[np.ndarray, Frame]:
+    """Each row's position ``(rows, dims)`` in local metres, and the frame that leads back to the table's own.
+
+    A frame on the globe has its origin at the middle of the ``distinct_rows``.
+    """
     kinds = [(first, second) for first, second in _HORIZONTAL if first in table and second in table]
     if not kinds:
         raise table.lacks("no positions. Head their columns x,y,z or easting,northing,elevation or lat,lon,alt")
@@ -63,7 +74,7 @@ def read_positions(table: Table, crs: str | None) -> tuple[np.ndarray, Frame]:
     if crs is None:
         _warn_of_degrees(table, coordinates)
         return coordinates, Frame(is_map=roles[0] == "easting")
-    frame = EarthFrame.around(coordinates, crs)
+    frame = EarthFrame.around(coordinates[distinct_rows], crs)
     positions = frame.to_local(coordinates)
     if not np.isfinite(positions).all():
         raise ValueError(f"{table.path} has positions that lie outside {crs}. Check the coordinate system.")

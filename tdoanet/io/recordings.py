@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-from tdoanet.io import cells
 from tdoanet.io.audio import AudioFile, audio_files, resample
 from tdoanet.io.matching import Source, match_sources
 from tdoanet.io.names import listed
 from tdoanet.io.sensors import Sensors, read_sensors
 from tdoanet.io.starts import start_times
 from tdoanet.io.tables import FilePath
+from tdoanet.io.times import TICKS
 
 log = logging.getLogger(__name__)
 
@@ -169,7 +169,7 @@ def _starts(names: list[str], sources: list[Source], sensors: Sensors | None) ->
                 "Give one for each, or remove the column so that the files' names are used."
             )
         stated = dict(zip(sensors.names, sensors.table.times("start").to_list(), strict=True))
-        return [Fraction(stated[names[source.sensor]], cells.TICKS) for source in sources], sensors.path.name
+        return [Fraction(stated[names[source.sensor]], TICKS) for source in sources], sensors.path.name
     files = list(dict.fromkeys(source.file for source in sources))
     starts, basis = start_times(files, names)
     by_file = dict(zip(files, starts, strict=True))

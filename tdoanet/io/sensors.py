@@ -10,6 +10,9 @@ from tdoanet.io import positions, speeds
 from tdoanet.io.frames import Frame
 from tdoanet.io.names import channel_names
 from tdoanet.io.tables import FilePath, Table, read_table
+from tdoanet.io.times import is_dated, to_seconds
+from tdoanet.io.units import METRES, METRES_A_SECOND, SECONDS
+from tdoanet.model.clocks import Clocks
 
 _KINDS = ("sensor", "station", "receiver", "recorder", "microphone", "mic", "hydrophone", "aru", "anchor", "node")
 NAME_HEADINGS = [kind + suffix for kind in _KINDS for suffix in ("", "name", "id")] + ["serial", "device", "deviceid"]
@@ -18,6 +21,11 @@ ROLES = {
     "file": ["file", "filename", "recording", "audiofile", "filepath", "path"],
     "channel": ["channel", "chan", "ch"],
     "start": ["start", "starttime", "recordingstart", "starttimestamp", "startutc", "startdatetime"],
+    "position_std": ["positionstd"],
+    "speed_std": ["speedstd"],
+    "time": ["time"],
+    "clock_offset": ["clockoffset"],
+    "clock_std": ["clockstd"],
     **positions.ROLES,
     **speeds.ROLES,
 }
@@ -26,12 +34,19 @@ MAX_SENSORS = 100_000
 
 @dataclass(frozen=True)
 class Sensors:
-    """Named sensors. ``positions`` ``(sensors, dims)`` are in metres; ``frame`` leads back to the table's own."""
+    """Named sensors. ``positions`` ``(sensors, dims)`` are in metres; ``frame`` leads back to the table's own.
+
+    A calibrated table also gives ``position_std`` ``(sensors,)`` in metres, ``speed_std`` in metres a second, and
+    ``clocks``, by which `read_arrivals` and `read_recordings` correct what they read.
+    """
 
     names: list[str]
     positions: np.ndarray
     frame: Frame
     table: Table = field(repr=False)  # a row a sensor, for the columns that only some callers need
+    position_std: np.ndarray | None = None
+    speed_std: float | None = None
+    clocks: Clocks | None = None
 
     @property
     def path(self) -> Path:
@@ -53,19 +68,51 @@ def read_sensors(path: FilePath, *, crs: str | None = None) -> Sensors:
     table = read_table(path, ROLES)
     if positions.has_positions(table):
         table.require_rows()
-    if len(table) > MAX_SENSORS:
-        raise ValueError(f"{path} has {len(table):,} rows; a sensor table may have {MAX_SENSORS:,}.")
-    local, frame = positions.read_positions(table, crs)
     column = _name_column(table)
-    if column is None:
-        return Sensors(channel_names(len(table)), local, frame, table)
-
-    names = table.text(column)
+    names = pl.Series(channel_names(len(table))) if column is None else table.text(column)
     distinct, codes = factorize(names)
-    first_rows = first_of_each(codes, len(distinct))
-    require_one_position(table, column, local, first_rows[codes])
-    table.keep(names.is_first_distinct())
-    return Sensors(distinct.to_list(), local[first_rows], frame, table)
+    if len(distinct) > MAX_SENSORS:
+        raise ValueError(f"{path} has {len(distinct):,} sensors; a table may have {MAX_SENSORS:,}.")
+    clocks = _clocks(table, codes)
+
+    # The further rows of a sensor's clock may repeat its position or leave it out.
+    is_placed = (names.is_first_distinct() | positions.is_placed(table)).to_numpy()
+    table.keep(is_placed)
+    first_rows = first_of_each(codes[is_placed], len(distinct))
+    local, frame = positions.read_positions(table, crs, distinct_rows=first_rows)
+    require_one_position(table, column or 0, local, first_rows[codes[is_placed]])
+    table.keep(names.filter(is_placed).is_first_distinct())
+    position_std, speed_std = _std(table, "position_std", METRES), _std(table, "speed_std", METRES_A_SECOND)
+    if position_std is not None:
+        position_std = np.where(np.isnan(position_std), np.nanmax(position_std), position_std)
+    speed_error = None if speed_std is None else float(np.nanmean(speed_std))
+    return Sensors(distinct.to_list(), local[first_rows], frame, table, position_std, speed_error, clocks)
+
+
+def _clocks(table: Table, sensor: np.ndarray) -> Clocks | None:
+    std = _std(table, "clock_std", SECONDS)
+    offset = table.numbers("clock_offset", SECONDS, required=False) if "clock_offset" in table else np.array([np.nan])
+    if std is None and np.isnan(offset).all():
+        return None
+    time, dated = np.full(len(table), np.nan), False
+    has_several = (np.bincount(sensor) > 1)[sensor]
+    if has_several.any():
+        table.subset(has_several).text("clock_offset")
+        ticks = table.subset(has_several).times("time")
+        time[has_several], dated = to_seconds(ticks), is_dated(ticks)
+    std = np.nan_to_num(0.0 if std is None else std, posinf=np.inf)
+    return Clocks.of(sensor=sensor, offset=np.nan_to_num(offset), time=time, std=std, dated=dated)
+
+
+def _std(table: Table, role: str, units: dict[str, float]) -> np.ndarray | None:
+    """A column of standard deviations, if it holds any. ``inf`` says that nothing is known."""
+    if role not in table:
+        return None
+    std = np.full(len(table), np.inf)
+    is_finite = ~table.text(role, required=False).str.contains("(?i)^inf(inity)?$").fill_null(False).to_numpy()
+    std[is_finite] = table.subset(is_finite).numbers(role, units, required=False)
+    table.refuse(std < 0, role, "is negative")
+    return None if np.isnan(std).all() else std
 
 
 def factorize(text: pl.Series) -> tuple[pl.Series, np.ndarray]:

@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 import polars as pl
 
 from tdoanet.io import cells, delimited
+from tdoanet.io.times import LOOKS_LIKE_CLOCK, TICKS, TimeForm, clock_form, clock_ticks, decimal_ticks
 from tdoanet.io.units import CLOCKS, SECONDS, Heading, known_unit, parse_heading
 
 log = logging.getLogger(__name__)
@@ -50,11 +52,12 @@ class Table:
         self._cells = grid.cells.with_row_index("record").select(pl.exclude("record"), "record")
 
         first, others = pl.nth(0), pl.nth(range(1, grid.cells.width))
-        is_remark = first.str.starts_with("#") | first.str.starts_with("```") | first.is_null()
-        is_sentence = first.str.starts_with("# ").fill_null(False)  # which may hold separators, unlike a name like #3
-        self.keep(self._cells.select(~(is_sentence | (pl.all_horizontal(others.is_null()) & is_remark))).to_series())
+        # A spreadsheet pads a remark with empty cells. An event called #3 that nobody heard has them too.
+        is_remark = first.str.contains(r"^(#|```)").fill_null(True) & ~first.str.contains(r"^# ?\d+$").fill_null(False)
+        self.keep(self._cells.select(~(pl.all_horizontal(others.is_null()) & is_remark)).to_series())
         self._take_units_row()
         if len(self) and {"total", "totals", "sum"} & {str(cell).lower() for cell in self._cells.row(-1)[:1]}:
+            log.info(f"{self.place(len(self) - 1)} is skipped as a row of totals.")
             self._cells = self._cells.head(-1)
         overflow = self._cells.to_series(len(self.headings))
         if overflow.count():
@@ -128,37 +131,44 @@ class Table:
         return values.to_numpy() * scale
 
     def times(self, column: Column, *, required: bool = True) -> pl.Series:
-        """A column of numbers or ISO 8601 times as exact 128-bit ``cells.TICKS``; empty cells are null."""
+        """A column of numbers or ISO 8601 times as exact 128-bit ``times.TICKS``; empty cells are null."""
+        return self.times_and_form(column, required=required)[0]
+
+    def times_and_form(self, column: Column, *, required: bool = True) -> tuple[pl.Series, TimeForm]:
+        """As `times`, with the form in which to write such times back."""
         text = self.text(column, required=required)
         unit = self.scale(column, SECONDS | dict.fromkeys(CLOCKS, 1.0))
-        if self.holds_clock_times(column):
-            ticks, forms = cells.clock_ticks(text)
+        sample = text.drop_nulls().head(100)
+        if 2 * sample.str.contains(LOOKS_LIKE_CLOCK).sum() > (~cells.is_missing(sample)).sum():
+            ticks, forms = clock_ticks(text)
             self._check_read(ticks.is_not_null(), column, "is not a time like 2024-05-01T05:30:00.123Z", required)
             self.refuse(forms != forms.min(), column, "lacks the date or time zone that other rows have. Add it")
-            return ticks
+            row = forms.arg_min() or 0
+            return ticks, clock_form(text[row], forms[row])
 
-        ticks = cells.decimal_ticks(text, unit)
+        ticks = self.exact_numbers(column, unit, required=required)
+        if self.heading(column).unit not in SECONDS and ticks.count():
+            earliest, latest = (int(extreme) // TICKS for extreme in (ticks.min(), ticks.max()))  # type: ignore[arg-type]
+            if UNIX_NANOSECONDS[0] < earliest and latest < UNIX_NANOSECONDS[1]:
+                log.info(f"{self.path}: {self.heading(column).text!r} is taken as nanoseconds since 1970.")
+                ticks, unit = pl.select(pl.lit(ticks) // 10**9).to_series(), SECONDS["ns"]
+            elif latest > MAX_SECONDS:
+                raise self.error(
+                    ticks.arg_max() or 0, column, "is too large for seconds. Put the unit in the heading: time_ms"
+                )
+        return ticks, TimeForm(unit=Fraction(round(unit * TICKS), TICKS))
+
+    def exact_numbers(self, column: Column, unit: float = 1.0, *, required: bool = True) -> pl.Series:
+        """A column of numbers, each multiplied by ``unit * times.TICKS``, as 128-bit integers."""
+        text = self.text(column, required=required)
+        ticks = decimal_ticks(text, unit)
         if ticks.null_count() > text.null_count() or self._may_group_digits:
-            ticks = cells.decimal_ticks(self._plain_numbers(column), unit)
+            ticks = decimal_ticks(self._plain_numbers(column), unit)
         self._check_read(ticks.is_not_null(), column, "is not a number", required)
         if text.head(100).str.contains(_SHORTENED).any():
             problem = "has lost its last digits in a spreadsheet. Use the file as it was first written"
             self.refuse(text.str.contains(_SHORTENED), column, problem)
-        if self.heading(column).unit not in SECONDS and ticks.count():
-            earliest, latest = (int(extreme) // cells.TICKS for extreme in (ticks.min(), ticks.max()))  # type: ignore[arg-type]
-            if UNIX_NANOSECONDS[0] < earliest and latest < UNIX_NANOSECONDS[1]:
-                log.info(f"{self.path}: {self.heading(column).text!r} is taken as nanoseconds since 1970.")
-                return pl.select(pl.lit(ticks) // 10**9).to_series()
-            if latest > MAX_SECONDS:
-                raise self.error(
-                    ticks.arg_max() or 0, column, "is too large for seconds. Put the unit in the heading: time_ms"
-                )
         return ticks
-
-    def holds_clock_times(self, column: Column) -> bool:
-        """Whether a column's times are written with colons, rather than as numbers."""
-        sample = self._cells.to_series(self.index(column)).drop_nulls().head(100)
-        return 2 * sample.str.contains(":", literal=True).sum() > (~cells.is_missing(sample)).sum()
 
     def scale(self, column: Column, units: Mapping[str, float]) -> float:
         """The SI value of the unit in a column's heading."""
@@ -199,11 +209,14 @@ class Table:
         return self._cells.to_series(self.index(column)).null_count()
 
     def _take_units_row(self) -> None:
-        """Loggers put units in a row of their own, below the headings."""
+        """Loggers put units in a row of their own, below the headings. A sensor called C with no time is not one."""
         if not len(self):
             return
         row = [(cell or "").strip("-") for cell in self._cells.row(0)[: len(self.headings)]]
-        if not any(row) or (any(map(known_unit, row)) and not any(cell.lstrip("+.")[:1].isdigit() for cell in row)):
+        has_numbers = self._cells.head(100).select(pl.exclude("record").str.contains(r"^[+-]?[.,]?\d").any()).row(0)
+        is_data = any(cell.lstrip("+.")[:1].isdigit() or cell.lower() in cells.MISSING for cell in row)
+        names_a_unit = any(known_unit(cell) and numbers for cell, numbers in zip(row, has_numbers, strict=False))
+        if not any(row) or (names_a_unit and not is_data):
             self.headings = [
                 heading._replace(unit=heading.unit or known_unit(cell) or cell)
                 for heading, cell in zip(self.headings, row, strict=True)

@@ -28,9 +28,10 @@ _SPELLINGS = {
     "f": "degf fahrenheit",
     "k": "kelvin",
 }
+_OTHERS = ("samples", "ticks", "min", "rad")
 _UNITS = {
     unit: unit
-    for units in (METRES, SECONDS, HERTZ, DEGREES, METRES_A_SECOND, TEMPERATURES, CLOCKS, ("samples", "min", "rad"))
+    for units in (METRES, SECONDS, HERTZ, DEGREES, METRES_A_SECOND, TEMPERATURES, CLOCKS, _OTHERS)
     for unit in units
 } | {spelling: unit for unit, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tdoanet.io import delimited, read_table
-from tdoanet.io.cells import TICKS
+from tdoanet.io.times import TICKS
 from tdoanet.io.units import METRES
 
 ROLES = {"name": ["name"], "x": ["x"], "y": ["y"], "time": ["time"]}
