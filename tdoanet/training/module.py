@@ -11,6 +11,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from torch import Tensor
+from torch.optim.lr_scheduler import OneCycleLR
 from torch.utils.tensorboard import SummaryWriter
 
 from tdoanet.dsp import cross_correlate
@@ -112,7 +113,11 @@ class TrainingModule(MonitoredModule):
         steps = self.trainer.estimated_stepping_batches
         if not 0 < steps < math.inf:
             raise ValueError("A one_cycle schedule needs the run's length. Set trainer.max_epochs or max_steps.")
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: one_cycle(step, steps, settings.warmup))
+        steps = int(steps) + 3  # OneCycleLR divides by zero unless it rises and falls for over a step each
+        rise = min(max(settings.warmup, 1.5 / steps), 1 - 1 / steps)
+        schedule = OneCycleLR(optimizer, settings.learning_rate, steps, pct_start=rise, cycle_momentum=False)
+        rates = {name: optimizer.param_groups[0][name] for name in ("initial_lr", "max_lr", "min_lr")}
+        optimizer.register_load_state_dict_pre_hook(lambda _, saved: saved["param_groups"][0].update(rates))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
@@ -153,6 +158,8 @@ class TrainingModule(MonitoredModule):
 
     def on_load_checkpoint(self, contents: dict[str, Any]) -> None:
         self._random_state = contents["random_state"]
+        # Only the place in the cycle is restored. Its length and rates follow the settings, which a resume may change.
+        contents["lr_schedulers"] = [{"last_epoch": state["last_epoch"]} for state in contents["lr_schedulers"]]
 
     def on_train_start(self) -> None:
         if self._random_state is not None:
@@ -183,14 +190,6 @@ class TrainingModule(MonitoredModule):
 
 class Diverged(ValueError):
     """The weights have become NaN or infinite."""
-
-
-def one_cycle(step: int, steps: float, warmup: float) -> float:
-    """The share of the peak rate at ``step``: a straight rise, then half a cosine."""
-    rise = warmup * steps
-    if step + 1 < rise:
-        return (step + 1) / rise
-    return (1 + math.cos(math.pi * min(1, max(0, step - rise) / (steps - rise)))) / 2
 
 
 def _correlation_errors(batch: Batch, assessment: Assessment) -> Tensor:

@@ -4,53 +4,34 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # an odd quintic that drives singular values from (0, 1] to near 1
-ADAM_RMS = 0.2  # the usual size of Adam's updates: matching it lets one learning rate serve both
 LEAST_RANK = 8  # a thinner matrix is no hidden layer, and is left to AdamW
 
 
 class MuonAdamW(torch.optim.AdamW):
-    """Steps each matrix along the nearest orthogonal matrix to its momentum. It takes AdamW's arguments."""
+    """Hands the matrices to ``torch.optim.Muon``, since Lightning steps one optimizer. It takes AdamW's arguments."""
 
     def __init__(self, params: ParamsT, **settings: Any) -> None:
-        # A fused optimizer must undo mixed precision's scaling of gradients itself, and Muon's half does not.
+        # A fused optimizer must undo mixed precision's scaling of gradients itself, and Muon does not.
         super().__init__(params, **{**settings, "fused": False})
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        taken = []
-        with torch.no_grad():
-            for group in self.param_groups:
-                for weights in group["params"]:
-                    if weights.grad is not None and weights.ndim == 2 and min(weights.shape) >= LEAST_RANK:
-                        self._step_matrix(weights, weights.grad, group)
-                        taken.append((weights, weights.grad))
-                        weights.grad = None  # AdamW passes over it
+        (group,) = self.param_groups
+        taken = {each: each.grad for each in group["params"] if each.ndim == 2 and min(each.shape) >= LEAST_RANK}
+        if taken:
+            muon = torch.optim.Muon(
+                list(taken), group["lr"], group["weight_decay"], group["betas"][0], adjust_lr_fn="match_rms_adamw"
+            )
+            for weights in taken:
+                # Muon's state is saved with AdamW's, which must have a step.
+                state = self.state[weights] or {"step": torch.zeros(()), "momentum": torch.zeros_like(weights)}
+                self.state[weights], muon.state[weights] = state, {"momentum_buffer": state["momentum"]}
+            muon.step()
+            muon.zero_grad()  # AdamW then passes over the matrices
         super().step()
-        for weights, gradient in taken:
+        for weights, gradient in taken.items():
             weights.grad = gradient
         return loss
-
-    def _step_matrix(self, weights: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        state, beta = self.state[weights], group["betas"][0]
-        if not state:  # AdamW's load_state_dict expects a step in every state
-            state.update(step=torch.zeros(()), momentum=torch.zeros_like(weights))
-        direction = gradient.lerp(state["momentum"].lerp_(gradient, 1 - beta), beta)
-        weights.mul_(1 - group["lr"] * group["weight_decay"])
-        weights.sub_(orthogonalize(direction), alpha=group["lr"] * ADAM_RMS * max(weights.shape) ** 0.5)
-
-
-def orthogonalize(matrix: Tensor) -> Tensor:
-    """Keep the singular vectors of ``matrix``, and bring its singular values near 1."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalize(matrix.T).T
-    linear, cubic, quintic = NEWTON_SCHULZ
-    matrix = matrix / (matrix.norm() + 1e-12)
-    for _ in range(5):
-        gram = matrix @ matrix.T
-        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
-    return matrix

@@ -2,15 +2,23 @@ import copy
 
 import torch
 
-from tdoanet.training.muon import MuonAdamW, orthogonalize
+from tdoanet.training.muon import MuonAdamW
 
 
-def test_orthogonalizing_keeps_the_singular_vectors():
-    matrix = torch.randn(40, 12, generator=torch.Generator().manual_seed(0))
-    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    core = left.T @ orthogonalize(matrix) @ right.T
-    torch.testing.assert_close(core, core.diagonal().diag(), atol=1e-4, rtol=0)
-    assert (core.diagonal() - 1).abs().max() < 0.35
+def test_matrices_step_as_under_muon_and_the_rest_as_under_adamw():
+    ours = torch.nn.Linear(12, 40)
+    theirs, inputs = copy.deepcopy(ours), torch.randn(64, 12, generator=torch.Generator().manual_seed(0))
+    apart = [
+        torch.optim.Muon([theirs.weight], lr=0.01, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW([theirs.bias], lr=0.01, weight_decay=0.1),
+    ]
+    for layer, optimizers in ((ours, [MuonAdamW(ours.parameters(), lr=0.01, weight_decay=0.1)]), (theirs, apart)):
+        for _ in range(3):
+            layer.zero_grad()
+            layer(inputs).square().mean().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
 def test_it_fits_a_linear_map_and_resumes_from_its_state():

@@ -1,6 +1,8 @@
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +11,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 
 import tdoanet
-from tdoanet.training.module import one_cycle
 
 
 def weights(folder, name="last.ckpt"):
@@ -113,11 +114,32 @@ def test_two_processes_equal_one_with_twice_the_batch(train, tmp_path):
     torch.testing.assert_close(weights(together), weights(alone), atol=1e-6, rtol=0)
 
 
-def test_one_cycle_rises_to_the_peak_and_falls_to_nothing():
-    rates = [one_cycle(step, 100, 0.2) for step in range(100)]
-    assert rates[:20] == pytest.approx([(step + 1) / 20 for step in range(20)])
-    assert rates[20:] == sorted(rates[20:], reverse=True)
-    assert 0 < rates[-1] < 1e-3
+def test_one_cycle_rises_to_the_peak_falls_to_nothing_and_stretches_over_added_epochs(train, tmp_path):
+    def rates():
+        events = EventAccumulator(str(tmp_path / "runs" / "chirp_mlp-1")).Reload()
+        return [event.value for event in events.Scalars("optimizer/learning_rate")]
+
+    flags = "--optimizer.schedule one_cycle --optimizer.warmup 0.2 --trainer.logger true --trainer.log_every_n_steps 1"
+    folder, first = train(f"{flags} --data.batch_size 10"), rates()
+    assert first[:10] == sorted(first[:10])
+    assert first[10:] == sorted(first[10:], reverse=True)
+    assert max(first) == pytest.approx(0.02, rel=0.01)
+    assert 0 < first[-1] < 4e-4
+    train(f"--resume {folder} --trainer.max_epochs 2", small=False)
+    assert rates()[51] > 0.01 > 1e-4 > rates()[-1]
+
+
+@pytest.mark.parametrize("warmup", [0, 0.2, 0.99])
+def test_a_cycle_of_few_steps_runs(train, warmup):
+    assert weights(train(f"--optimizer.schedule one_cycle --optimizer.warmup {warmup} --data.samples 200")).any()
+
+
+def test_an_unfinished_run_of_the_first_release_resumes_to_nearly_its_own_end(train, tmp_path):
+    # Written by train.py 0.1.0 with Muon and one cycle, stopped after 1 of 2 epochs. Never write it again.
+    folder = shutil.copytree(Path(__file__).with_name("format1_run"), tmp_path / "run")
+    start, end = weights(folder), weights(folder, "unbroken.ckpt")
+    train(f"--resume {folder}", small=False)
+    assert (weights(folder) - end).norm() < 0.15 * (start - end).norm()
 
 
 @pytest.mark.parametrize(
