@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+RATE = 16_000  # Hz, of the simulated sounds that networks learn from
+
 # Signals (batch, 2, samples), true delays (batch,) in samples, then whatever else the network and its data agree on.
 Batch = Sequence[Tensor]
 

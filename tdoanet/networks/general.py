@@ -14,10 +14,9 @@ from torch import Tensor
 
 from tdoanet import dsp
 from tdoanet.geometry import all_pairs
-from tdoanet.networks.base import Assessment, Batch, DelayNetwork
+from tdoanet.networks.base import RATE, Assessment, Batch, DelayNetwork
 from tdoanet.networks.general_layers import LONGEST, UNIT, CrossSpectra, Head, View
 
-RATE = 16_000  # Hz, of the sounds that it learns from
 TARGET_WIDTH = 0.6  # samples: the narrowest Gaussian whose samples still have its mean
 NEAR = 0.1 / 343 * RATE  # samples: 10 cm of sound in air
 EDGE = 32  # samples over which a window fades in and out
@@ -30,13 +29,14 @@ class GeneralNetwork(DelayNetwork):
     Args:
         channels: Of the views' feature maps.
         head_channels: Of the head's.
+        odd_part: Whether the head also reads the correlations' odd part, which holds no common electrical noise.
     """
 
-    def __init__(self, channels: int = 32, head_channels: int = 32) -> None:
-        super().__init__(channels=channels, head_channels=head_channels)
+    def __init__(self, channels: int = 32, head_channels: int = 32, odd_part: bool = False) -> None:
+        super().__init__(channels=channels, head_channels=head_channels, odd_part=odd_part)
         self.long = View(12 * UNIT, 3 * UNIT, channels, [(1, 1), (2, 1), (4, 3)], weigh_bins=True)
         self.short = View(2 * UNIT, UNIT, channels, [(1, 1), (1, 2), (2, 5)], weigh_bins=False)
-        self.head = Head(self.long.outputs + self.short.outputs, head_channels)
+        self.head = Head(self.long.outputs + self.short.outputs, head_channels, odd_part)
 
     def valid_input(self) -> dict[str, Any]:
         return {"signals": "real", "sample_rate": "any", "samples": "any", "sensors": "2 or more"}
@@ -100,7 +100,8 @@ class GeneralNetwork(DelayNetwork):
     def _answer(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Lags, log odds ``(rows, lags, 2)`` and targets ``(rows, lags)`` for ``simulation.pairs.Scenes``."""
         signals, delays, limits, _, bands = batch
-        max_lag = 16 * math.ceil(limits.max() / 16)  # few shapes: a CPU compiles each convolution once for each
+        # Few shapes, since a CPU compiles each convolution once for each: five an octave.
+        max_lag = math.ceil(2 ** (math.ceil(5 * math.log2(limits.max().item() + 1)) / 5))
         odds = self(
             signals, all_pairs(signals.shape[1], signals.device), limits.view(len(signals), -1), bands, max_lag
         ).flatten(0, 1)

@@ -1,6 +1,12 @@
-"""The parts of the general network. Feature maps keep their channels last, which CPUs convolve fastest."""
+"""The parts of the general network.
+
+Feature maps are ``(batch, time, frequency or lag, channels)``, which CPUs convolve fastest. Spectra are kept as planes
+of real numbers, ``(real or imaginary, bin of a patch, batch, sensors, frames, patches)``, on which arithmetic is
+several times faster than on complex numbers, and which become a feature map without a copy.
+"""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,16 +19,20 @@ UNIT = 64  # samples at the model's rate. Hops are whole units, so a unit of oth
 MASKS = 2
 PATCH = 4  # bins that share one position of a feature map
 FLOOR = 1e-8  # of a channel's mean power in a bin
+SILENCED = 1e4  # taken off the units past a lag limit, so that no later layer can turn them on
 LONGEST = 16_384  # samples: the longest window in training
 
 
 class Convolution(nn.Module):
-    """A convolution over ``(batch, height, width, channels)`` whose weights are one matrix, as Muon needs."""
+    """A convolution over ``(batch, height, width, channels)`` whose weights are one matrix, as Muon needs.
+
+    ``kernel`` and ``dilation`` are ``(width, height)``.
+    """
 
     def __init__(self, inputs: int, outputs: int, kernel: tuple[int, int], dilation: tuple[int, int] = (1, 1)) -> None:
         super().__init__()
-        self.kernel, self.dilation = kernel, dilation
-        self.padding = (kernel[0] // 2 * dilation[0], kernel[1] // 2 * dilation[1])
+        self.kernel, self.dilation = kernel, dilation[::-1]
+        self.padding = (kernel[1] // 2 * dilation[1], kernel[0] // 2 * dilation[0])
         fan_in = inputs * math.prod(kernel)
         self.weight = nn.Parameter(torch.randn(outputs, fan_in) * 0.8 / fan_in**0.5)
         self.bias = nn.Parameter(torch.zeros(outputs))
@@ -32,7 +42,7 @@ class Convolution(nn.Module):
         weight, bias = (self.weight, self.bias) if then is None else (then @ self.weight, then @ self.bias)
         if self.kernel == (1, 1):
             return F.linear(features, weight, bias)
-        weight = weight.view(len(weight), *self.kernel, -1).permute(0, 3, 1, 2)
+        weight = weight.view(len(weight), *self.kernel, -1).permute(0, 3, 2, 1)
         return F.conv2d(features.permute(0, 3, 1, 2), weight, bias, 1, self.padding, self.dilation).permute(0, 2, 3, 1)
 
 
@@ -64,12 +74,13 @@ class View(nn.Module):
         self.weigher = None
         if weigh_bins:
             self.weigher = nn.Sequential(
-                Convolution(3 * MASKS, 16, (1, 5)), nn.ReLU(), Convolution(16, MASKS, (1, 5), (1, 3))
+                Convolution(3 * MASKS, 16, (5, 1)), nn.ReLU(), Convolution(16, MASKS, (5, 1), (3, 1))
             )
         self.outputs = MASKS * (1 + weigh_bins)
 
-        bins = torch.arange(1, self.bins + 1)[:, None]
-        self.register_buffer("advance", -2 * math.pi * hop / frame * bins, persistent=False)
+        # A steady tone at a bin's centre turns this far in a hop. It is the same in every patch.
+        turn = 2 * math.pi * hop / frame * torch.arange(1, PATCH + 1).view(-1, 1, 1, 1, 1)
+        self.register_buffer("advance", torch.stack([turn.cos(), -turn.sin()]), persistent=False)
         # Each lag lies between two shifts. They cross-fade, and make up for how little their windows overlap there.
         lags = torch.arange(-hop, hop)
         overlap = torch.fft.irfft(dsp.power(torch.fft.rfft(self._window(frame, lags.device), 2 * frame)))
@@ -79,25 +90,17 @@ class View(nn.Module):
 
     def forward(self, signals: Tensor, pairs: Tensor, bands: Tensor, unit: int, reach: int) -> CrossSpectra:
         phases, features = self._analyse(signals, bands, unit)
-        hidden = self.stem(features).add_(self.place)
-        early, middle, last = self.layers
-        hidden = early(hidden.relu()).add_(hidden)
-        active = hidden.relu()
-        hidden = middle(active).add_(hidden).add_(self.over_time(active.mean(2, keepdim=True)))
-        hidden += self.over_frequency(active.mean(1, keepdim=True))
-        masks = last(hidden.relu(), then=self.masks.weight).add_(self.masks(hidden))
-        size, turn = (
-            half.to(phases.real.dtype, memory_format=torch.contiguous_format).reshape(*phases.shape[:3], MASKS, -1)
-            for half in masks.mT.chunk(2, 2)
-        )
+        size, turn = self._masks(features).view(2, PATCH, MASKS, *phases.shape[2:])
         size = F.softplus(size)
         turn = size * turn / 2
-        masked = torch.complex(size, turn) * phases[:, :, :, None]
-        energy = (torch.addcmul(size * size, turn, turn) * dsp.power(phases)[:, :, :, None]).sum(-1)
+        real, imaginary = phases[:, :, None]
+        real, imaginary = (real * size).addcmul(imaginary, turn, value=-1), (imaginary * size).addcmul(real, turn)
+        energy = (real * real).addcmul(imaginary, imaginary).sum(-2).permute(2, 3, 4, 0, 1).flatten(2, 3)
+        masked = torch.complex(real, imaginary).permute(2, 3, 5, 0, 1, 4)
 
         frames, shifts = masked.shape[-1], -(-reach // self.hop)
         length = dsp.fast_length(frames + shifts)
-        spectra = torch.fft.fft(masked, length)
+        spectra = torch.fft.fft(masked, length).flatten(2, 3)
         first, second = pairs.unbind(-1)
         cross = torch.fft.ifft(spectra.index_select(1, first) * spectra.conj_physical().index_select(1, second))
         cross = torch.cat([cross[..., length - shifts :], cross[..., : shifts + 1]], -1)
@@ -125,34 +128,50 @@ class View(nn.Module):
         return lags[..., middle - reach : middle + reach + 1]
 
     def _analyse(self, signals: Tensor, bands: Tensor, unit: int) -> tuple[Tensor, Tensor]:
-        """Unit phasors ``(batch, sensors, bins, frames)``, and features ``(batch · sensors, patches, frames, -1)``."""
+        """The planes of the unit phasors, and features ``(6 · PATCH, batch · sensors, frames, patches)``."""
         frame, hop = self.frame * unit // UNIT, self.hop * unit // UNIT
         frames = F.pad(signals, (frame // 2, frame // 2)).unfold(-1, frame, hop)
-        spectra = torch.fft.rfft(frames * self._window(frame, signals.device))[..., 1 : self.bins + 1]
-        spectra = F.pad(spectra.mT, (0, 0, 0, self.bins - spectra.shape[-1])).contiguous()
-        frequencies = torch.arange(1, self.bins + 1, device=signals.device)
-        low, high = (bands * self.frame).unbind(-1)
-        inside = ((frequencies >= low[:, None] - 0.5) & (frequencies <= high[:, None] + 0.5))[:, None, :, None]
-        inside = inside.expand(-1, -1, -1, spectra.shape[-1]).to(signals.dtype)  # whole rows multiply much faster
-        power = dsp.power(spectra) * inside
-        level = power.mean((2, 3), keepdim=True) + 1e-20
+        spectra = torch.view_as_real(torch.fft.rfft(frames * self._window(frame, signals.device)))
+        spectra = F.pad(spectra, (0, 0, -1, self.bins + 1 - spectra.shape[-2]))
+        spectra = spectra.unflatten(-2, (-1, PATCH)).permute(5, 4, 0, 1, 2, 3).contiguous()
+        frequencies = torch.arange(1, self.bins + 1, device=signals.device).view(-1, PATCH).T[:, None, None, None]
+        low, high = (bands * self.frame).T[..., None, None, None]
+        inside = (frequencies >= low - 0.5) & (frequencies <= high + 0.5)
+        inside = inside.expand(-1, -1, -1, spectra.shape[-2], -1).to(signals.dtype).contiguous()
+        power = spectra[0].square().addcmul(spectra[1], spectra[1]) * inside
+        level = power.mean((3, 4), keepdim=True).mean(0) + 1e-20
         power = power + FLOOR * level
         phases = spectra * (power.rsqrt() * inside)
         loudness = (power / level).log() / 4
         # How the phase moves from frame to frame gives a bin's exact pitch, and from bin to bin its exact moment.
-        pitch = phases * phases.roll(1, 3).conj() * (1j * self.advance).exp()
-        moment = phases * phases.roll(1, 2).conj()
-        relative = 2 * (loudness - loudness.mean(3, keepdim=True))
-        features = torch.stack([0.7 * loudness + 0.8, relative, pitch.real, pitch.imag, moment.real, moment.imag], 3)
-        features = features.view(-1, self.bins // PATCH, 6 * PATCH, features.shape[-1]).mT
-        device = signals.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else features.dtype
-        return phases, features.to(dtype, memory_format=torch.contiguous_format).contiguous()
+        pitch = _times_conjugate(phases, _times_conjugate(phases.roll(1, -2), self.advance))
+        moment = _times_conjugate(phases, torch.cat([phases[:, -1:].roll(1, -1), phases[:, :-1]], 1))
+        relative = 2 * (loudness - loudness.mean(-2, keepdim=True))
+        features = torch.stack([0.7 * loudness + 0.8, relative, *pitch, *moment], 1)
+        return phases, features.flatten(2, 3).flatten(0, 1)
+
+    def _masks(self, features: Tensor) -> Tensor:
+        """``(2 · PATCH · MASKS, batch · sensors, frames, patches)``: the masks' sizes, then their turns."""
+        hidden = self.stem(features.flatten(1).T).unflatten(0, features.shape[1:])
+        hidden += self.place[:, 0].to(hidden.dtype)
+        early, middle, last = self.layers
+        hidden = early(hidden.relu()).add_(hidden)
+        active = hidden.relu()
+        hidden = middle(active).add_(hidden).add_(self.over_time(active.mean(1, keepdim=True)))
+        hidden += self.over_frequency(active.mean(2, keepdim=True))
+        masks = last(hidden.relu(), then=self.masks.weight).add_(self.masks(hidden))
+        return masks.permute(0, 3, 1, 2).contiguous().to(features.dtype).transpose(0, 1)
 
     def _window(self, samples: int, device: torch.device) -> Tensor:
         """Hann's, or its root where frames overlap by only half."""
         window = torch.hann_window(samples, device=device)
         return window if self.frame >= 4 * self.hop else window.sqrt()
+
+
+def _times_conjugate(first: Sequence[Tensor] | Tensor, second: Sequence[Tensor] | Tensor) -> tuple[Tensor, Tensor]:
+    """``first · second*``, all as real and imaginary parts."""
+    (a, b), (c, d) = first, second
+    return (a * c).addcmul_(b, d), (b * c).addcmul_(a, d, value=-1)
 
 
 class Head(nn.Module):
@@ -161,10 +180,13 @@ class Head(nn.Module):
     MARGIN = 6  # lags that it sees past a pair's limit
     DILATIONS = (1, 3, 9, 27)
 
-    def __init__(self, correlations: int, channels: int) -> None:
+    def __init__(self, correlations: int, channels: int, odd_part: bool) -> None:
         super().__init__()
-        self.stem = Convolution(correlations + 2, channels, (1, 7))
-        self.layers = nn.ModuleList(Convolution(channels, channels, (1, 3), (1, step)) for step in self.DILATIONS)
+        self.stem = Convolution(correlations + 2, channels, (7, 1))
+        self.odd_stem = Convolution(correlations + 2, channels, (7, 1)) if odd_part else None
+        if self.odd_stem is not None:  # weights that were trained without it then answer as they did
+            nn.init.zeros_(self.odd_stem.weight)
+        self.layers = nn.ModuleList(Convolution(channels, channels, (3, 1), (step, 1)) for step in self.DILATIONS)
         self.context = nn.Linear(channels + 3, channels)
         self.odds = nn.Linear(channels, 2)
 
@@ -175,20 +197,31 @@ class Head(nn.Module):
         # Zeroing what lies past a pair's own limit keeps its answer independent of the other limits in its batch.
         seen = (lags.abs() <= limits + (self.MARGIN - 1))[:, None, :, None].to(correlations.dtype)
         correlations = correlations.mT[:, None] * seen
-        peak = correlations.abs().flatten(1).max(1, keepdim=True).values
+        scaled, peak = _scaled(correlations)
         place = (lags / (limits + 1))[:, None, :, None] * seen
-        scale = (4 + (peak / 4).square()).rsqrt()[:, None, None]
-        hidden = self.stem(torch.cat([correlations * scale, place, place.square()], -1))
+        hidden = self.stem(torch.cat([scaled, place, place.square()], -1))
+        if self.odd_stem is not None:
+            # Noise that reaches both channels at once has an even correlation, whatever its spectrum.
+            odd, odd_peak = _scaled((correlations - correlations.flip(2)) / 2)
+            origin = (-lags.abs() / 3).clamp(min=-20).exp()[:, None] * seen
+            share = ((odd_peak + 1) / (peak + 1)).log()[:, None, None] * origin
+            hidden += self.odd_stem(torch.cat([odd, origin, share], -1))
         facts = [
             peak.clamp(max=100).log1p() - 2,
             limits.clamp(max=2048).log1p() / 2 - 2,
             torch.full_like(peak, math.log(samples / 2048) / 2),
         ]
-        seen = seen.to(hidden.dtype)
+        hidden += ((seen - 1) * SILENCED).to(hidden.dtype)
         for depth, layer in enumerate(self.layers):
-            active = hidden.relu() * seen
+            active = hidden.relu()
             hidden = layer(active).add_(hidden)
             if depth == 1:
                 strongest = F.adaptive_max_pool2d(active.permute(0, 3, 1, 2), 1).flatten(1)
-                hidden = hidden + self.context(torch.cat([strongest, *facts], -1))[:, None, None]
+                hidden += self.context(torch.cat([strongest, *facts], -1))[:, None, None]
         return 2 * self.odds(hidden[:, 0]).to(correlations.dtype)
+
+
+def _scaled(correlations: Tensor) -> tuple[Tensor, Tensor]:
+    """Correlations whose highest peak is at most 4, and that peak's height before, ``(rows, 1)``."""
+    peak = correlations.abs().flatten(1).max(1, keepdim=True).values
+    return correlations * (4 + (peak / 4).square()).rsqrt()[:, None, None], peak
