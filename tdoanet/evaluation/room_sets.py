@@ -14,8 +14,8 @@ from scipy.signal import fftconvolve, resample_poly
 from tqdm import trange
 
 from tdoanet.io import audio_files, read_audio
+from tdoanet.networks.base import RATE
 
-RATE = 16_000  # Hz
 SPEED = 343.0  # m/s, as in pyroomacoustics
 WINDOWS_A_ROOM = 10
 SILENCE = 1e-2  # of a clip's mean power: a window with less of the dry sound in it is dropped

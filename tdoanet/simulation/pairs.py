@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tdoanet.geometry import all_pairs
 from tdoanet.simulation.draws import Draws
-from tdoanet.simulation.rooms import TAPS, random_paths
-from tdoanet.simulation.sources import NEPERS, RATE, unit_power
+from tdoanet.simulation.rooms import TAPS, random_paths, woodland_paths
+from tdoanet.simulation.sources import NEPERS, RATE, pulse_train, unit_power
 
 MAX_OFFSET = 1024  # samples by which a direct sound may be held back: beyond the longest path in a room
 
@@ -29,21 +29,34 @@ class Scenes(NamedTuple):
 
 
 def random_scenes(
-    draws: Draws, clips: Tensor, scenes: int, sensors: int, samples: int, layout: str, strangers: bool
+    draws: Draws,
+    clips: Tensor,
+    scenes: int,
+    sensors: int,
+    samples: int,
+    layout: str,
+    strangers: bool,
+    max_lag: float = math.inf,
 ) -> Scenes:
-    """Play ``(clips, length)`` sounds to arrays whose ``layout`` is "compact", "scattered", "offset" or "unknown".
+    """Play ``(clips, length)`` sounds to arrays laid out as "compact", "scattered", "woodland", "offset" or "unknown".
 
     In the last two, each sensor is late by an amount of its own, as in arrays far wider than a room; "unknown" also
-    sets no lag limit. With ``strangers``, a few sensors hear something else altogether.
+    sets no lag limit. With ``strangers``, a few sensors hear something else altogether. An array whose delays could
+    pass ``max_lag`` keeps its echoes, but has its delays scaled down.
     """
-    size = samples + TAPS + 2 * MAX_OFFSET
-    aperture = None if layout == "scattered" else draws.log_uniform(0.08, 1.6 if layout == "compact" else 5, scenes)
-    paths = random_paths(draws, scenes, sensors, size, aperture)
+    outdoors = layout == "woodland"
+    size = samples + TAPS + (4 if outdoors else 2) * MAX_OFFSET
+    if outdoors:
+        paths = woodland_paths(draws, scenes, sensors, size)
+    else:
+        aperture = None if layout == "scattered" else draws.log_uniform(0.08, 1.6 if layout == "compact" else 5, scenes)
+        paths = random_paths(draws, scenes, sensors, size, aperture)
     first, second = all_pairs(sensors, draws.device).T
     arrivals = paths.arrivals - paths.arrivals.amin(-1, keepdim=True)
     limits = (paths.sensors[:, first] - paths.sensors[:, second]).norm(dim=-1)
     if layout in ("offset", "unknown"):
-        reach = min(samples / 4, MAX_OFFSET / 2) * draws.uniform(0.1, 1, scenes, 1)
+        # One reach for the batch, whose cost is that of its longest limit.
+        reach = min(samples / 4, MAX_OFFSET / 2) * draws.uniform(0.1, 1, 1, 1)
         if layout == "unknown":
             reach, limits = draws.log_uniform(1, MAX_OFFSET, scenes, 1), limits + samples
         arrivals, limits = arrivals + reach * draws.uniform(0, 1, scenes, sensors), limits + reach
@@ -52,6 +65,11 @@ def random_scenes(
         draws.chance(0.25, scenes, 1), 1
     )
     limits = limits.clamp(max=samples - 1)
+    shrink = (max_lag / limits.amax(-1, keepdim=True)).clamp(max=1)
+    # A source on an axis of symmetry has no delay, and must not pass for common electrical noise.
+    alike = draws.chance(0.012, scenes, 1)
+    arrivals, limits = arrivals * shrink * ~alike, limits * shrink
+    spectra = paths.spectra[:, :1].where(alike[..., None], paths.spectra)
 
     frequencies = torch.fft.rfftfreq(size, device=draws.device)
     source = torch.fft.rfft(_excerpts(draws, clips, scenes, size, samples)) * _source_band(draws, scenes, frequencies)
@@ -60,22 +78,26 @@ def random_scenes(
     mismatch = draws.chance(0.4, scenes, 1, 1) * draws.uniform(0, 1, scenes, 1, 1)
     colour = mismatch * draws.curve(12, len(frequencies), 2, scenes, sensors)
     angle, gain = angle + 0.15 * colour[0], (4 * NEPERS * colour[1]).exp()
-    spectra = source[:, None] * paths.spectra * torch.complex(gain * angle.cos(), gain * angle.sin())
+    spectra = source[:, None] * spectra * torch.complex(gain * angle.cos(), gain * angle.sin())
     signals = unit_power(torch.fft.irfft(spectra, size)[..., -samples:])
 
     # Another scene's recording serves as a weaker second source, or stands in for a sensor that hears something else.
     others = signals.roll(1, 0)
-    signals = signals + others * draws.chance(0.08, scenes, 1, 1) * draws.log_uniform(0.05, 0.5, scenes, 1, 1)
+    overlap = draws.chance(0.45 if outdoors else 0.06, scenes, 1, 1)
+    signals = signals + others * overlap * draws.log_uniform(0.1, 0.75, scenes, 1, 1)
     apart = draws.chance(0.025, scenes, sensors) & (strangers and scenes > 2)
     signals = (signals.roll(2, 0) * draws.chance(0.6, scenes, sensors, 1)).where(apart[..., None], signals)
-    signals = signals + _noise(draws, scenes, sensors, samples)
+    noise = _noise(draws, scenes, sensors, samples)
+    if outdoors:  # the farther sensor hears the source more faintly
+        noise = noise * (paths.arrivals / paths.arrivals.mean(-1, keepdim=True) * 1.8)[..., None]
+    signals = signals + noise
     signs = 1 - 2 * draws.chance(0.08, scenes, sensors).float()
 
     # Two sensors that both took the other scene's sound share a source, at a delay that is not this scene's.
     signals = draws.normal(scenes, sensors, samples).where((apart & (apart.cumsum(-1) > 1))[..., None], signals)
     delays = (arrivals[:, first] - arrivals[:, second]).masked_fill(apart[:, first] | apart[:, second], math.nan)
     return Scenes(
-        _faults(draws, signals * signs[..., None]),
+        _faults(draws, signals * signs[..., None] + _common_noise(draws, scenes, sensors, samples)),
         delays,
         limits,
         signs[:, first] * signs[:, second],
@@ -108,17 +130,34 @@ def _source_band(draws: Draws, scenes: int, frequencies: Tensor) -> Tensor:
 
 def _noise(draws: Draws, scenes: int, sensors: int, samples: int) -> Tensor:
     """Each sensor's own noise, white or coloured, mostly 5 dB above to 35 dB below a signal of unit power."""
-    frequencies = torch.fft.rfftfreq(samples, device=draws.device)
-    tilt = (frequencies + 0.004) ** draws.uniform(-1.5, 0.3, scenes, 1) * (
-        0.7 * draws.curve(10, len(frequencies), scenes)
-    ).exp()
-    colour = tilt.where(draws.chance(0.45, scenes, 1), 1)[:, None]
-    noise = unit_power(torch.fft.irfft(torch.fft.rfft(draws.normal(scenes, sensors, samples)) * colour, samples))
+    noise = _coloured(draws, draws.normal(scenes, sensors, samples), 0.45)
     snr = draws.uniform(-5, 35, scenes, 1, 1).where(
         draws.chance(0.9, scenes, 1, 1), draws.uniform(-15, 70, scenes, 1, 1)
     )
     snr = snr + 4 * draws.chance(0.4, scenes, 1, 1) * draws.normal(scenes, sensors, 1)
     return noise * (-NEPERS * snr).exp()
+
+
+def _common_noise(draws: Draws, scenes: int, sensors: int, samples: int) -> Tensor:
+    """In a few scenes, hiss or buzz that a recorder adds to all its channels at once, 5 to 30 dB below unit power."""
+    pitch = draws.uniform(48, 125, scenes, 1).where(
+        draws.chance(0.6, scenes, 1), draws.log_uniform(125, 4000, scenes, 1)
+    )
+    buzz = pulse_train(pitch.expand(-1, 2 * samples)).unfold(-1, samples, 1)[:, int(draws.integers(samples))]
+    noise = _coloured(draws, buzz.where(draws.chance(0.3, scenes, 1), draws.normal(scenes, samples))[:, None], 0.5)
+    decibels = draws.uniform(-30, -5, scenes, 1, 1) + draws.chance(0.5, scenes, 1, 1) * draws.normal(scenes, sensors, 1)
+    return noise * (NEPERS * decibels).exp() * draws.chance(0.06, scenes, 1, 1)
+
+
+def _coloured(draws: Draws, noise: Tensor, share: float) -> Tensor:
+    """``(scenes, sensors, samples)`` at unit power, with a random spectrum in a ``share`` of the scenes."""
+    scenes, _, samples = noise.shape
+    frequencies = torch.fft.rfftfreq(samples, device=draws.device)
+    tilt = (frequencies + 0.004) ** draws.uniform(-1.5, 0.3, scenes, 1) * (
+        0.7 * draws.curve(10, len(frequencies), scenes)
+    ).exp()
+    colour = tilt.where(draws.chance(share, scenes, 1), 1)[:, None]
+    return unit_power(torch.fft.irfft(torch.fft.rfft(noise) * colour, samples))
 
 
 def _faults(draws: Draws, signals: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
-"""Random propagation paths at 16 kHz: rooms, open air and shallow water.
+"""Random propagation paths at 16 kHz: rooms, open air, shallow water and woods.
 
-Each place is a box with six reflection coefficients. Early echoes come from the image-source method (Allen and
-Berkley, 1979). What scatters, and what lies beyond the computed images, arrives as plane waves from random directions
-with the same energy. Open air keeps only the ground and perhaps a wall; water has a surface that inverts.
+Each place but a wood is a box with six reflection coefficients. Early echoes come from the image-source method (Allen
+and Berkley, 1979). What scatters, and what lies beyond the computed images, arrives as plane waves from random
+directions with the same energy. Open air keeps only the ground and perhaps a wall; water has a surface that inverts.
 """
 
 import math
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tdoanet.simulation.draws import Draws
-from tdoanet.simulation.sources import RATE
+from tdoanet.simulation.sources import NEPERS, RATE
 
 TAPS = 6144  # samples of response: the longest reverberation has fallen by 20 dB and the usual one by 50
 SAMPLES_PER_METRE = RATE / 343.0
@@ -72,6 +72,30 @@ def random_paths(draws: Draws, scenes: int, sensors: int, size: int, aperture: T
 
     spectra = _spectra(draws, (distances - direct[..., None]) * SAMPLES_PER_METRE, gains, rough, size)
     return Paths(spectra * direct[..., None], direct * SAMPLES_PER_METRE, positions * SAMPLES_PER_METRE)
+
+
+def woodland_paths(draws: Draws, scenes: int, sensors: int, size: int) -> Paths:
+    """Sensors up to 60 m apart. Each hears the ground's echo, and trunks whose share grows with the distance."""
+    radius = draws.uniform(4, 30, 1, 1, 1)
+    around = F.normalize(draws.normal(scenes, sensors, 2), dim=-1) * radius
+    positions = torch.cat([around, draws.uniform(0.5, 2.5, scenes, sensors, 1)], -1)
+    source = torch.cat([radius * draws.uniform(-1.6, 1.6, scenes, 1, 2), draws.log_uniform(0.3, 15, scenes, 1, 1)], -1)
+    direct = (positions - source).norm(dim=-1, keepdim=True).clamp(min=1)
+    ground = (direct.square() + 4 * source[..., 2:] * positions[..., 2:]).sqrt()
+
+    time = torch.arange(TAPS, device=draws.device) - draws.uniform(1, 60, scenes, sensors, 1)
+    decay = math.log(1000) / (RATE * draws.uniform(0.15, 1.2, scenes, 1, 1))
+    struck = draws.uniform(0, 1, scenes, sensors, TAPS) < draws.log_uniform(0.01, 0.5, scenes, 1, 1)
+    trunks = F.normalize(draws.normal(scenes, sensors, TAPS) * struck * (time > 0) * (-decay * time).exp(), dim=-1)
+    strength = (direct / draws.log_uniform(20, 150, scenes, 1, 1)) ** draws.uniform(0.5, 1, scenes, 1, 1)
+
+    frequencies = torch.fft.rfftfreq(size, device=draws.device)
+    softness = draws.log_uniform(0.05, 4, scenes, 1, 1)  # cycles a sample, above which the ground absorbs
+    echo = draws.uniform(-0.5, 0.9, scenes, 1, 1) * direct / ground / (1 + 1j * frequencies / softness)
+    spectra = 1 + echo * (-2j * math.pi * frequencies * (ground - direct) * SAMPLES_PER_METRE).exp()
+    spectra = spectra + torch.fft.rfft(trunks * strength.clamp(max=2), size)
+    air = (-NEPERS * direct * draws.uniform(0, 0.8, scenes, 1, 1) * frequencies.square()).exp()  # to 0.2 dB/m at 8 kHz
+    return Paths(spectra * air, direct[..., 0] * SAMPLES_PER_METRE, positions * SAMPLES_PER_METRE)
 
 
 def _surfaces(draws: Draws, absorption: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Synthetic sources at 16 kHz: voices, animal calls, machines, clicks, noise, chirps and pings.
+"""Synthetic sources at 16 kHz: voices, animal calls, birdsong, machines, clicks, noise, chirps and pings.
 
 Most are an excitation (pulses, noise or both) through a filter that changes with time. The filter is of minimum
 phase, as a throat or a struck object is, so that sounds start sharply and ring afterwards.
@@ -11,22 +11,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tdoanet.networks.base import RATE
 from tdoanet.simulation.draws import Draws
 
-RATE = 16_000  # Hz
 HOP = 64  # samples between updates of a filter
 BINS = 257  # of a filter's response, from 0 Hz to RATE / 2
 NEPERS = math.log(10) / 20  # in a decibel
 
 
-def synthesize(draws: Draws, count: int, samples: int) -> Tensor:
+def synthesize(draws: Draws, count: int, samples: int, outdoors: bool = False) -> Tensor:
     """``(count, samples)`` clips of all kinds at unit power. ``samples`` is a multiple of ``HOP``."""
-    kinds = draws.pick(torch.tensor(list(KINDS.values())), count)
+    kinds = draws.pick(torch.tensor([shares[outdoors] for shares in KINDS.values()]), count)
     clips = torch.empty(count, samples, device=draws.device)
     for kind, make in enumerate(KINDS):
         for rows in (kinds == kind).nonzero()[:, 0].split(16):  # 16 clips' filters fit the cache
             if len(rows):
-                clips[rows] = _as_recorded(draws, make(draws, len(rows), samples))
+                clips[rows] = _as_recorded(draws, make(draws, len(rows), samples), 0.1 if outdoors else 0.3)
     return clips
 
 
@@ -74,7 +74,7 @@ def voice(draws: Draws, count: int, samples: int) -> Tensor:
     wander = 0.16 * draws.curve(samples // 2500 + 2, samples, count) + draws.uniform(
         0.003, 0.025, count, 1
     ) * draws.curve(frames // 2 + 2, samples, count)
-    pulses = _pulses(draws.log_uniform(80, 260, count, 1) * wander.exp())
+    pulses = pulse_train(draws.log_uniform(80, 260, count, 1) * wander.exp())
     pulses = pulses * (1 + 0.1 * draws.curve(frames // 2 + 2, samples, count))
     # Breath takes over from the harmonics at high frequencies.
     breath = F.pad(draws.normal(count, samples - 1).diff(), (1, 1)) * draws.uniform(0.05, 0.5, count, 1)
@@ -85,9 +85,41 @@ def call(draws: Draws, count: int, samples: int) -> Tensor:
     """Barks, cries and songs: bouts of a high, wavering pitch, more or less rough."""
     speed = int(draws.log_uniform(200, 6000))
     wander = draws.log_uniform(0.01, 0.25, count, 1) * draws.curve(samples // speed + 2, samples, count)
-    pulses = _pulses((draws.log_uniform(200, 4000, count, 1) * wander.exp()).clamp(max=0.45 * RATE))
+    pulses = pulse_train((draws.log_uniform(200, 4000, count, 1) * wander.exp()).clamp(max=0.45 * RATE))
     excitation = pulses + draws.log_uniform(0.01, 1.5, count, 1) * draws.normal(count, samples)
     return _filter(excitation * _bouts(draws, count, samples), _body(draws, count, samples))
+
+
+def song(draws: Draws, count: int, samples: int) -> Tensor:
+    """Whistles, hoots and trills: notes of nearly pure tone that sweep, bend or quaver. Half repeat a few notes."""
+    length = draws.log_uniform(0.025 * RATE, 0.7 * RATE, count, 1)
+    notes = samples // int(0.0125 * RATE) + 2
+    motif = torch.arange(notes, device=draws.device) % (1 + draws.integers(3, count, 1)).where(
+        draws.chance(0.5, count, 1), notes
+    )
+    traits = draws.uniform(-1, 1, 6, count, notes).gather(2, motif.expand(6, -1, -1))
+    lengths = length * 2 ** traits[0]
+    periods = lengths + length * draws.log_uniform(0.1, 2, count, 1)
+    time = torch.arange(samples, device=draws.device) + periods[:, :1] * draws.uniform(0, 1, count, 1)
+    note = torch.searchsorted(periods.cumsum(-1), time).clamp(max=notes - 1)
+    progress = ((time - (periods.cumsum(-1) - periods).gather(1, note)) / lengths.gather(1, note)).clamp(0, 1)
+    _, height, sweep, bend, quaver, level = traits.gather(2, note.expand(6, -1, -1))
+
+    contour = 0.7 * height + sweep * (progress - 0.5) + bend * (progress - 0.5).square()
+    vibrato = draws.log_uniform(0.003, 0.1, count, 1) * draws.chance(0.4, count, 1) * (1 + quaver) / 2
+    contour = draws.log_uniform(0.08, 0.9, count, 1) * contour + vibrato * torch.sin(
+        2 * math.pi * draws.log_uniform(8, 150, count, 1) / RATE * time
+    )
+    contour = contour + draws.log_uniform(0.0005, 0.02, count, 1) * draws.curve(samples // 200 + 2, samples, count)
+    centre = draws.uniform(1500, 6500, count, 1).where(
+        draws.chance(0.75, count, 1), draws.log_uniform(300, 1500, count, 1)
+    )
+    pitch = centre * contour.exp()
+    harmonics = torch.arange(1, 5, device=draws.device).view(-1, 1, 1)
+    gains = draws.log_uniform(0.01, 0.8, count, 1) ** (harmonics - 1) * (harmonics * pitch < 0.49 * RATE)
+    tone = (gains * torch.sin(2 * math.pi * harmonics * _cycles(pitch))).sum(0)
+    envelope = (4 * progress * (1 - progress)) ** draws.log_uniform(0.2, 2, count, 1)
+    return tone * envelope * (4 * NEPERS * level).exp()
 
 
 def machine(draws: Draws, count: int, samples: int) -> Tensor:
@@ -98,7 +130,7 @@ def machine(draws: Draws, count: int, samples: int) -> Tensor:
     )
     throb = 1 + draws.uniform(0, 1, count, 1) * torch.cos(2 * math.pi * _cycles(pitch))
     noise = draws.log_uniform(0.1, 3, count, 1) * throb * draws.normal(count, samples)
-    return _filter(_pulses(pitch) + noise, _body(draws, count, samples))
+    return _filter(pulse_train(pitch) + noise, _body(draws, count, samples))
 
 
 def clicks(draws: Draws, count: int, samples: int) -> Tensor:
@@ -135,21 +167,23 @@ def pings(draws: Draws, count: int, samples: int) -> Tensor:
     )
 
 
-KINDS: dict[Callable[[Draws, int, int], Tensor], float] = {
-    voice: 0.55,
-    call: 0.11,
-    machine: 0.08,
-    clicks: 0.1,
-    noise: 0.08,
-    chirps: 0.04,
-    pings: 0.04,
+# Each kind's share of the sounds indoors, and outdoors.
+KINDS: dict[Callable[[Draws, int, int], Tensor], tuple[float, float]] = {
+    voice: (0.6, 0.1),
+    call: (0.12, 0.25),
+    song: (0.04, 0.53),
+    machine: (0.06, 0.02),
+    clicks: (0.07, 0.05),
+    noise: (0.05, 0.02),
+    chirps: (0.03, 0.02),
+    pings: (0.03, 0.01),
 }
 
 
-def _as_recorded(draws: Draws, clips: Tensor) -> Tensor:
+def _as_recorded(draws: Draws, clips: Tensor, reverberant: float) -> Tensor:
     """Sounds played back from recordings bring their own room and noise floor, common to all sensors."""
     count, samples = clips.shape
-    clips = _ring(draws, clips, 60, 1000).where(draws.chance(0.3, count, 1), clips)
+    clips = _ring(draws, clips, 60, 1000).where(draws.chance(reverberant, count, 1), clips)
     floor = draws.log_uniform(1e-4, 3e-2, count, 1) * draws.normal(count, samples)
     return unit_power(unit_power(clips) + floor)
 
@@ -169,7 +203,7 @@ def _cycles(pitch: Tensor) -> Tensor:
     return (cycles - cycles.round()).float()
 
 
-def _pulses(pitch: Tensor) -> Tensor:
+def pulse_train(pitch: Tensor) -> Tensor:
     """A pulse train of unit power with every harmonic below Nyquist: the Dirichlet kernel without its mean."""
     harmonics = (0.49 * RATE / pitch).floor().clamp(min=1)
     angle = math.pi * _cycles(pitch).abs() + 1e-6

@@ -18,20 +18,22 @@ CLIP = 32_768  # samples: the longest window, with the echoes that lead up to it
 MAX_CLIPS = 16_384  # of a user's sounds: nine hours, in 2 GB
 # What a batch may be: its share of the batches, the arrays' layout, their sensors, and the window's samples.
 BATCHES = (
-    (0.03, "compact", 4, 512),
-    (0.03, "compact", 4, 1024),
-    (0.27, "compact", 4, 2048),
-    (0.03, "compact", 4, 4096),
-    (0.02, "compact", 3, 8192),
-    (0.02, "offset", 3, 1024),
+    (0.02, "compact", 4, 512),
+    (0.02, "compact", 4, 1024),
+    (0.24, "compact", 4, 2048),
+    (0.02, "compact", 4, 4096),
+    (0.01, "compact", 3, 8192),
+    (0.01, "offset", 3, 1024),
     (0.22, "offset", 3, 2048),
-    (0.03, "offset", 3, 8192),
-    (0.07, "scattered", 3, 2048),
+    (0.02, "offset", 3, 8192),
+    (0.05, "scattered", 4, 2048),
     (0.08, "scattered", 4, 4096),
-    (0.14, "scattered", 3, 8192),
+    (0.14, "scattered", 4, 8192),
     (0.02, "scattered", 3, 16384),
-    (0.03, "unknown", 2, 2048),
+    (0.02, "unknown", 2, 2048),
     (0.01, "unknown", 2, 4096),
+    (0.08, "woodland", 3, 8192),
+    (0.04, "woodland", 3, 16384),
 )
 
 
@@ -65,25 +67,27 @@ class SceneDataModule(StreamDataModule):
             raise ValueError(f"clips must be at least 4, got {clips}.")
         self.clips = clips
         self._recorded = None if sounds is None else _read_sounds(Path(sounds))
-        self._banks: dict[str, tuple[int, Tensor]] = {}
+        self._banks: dict[str, tuple[int, tuple[Tensor, Tensor]]] = {}
 
     def generate(self, split: str, indices: Tensor) -> Batch:
         first, training = int(indices[0]), split == "train"
         draws = Draws(stream_key(self.seed, split, first), indices.device)
         _, layout, sensors, samples = BATCHES[int(draws.pick(torch.tensor([row[0] for row in BATCHES])))]
         count = max(1, min(len(indices), round(len(indices) * (2048 / samples) ** 0.85)))
-        clips = self._bank(split, first // self.sizes[split], indices.device)
+        clips = self._bank(split, first // self.sizes[split], indices.device)[layout == "woodland"]
         scenes = random_scenes(draws, clips, count, sensors if training else 2, samples, layout, strangers=training)
         return scenes if training else (scenes.signals, *(labels[:, 0] for labels in scenes[1:4]), scenes.bands)
 
-    def _bank(self, split: str, epoch: int, device: torch.device) -> Tensor:
+    def _bank(self, split: str, epoch: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The clips to play indoors, and outdoors."""
         if split not in self._banks or self._banks[split][0] != epoch:
             if self._recorded is None:
                 draws = Draws(stream_key(self.seed, f"{split} sounds", epoch), device)
-                clips = synthesize(draws, self.clips if split == "train" else self.clips // 4, CLIP)
+                count = self.clips if split == "train" else self.clips // 4
+                indoors, outdoors = synthesize(draws, count, CLIP), synthesize(draws, -(-count // 4), CLIP, True)
             else:
-                clips = self._recorded[split != "train"].to(device)
-            self._banks[split] = epoch, clips
+                indoors = outdoors = self._recorded[split != "train"].to(device)
+            self._banks[split] = epoch, (indoors, outdoors)
         return self._banks[split][1]
 
 
