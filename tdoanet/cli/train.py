@@ -1,6 +1,7 @@
 """``tdoanet train`` and ``python train.py``."""
 
 import logging
+import threading
 import warnings
 from collections.abc import Sequence
 
@@ -16,6 +17,8 @@ def main(argv: Sequence[str]) -> None:
     warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")  # Lightning's use of torch
     warnings.filterwarnings("ignore", message=".*smaller than the logging interval")  # step 0 is always logged
     torch.set_flush_denormal(True)  # decaying weights and tails reach denormals, on which some CPUs crawl
+    # On a full disk TensorBoard's thread prints a traceback, and then raises the same error in this one.
+    threading.excepthook = lambda fault: isinstance(fault.exc_value, OSError) or threading.__excepthook__(fault)
     parser = build_parser()
     try:
         train(parser, parse(parser, argv))

@@ -5,16 +5,17 @@ A checkpoint is a dictionary that ``torch.load(path, weights_only=True)`` opens.
 ``weights``. A run's checkpoints keep Lightning's entries beside it, for resuming.
 """
 
+import io
 import os
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 
+from tdoanet.atomic import replacing
 from tdoanet.networks.base import DelayNetwork
 
 FORMAT = 1
@@ -86,23 +87,12 @@ def is_finite(network: torch.nn.Module) -> bool:
 
 def write(contents: dict[str, Any], path: Path) -> None:
     """Save ``contents``, whole or not at all."""
-    with replacing(path) as file:
-        torch.save(contents, file)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that replaces ``path`` in one step once it is complete, so that a kill leaves the old one whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    torch.save(contents, buffer := io.BytesIO())  # on a file, torch hides a full disk and Ctrl-C behind its own error
     try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        with replacing(path) as partial:
+            partial.write_bytes(buffer.getbuffer())
+    except OSError as error:
+        raise OSError(f"{path} could not be saved: {error.strerror}. Earlier checkpoints are intact.") from error
 
 
 def read(path: Path) -> dict[str, Any]:

@@ -1,18 +1,20 @@
 """One training run, from its settings to its closing figures."""
 
 import logging
+import sys
+from contextlib import redirect_stdout
 from typing import Any
 
 import torch
 from jsonargparse import ArgumentParser, Namespace
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import TQDMProgressBar
 
 from tdoanet.evaluation.report import print_table
 from tdoanet.networks import ChirpMLP, ChirpNetwork, DelayNetwork, load
 from tdoanet.training.chirps import ChirpDataModule
 from tdoanet.training.config import run_folder
 from tdoanet.training.module import Diverged, OptimizerSettings, TrainingModule
-from tdoanet.training.progress import Progress
 from tdoanet.training.saving import BEST, LAST, AtomicCheckpoints, RunFolder
 from tdoanet.training.sweep import SweepDataModule, SweepModule
 
@@ -42,7 +44,8 @@ def train(parser: ArgumentParser, config: Namespace) -> None:
 
 def _train_one(trainer: Trainer, run: RunFolder, module: TrainingModule, data: LightningDataModule) -> None:
     _fit(trainer, run, module, data)
-    trainer.test(module, datamodule=data, ckpt_path=run.folder / BEST, verbose=False)
+    with redirect_stdout(sys.stderr):
+        trainer.test(module, datamodule=data, ckpt_path=run.folder / BEST, verbose=False)
     if trainer.is_global_zero and module.figures:
         ours, theirs = module.figures["error_mean"], module.figures["xcorr_error_mean"]
         print(f"Mean test error: {ours:.2f} samples; cross-correlation: {theirs:.2f} samples")
@@ -59,7 +62,8 @@ def _train_sweep(trainer: Trainer, run: RunFolder, module: SweepModule, data: Sw
 
 def _fit(trainer: Trainer, run: RunFolder, module: LightningModule, data: LightningDataModule) -> None:
     try:
-        trainer.fit(module, datamodule=data, ckpt_path=run.resumed and run.resumed / LAST)
+        with redirect_stdout(sys.stderr):  # Lightning draws its bar on standard output, which is for the results
+            trainer.fit(module, datamodule=data, ckpt_path=run.resumed and run.resumed / LAST)
     except Diverged as error:
         last = run.folder / LAST
         kept = f"Its last good checkpoint is {last}, and its best is {BEST} beside it."
@@ -89,21 +93,22 @@ def _check_fit(network: DelayNetwork, data: object) -> None:
 
 def _adopt(network: DelayNetwork, weights: str) -> None:
     trained = load(weights)
-    try:
-        network.load_state_dict(trained.state_dict())
-    except RuntimeError as error:
+    given, own = trained.state_dict(), network.state_dict()
+    if any(name not in own or own[name].shape != values.shape for name, values in given.items()):
         raise ValueError(
             f"The weights {weights!r} belong to a {type(trained).__name__} with {trained.settings}, "
             "and do not fit the configured network. Leave network out of the config, or make it match."
-        ) from error
+        )
+    if added := network.load_state_dict(given, strict=False).missing_keys:
+        log.info(f"{weights} lacks these weights, which start afresh: {', '.join(added)}")
 
 
 def _trainer(options: dict[str, Any], run: RunFolder) -> Trainer:
     given = options["callbacks"] or []
     callbacks: list[Callback] = [*(given if isinstance(given, list) else [given]), run]
-    if options["enable_progress_bar"] is not False:
-        callbacks.append(Progress())
-    options |= {"logger": False, "callbacks": callbacks, "enable_progress_bar": False, "enable_checkpointing": False}
+    if bar := options["enable_progress_bar"] is not False and sys.stderr.isatty():
+        callbacks.append(TQDMProgressBar(refresh_rate=20))  # drawing it costs as much as a step of the MLP
+    options |= {"logger": False, "callbacks": callbacks, "enable_progress_bar": bar, "enable_checkpointing": False}
     if options["accelerator"] == "auto":  # Lightning would also take Apple's MPS, which has no float64
         options["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
     if options["max_epochs"] == 0 or options["max_steps"] == 0 or options["log_every_n_steps"] < 1:

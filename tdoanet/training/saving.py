@@ -10,9 +10,10 @@ from typing import Any
 import yaml
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.plugins.io import CheckpointIO
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch.utils.tensorboard.summary import hparams
 
+from tdoanet.atomic import replacing
 from tdoanet.inputs import choose
 from tdoanet.networks import checkpoint
 
@@ -21,17 +22,14 @@ CONFIG, LAST, BEST = "config.yaml", "last.ckpt", "best.ckpt"
 log = logging.getLogger(__name__)
 
 
-class AtomicCheckpoints(CheckpointIO):
-    """Has Lightning save in one step and load with ``weights_only=True``."""
+class AtomicCheckpoints(TorchCheckpointIO):
+    """Saves in one step, and checks what it loads. Lightning's own save is a plain copy if /tmp is another disk."""
 
     def save_checkpoint(self, contents: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         checkpoint.write(contents, Path(path))
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         return checkpoint.read(Path(path))
-
-    def remove_checkpoint(self, path: Any) -> None:
-        Path(path).unlink()
 
 
 class RunFolder(Callback):
@@ -62,8 +60,8 @@ class RunFolder(Callback):
         if not trainer.is_global_zero:
             return
         log.info(f"Training on {trainer.strategy.root_device}, saving to {self.folder}")
-        with checkpoint.replacing(self.folder / CONFIG) as file:
-            file.write(self.config.encode())
+        with replacing(self.folder / CONFIG) as partial:
+            partial.write_text(self.config, encoding="utf-8")
         if isinstance(trainer.logger, TensorBoardLogger):
             # With a run's start alone, TensorBoard takes its columns from all the runs, not just from the first.
             _, start, _ = hparams(dict(_flatten(yaml.safe_load(self.config))), {})
@@ -77,6 +75,10 @@ class RunFolder(Callback):
             trainer.should_stop = True  # Lightning then validates the final weights, even in the middle of an epoch
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if trainer.is_global_zero:
+            error = trainer.callback_metrics.get("validation/error_mean")
+            validation = "" if error is None else f": mean validation error {error:.2f} samples"
+            log.info(f"Epoch {trainer.current_epoch + 1}, step {trainer.global_step}{validation}")
         score = self._score(trainer)
         if score < self.best or self.best == math.inf:
             self.best = min(self.best, score)

@@ -10,16 +10,15 @@ from tdoanet.networks import ChirpFilterBank, ChirpMLP, save
 
 RELEASED = Path(__file__).with_name("format1.ckpt")
 SAVE_FOR_EVER = """
-import sys, torch, tdoanet
+import pathlib, sys, tdoanet
 from tdoanet.networks import save
 network = tdoanet.load(sys.argv[1])
 assert not {"lightning", "matplotlib"} & set(sys.modules)
-def stall(contents, file):
-    file.write(b"PK half a checkpoint")
-    file.flush()
+def stall(path, contents):
+    path.write_text("PK half a checkpoint")
     print("saving", flush=True)
     sys.stdin.read()
-torch.save = stall
+pathlib.Path.write_bytes = stall
 save(network, sys.argv[1])
 """
 

@@ -93,6 +93,23 @@ def test_a_diverging_run_stops_and_keeps_its_last_good_checkpoint(train, tmp_pat
     assert weights(tmp_path / "checkpoints" / "chirp_mlp-1").isfinite().all()
 
 
+@pytest.mark.parametrize(
+    ("fault", "message"), [(OSError(28, "No space"), "best.ckpt.*No space"), (KeyboardInterrupt, None)]
+)
+def test_a_full_disk_or_ctrl_c_during_a_checkpoint_spoils_nothing(train, monkeypatch, fault, message):
+    def fail(path, contents):
+        path.write_text("half")
+        raise fault
+
+    folder = train()
+    before = {path: path.read_bytes() for path in folder.glob("*.ckpt")}
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr(Path, "write_bytes", fail)
+    with pytest.raises(OSError if message else KeyboardInterrupt, match=message):
+        train(f"--resume {folder} --trainer.max_epochs 3", small=False)
+    assert {path: path.read_bytes() for path in folder.glob("*.ckpt")} == before
+
+
 def test_fine_tuning_starts_from_the_checkpoints_network(train):
     first = train("--network.hidden_units 3 --seed 1")
     second = train(f"--weights {first / 'best.ckpt'} --optimizer.learning_rate 1e-5")
