@@ -99,10 +99,8 @@ def _target(delays: Tensor) -> Tensor:
 
 
 def _label(checkpoint: str) -> str:
-    """A path that names the same file, and that a spreadsheet does not take for a formula."""
-    return (
-        f"./{checkpoint}" if checkpoint.startswith(tuple("=+-@")) or checkpoint in (*CLASSICAL, "limit") else checkpoint
-    )
+    """A path that names the same file, and that is not a method's name."""
+    return f"./{checkpoint}" if checkpoint in (*CLASSICAL, "limit") else checkpoint
 
 
 def _report_sets(scores: Mapping[int, Mapping[str, Score]], samples: int, output: Path) -> None:

@@ -139,7 +139,7 @@ def _print_tables(
             row[f"RMSE at {last}"] = float(rmses[method][last, index])
             if method in rates:
                 above = (rmses[method + "_tuned"][:, index] > NEAR * bound).nonzero()
-                row[f"no C⁻¹: median at {early}"] = float(medians[method + "_unweighted"][early, index])
+                row[f"unweighted: median at {early}"] = float(medians[method + "_unweighted"][early, index])
                 row["best rate"] = f"{rates[method][index]:.2g}"
                 row[f"its RMSE at {early}"] = float(rmses[method + "_tuned"][early, index])
                 row["at the bound from"] = int(above.max()) + 1 if above.max() < last else None
