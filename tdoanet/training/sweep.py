@@ -97,7 +97,8 @@ class SweepModule(MonitoredModule):
         for net, board in self._boards.items():
             for name, values in self.figures.items():
                 board.add_scalar(f"validation/{name}", values[net], self.global_step)
-        self.log("validation/error_mean", self.figures["error_mean"][self.best_net()], logger=False, sync_dist=True)
+        best = self.figures["error_mean"][self.best_net()].to(self.device)  # NCCL reduces no tensor on the CPU
+        self.log("validation/error_mean", best, logger=False, sync_dist=True)
 
     def on_save_checkpoint(self, contents: dict[str, Any]) -> None:
         contents["tdoanet"] = checkpoint.describe(self.stack.member(*self.best_net()))
