@@ -20,7 +20,7 @@ def test_the_study_writes_every_set_and_method_beside_the_published_figures(tmp_
     (tmp_path / "run" / "sweep.csv").write_text("dataset,picks,checkpoint\n8,MLPA MLPC,nets/net.ckpt\n8,,\n")
     main(["delays", "--samples", "20", "--checkpoint", "=$a$.ckpt", "--sweep", "run", "-o", "out"])
     rows = pl.read_csv("out/delays.csv").rows_by_key(["dataset", "method"], named=True, unique=True)
-    methods = ["chirp_mlp", "chirp_tuned", "./=$a$.ckpt", "scot", "phat", "unbiased", "xcorr", "aed", "limit"]
+    methods = ["chirp_mlp", "chirp_tuned", "'=$a$.ckpt", "scot", "phat", "unbiased", "xcorr", "aed", "limit"]
     assert set(rows) == {(dataset, name) for dataset in range(1, 9) for name in methods} | {(8, "MLPA"), (8, "MLPC")}
     assert [rows[1, name]["mean"] for name in ("scot", "phat", "unbiased", "xcorr", "limit")] == [0] * 5
 
