@@ -4,7 +4,6 @@
 """
 
 import os
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,26 +17,34 @@ from scipy.optimize import least_squares
 from scipy.spatial import KDTree
 
 from benchmarks.timing import Row
-from tdoanet.cli.main import main as command
+from tdoanet import pipeline
 from tdoanet.evaluation.report import print_table
 from tdoanet.geometry import SPEED_OF_LIGHT
 from tdoanet.io import read_arrivals
 
 AIRCRAFT_START = 10_000.0  # metres above the receivers
+AIRCRAFT_TRUTH = 100.0  # metres added in quadrature to both semi-axes: the aircraft's own reports lag and err
 CAUCHY_SCALE = 0.02  # metres, chosen for the indoor data
 TABLES = {  # and the speed, where the table has no temperature
     "aircraft": SPEED_OF_LIGHT,
     "gunshot_arrivals": None,
+    "towed_tag": 1465.0,
     "indoor_chirps/set1": 343.27,
     "indoor_chirps/set4": 343.27,
 }
+
+
+class Honesty(NamedTuple):
+    covered: float  # the share of `ok` rows inside their 95% ellipse
+    far_outside: float  # more than three times outside it
+    size: float  # the median semi-major axis over the median error
 
 
 class Result(NamedTuple):
     errors: np.ndarray  # metres; infinite for an event with no position
     seconds: float
     ok: float | None = None  # shares of the events
-    covered: float | None = None
+    honesty: Honesty | None = None
 
 
 def run(device: torch.device) -> Iterator[Row]:
@@ -45,25 +52,29 @@ def run(device: torch.device) -> Iterator[Row]:
         return
     for name, speed in TABLES.items():
         folder = Path(os.environ["TDOANET_DATA"]) / name
-        ours, theirs = with_tdoanet(folder, speed, "--device", str(device)), with_scipy(folder, speed)
+        ours, theirs = with_tdoanet(folder, speed, device=device), with_scipy(folder, speed)
         note = f"median error {np.median(ours.errors):.3g} m against {np.median(theirs.errors):.3g} m"
         yield Row(f"tdoanet solve, {name}, after imports", ours.seconds, "SciPy", theirs.seconds, note=note)
 
 
-def with_tdoanet(folder: Path, speed: float | None, *options: str) -> Result:
-    arguments = ["solve", str(folder / "arrivals.csv"), *options]
-    arguments += [] if speed is None else ["--sensors", str(folder / "sensors.csv"), "--speed", str(speed)]
-    with tempfile.TemporaryDirectory() as scratch:
-        output, start = Path(scratch) / "positions.csv", time.perf_counter()
-        command([*arguments, "-o", str(output)])
-        seconds, rows = time.perf_counter() - start, _read(output)
+def with_tdoanet(folder: Path, speed: float | None, **options: Any) -> Result:
+    start, sensors = time.perf_counter(), None if speed is None else folder / "sensors.csv"
+    rows = pipeline.solve(folder / "arrivals.csv", sensors=sensors, speed=speed, **options)
+    seconds, ok = time.perf_counter() - start, (rows["status"] == "ok").to_numpy()
     errors, azimuths = _errors(folder, rows)
-    covered = None
-    if azimuths is not None:
-        turn = np.radians(azimuths - rows["ellipse_azimuth"].to_numpy())
-        major, minor = rows["ellipse_major"].to_numpy(), rows["ellipse_minor"].to_numpy()
-        covered = float(np.mean(errors * np.hypot(np.cos(turn) / major, np.sin(turn) / minor) <= 1))
-    return Result(errors, seconds, float(np.mean((rows["status"] == "ok").to_numpy())), covered)
+    if azimuths is None:
+        return Result(errors, seconds, float(ok.mean()))
+    allowance = AIRCRAFT_TRUTH if speed == SPEED_OF_LIGHT else 0.0
+    return Result(errors, seconds, float(ok.mean()), honesty(rows.filter(ok), errors[ok], azimuths[ok], allowance))
+
+
+def honesty(rows: pl.DataFrame, errors: np.ndarray, azimuths: np.ndarray, allowance: float = 0.0) -> Honesty:
+    """How well the ellipses of ``rows`` hold horizontal ``errors``, with an ``allowance`` for the truth's own error."""
+    turn = np.radians(azimuths - rows["ellipse_azimuth"].to_numpy())
+    major, minor = (np.hypot(rows[axis].to_numpy(), allowance) for axis in ("ellipse_major", "ellipse_minor"))
+    outside = errors * np.hypot(np.cos(turn) / major, np.sin(turn) / minor)
+    size = np.nanmedian(rows["ellipse_major"].to_numpy()) / np.median(errors)
+    return Honesty(float(np.mean(outside <= 1)), float(np.mean(outside > 3)), float(size))
 
 
 def with_scipy(folder: Path, speed: float | None, cauchy: bool = False) -> Result:
@@ -71,11 +82,14 @@ def with_scipy(folder: Path, speed: float | None, cauchy: bool = False) -> Resul
     start = time.perf_counter()
     table = read_arrivals(folder / "arrivals.csv", None if speed is None else folder / "sensors.csv")
     assert table.times is not None
-    frame, sensors = table.frame, np.broadcast_to(table.sensors, (*table.times.shape, 3))
+    frame, sensors = table.frame, np.broadcast_to(table.sensors, (*table.times.shape, table.sensors.shape[-1]))
     lengths = table.times * np.reshape(table.speed if speed is None else speed, (-1, 1))  # type: ignore[arg-type]
     lift = AIRCRAFT_START if speed == SPEED_OF_LIGHT else 0.0
     positions = np.array([_fit(*event, lift, cauchy) for event in zip(sensors, lengths, strict=True)])
-    rows = pl.DataFrame(frame.from_local(positions), schema=list(frame.axes)).with_columns(event=table.events)
+    rows = pl.DataFrame(frame.from_local(positions), schema=list(frame.axes[: positions.shape[1]])).with_columns(
+        event=table.events
+    )
+    rows = rows.with_columns(table.on_clock(np.zeros(len(rows))))
     seconds = time.perf_counter() - start
     return Result(_errors(folder, rows)[0], seconds)
 
@@ -84,12 +98,13 @@ def _fit(sensors: np.ndarray, lengths: np.ndarray, lift: float, cauchy: bool) ->
     sensors, lengths = sensors[np.isfinite(lengths)], lengths[np.isfinite(lengths)]
 
     def residuals(position: np.ndarray) -> np.ndarray:
-        return np.linalg.norm(position[:3] - sensors, axis=1) + position[3] - lengths
+        return np.linalg.norm(position[:-1] - sensors, axis=1) + position[-1] - lengths
 
-    start = np.append(sensors.mean(0), 0) + np.array([0, 0, lift, 0])
-    start[3] -= residuals(start).mean()
+    start = np.append(sensors.mean(0), 0)
+    start[-2] += lift
+    start[-1] -= residuals(start).mean()
     fit = least_squares(residuals, start).x
-    return (least_squares(residuals, fit, loss="cauchy", f_scale=CAUCHY_SCALE).x if cauchy else fit)[:3]
+    return (least_squares(residuals, fit, loss="cauchy", f_scale=CAUCHY_SCALE).x if cauchy else fit)[:-1]
 
 
 def _errors(folder: Path, rows: pl.DataFrame) -> tuple[np.ndarray, np.ndarray | None]:
@@ -98,7 +113,11 @@ def _errors(folder: Path, rows: pl.DataFrame) -> tuple[np.ndarray, np.ndarray | 
         positions = rows.select("x", "y", "z").to_numpy()
         errors = KDTree(_read(folder / "track.csv").to_numpy()).query(np.nan_to_num(positions))[0]
         return np.where(np.isfinite(positions[:, 0]), errors, np.inf), None
-    truth = rows.select("event").join(_read(folder / "truth.csv"), on="event", how="left", maintain_order="left")
+    truth = _read(folder / "truth.csv")
+    if "event" in truth.columns:
+        truth = rows.select("event").join(truth, on="event", how="left", maintain_order="left")
+    else:  # a path, on the arrivals' clock
+        truth = pl.DataFrame({axis: np.interp(rows["time"].to_numpy(), truth["time"], truth[axis]) for axis in "xy"})
     if "latitude" in rows.columns:
         ends: list[Any] = [table[column].to_numpy() for table in (rows, truth) for column in ("longitude", "latitude")]
         bearings, _, errors = pyproj.Geod(ellps="WGS84").inv(*ends)
@@ -117,13 +136,14 @@ def main() -> None:
     rows: list[dict[str, Any]] = []
     for name, speed in TABLES.items():
         folder = Path(os.environ["TDOANET_DATA"]) / name
-        results = {"tdoanet solve": with_tdoanet(folder, speed), "--no-pool": with_tdoanet(folder, speed, "--no-pool")}
+        results = {"tdoanet solve": with_tdoanet(folder, speed), "--no-pool": with_tdoanet(folder, speed, no_pool=True)}
         results["SciPy"] = with_scipy(folder, speed)
         if name.startswith("indoor"):
             results["SciPy, Cauchy"] = with_scipy(folder, speed, cauchy=True)
-        for method, (errors, _, ok, covered) in results.items():
+        for method, (errors, _, ok, bars) in results.items():
+            errors = errors[np.isfinite(errors)]
             levels = dict(zip(("median", "90%", "worst"), np.quantile(errors, [0.5, 0.9, 1]).tolist(), strict=True))
-            shares = {"within 1 km": float(np.mean(errors < 1000)), "ok": ok, "in the 95% ellipse": covered}
+            shares = {"placed": len(errors), "ok": ok} | (bars._asdict() if bars else dict.fromkeys(Honesty._fields))
             rows.append({"table": name, "method": method} | levels | shares)
     print_table(rows, "Errors in metres, and shares of the events", decimals=3)
 

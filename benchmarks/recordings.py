@@ -4,8 +4,6 @@ Each row's note holds the score and its target, and its time is that of one reco
 named by ``TDOANET_DATA``.
 """
 
-import contextlib
-import io
 import itertools
 import os
 import time
@@ -20,8 +18,9 @@ import torch
 from scipy.signal import fftconvolve
 
 import tdoanet
+from benchmarks.arrival_tables import honesty
 from benchmarks.timing import Row, best_times
-from tdoanet.cli.main import main
+from tdoanet import pipeline
 from tdoanet.evaluation.room_sets import read_sounds
 from tdoanet.io import read_audio, read_recordings, read_sensors
 from tdoanet.localize import detect_events
@@ -38,32 +37,24 @@ def run(device: torch.device) -> Iterator[Row]:
         yield from study(Path(os.environ["TDOANET_DATA"]), device)
 
 
-def command(device: torch.device, *arguments: object) -> pl.DataFrame:
-    """The table that ``tdoanet locate`` prints."""
-    with contextlib.redirect_stdout(io.StringIO()) as table, contextlib.redirect_stderr(io.StringIO()) as messages:
-        status = main(["locate", *map(str, arguments), "--device", str(device)])
-    if status:
-        raise RuntimeError(messages.getvalue())
-    return pl.read_csv(table.getvalue().encode(), schema_overrides=dict.fromkeys(("x", "y", "azimuth"), pl.Float64))
-
-
 def gunshots(data: Path, device: torch.device) -> Iterator[Row]:
     folder = data / "gunshot_audio"
     truth = pl.read_csv(folder / "truth.csv")
     tests = [(folder / test, celsius) for test, celsius in truth.select("test", "temperature").iter_rows()]
-    for name, options in (("2D", ["--dims", 2]), ("3D", [])):
+    for name, dims in (("2D", 2), ("3D", 3)):
         start = time.perf_counter()
         found = pl.concat(
-            command(device, test, "--sensors", test / "sensors.csv", f"--temperature={celsius}", *options).select(
-                "x", "y", "status"
-            )
+            pipeline.locate(test, sensors=test / "sensors.csv", temperature=celsius, dims=dims, device=device)
             for test, celsius in tests
         )
-        errors = np.hypot(*(found.select("x", "y").to_numpy() - truth.select("x", "y").to_numpy()).T)
-        ok = (found["status"] == "ok").to_numpy()
+        east, north = (found.select("x", "y").to_numpy() - truth.select("x", "y").to_numpy()).T
+        errors, ok = np.hypot(east, north), (found["status"] == "ok").to_numpy()
+        bars = honesty(found.filter(ok), errors[ok], np.degrees(np.arctan2(north, east))[ok])
         note = (
             f"{(errors < 15).sum()} of {len(tests)} within 15 m (target 25), median {np.nanmedian(errors):.1f} m; "
-            f"{ok.sum()} OK, of which {(ok & (errors > 50)).sum()} over 50 m off (target 0)"
+            f"{ok.sum()} OK, of which {(ok & (errors > 50)).sum()} over 50 m off (target 0), "
+            f"{bars.covered:.0%} in their ellipse and {bars.far_outside:.0%} three times outside it; "
+            f"ellipses {bars.size:.1f} times the error"
         )
         yield Row(f"gunshots in {name}", (time.perf_counter() - start) / len(tests), note=note)
 
@@ -80,8 +71,8 @@ def gunshots(data: Path, device: torch.device) -> Iterator[Row]:
 def birds(data: Path, device: torch.device) -> Iterator[Row]:
     folder, start = data / "birds", time.perf_counter()
     songs = folder / "Vignette_Detections_20200617_090000.csv"
-    found = command(
-        device, folder, "--sensors", folder / "Vignette_Coordinates.csv", "--events", songs, "--temperature", 15
+    found = pipeline.locate(
+        folder, sensors=folder / "Vignette_Coordinates.csv", events=songs, temperature=15, device=device
     )
     theirs = pl.read_csv(songs.with_stem(f"{songs.stem}_Localized")).select("Easting", "Northing").to_numpy()
     errors = np.hypot(*(found.select("x", "y").to_numpy() - theirs).T)
@@ -95,8 +86,9 @@ def talkers(data: Path, device: torch.device) -> Iterator[Row]:
     files = pl.read_csv(folder / "truth.csv").partition_by("file")
     errors: list[float] = []
     for truth in files:
-        options = ["--sensors", folder / "sensors.csv", "--speed", SPEED, "--sources", len(truth)]
-        found = command(device, folder / truth["file"][0], *options)
+        found = pipeline.locate(
+            folder / truth["file"][0], sensors=folder / "sensors.csv", speed=SPEED, sources=len(truth), device=device
+        )
         angles = np.degrees(np.arccos(np.nan_to_num(_directions(truth) @ _directions(found).T, nan=-1).clip(-1, 1)))
         errors += min(
             (angles[range(len(truth)), order].tolist() for order in itertools.permutations(range(len(truth)))), key=sum

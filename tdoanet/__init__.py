@@ -7,16 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tdoanet import io, optim, training
+    from tdoanet import io, optim, pipeline, training
     from tdoanet.estimators import Delays, estimate_delays
     from tdoanet.geometry import speed_of_sound
-    from tdoanet.localize import locate
+    from tdoanet.localize.locate import locate
+    from tdoanet.model import Deployment
     from tdoanet.networks import load
-    from tdoanet.solvers import Fix, Status, cramer_rao_bound, solve
+    from tdoanet.solvers import Fix, Reason, Status, cramer_rao_bound, solve
 
 __all__ = [
     "Delays",
+    "Deployment",
     "Fix",
+    "Reason",
     "Status",
     "cramer_rao_bound",
     "estimate_delays",
@@ -24,6 +27,7 @@ __all__ = [
     "load",
     "locate",
     "optim",
+    "pipeline",
     "solve",
     "speed_of_sound",
     "training",
@@ -35,7 +39,9 @@ _HOMES = {
     "speed_of_sound": "geometry",
     "locate": "localize",
     "load": "networks",
+    "Deployment": "model",
     "Fix": "solvers",
+    "Reason": "solvers",
     "Status": "solvers",
     "cramer_rao_bound": "solvers",
     "solve": "solvers",

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 Array = Tensor | ArrayLike
+Band = tuple[float, float] | None  # the low and high frequencies
 Choice = TypeVar("Choice")
 
 
@@ -30,6 +31,52 @@ def as_tensor(value: Array, name: str) -> Tensor:
             f"{name} must be a rectangular array of numbers, got {value!r:.80}. "
             "Give every row the same length, and use NaN for a missing value."
         ) from error
+
+
+def as_real(value: Array, name: str) -> Tensor:
+    tensor = as_tensor(value, name)
+    if tensor.is_complex() or tensor.dtype == torch.bool:
+        raise ValueError(f"{name} must hold real numbers, got {tensor.dtype}.")
+    return tensor
+
+
+def resolution(value: Tensor | None) -> float:
+    """The relative spacing of the numbers that ``value`` can hold."""
+    return torch.finfo(value.dtype if value is not None and value.is_floating_point() else torch.float64).eps
+
+
+def require(valid: Tensor, values: Tensor, name: str, rule: str) -> None:
+    if not valid.all():
+        raise ValueError(f"{name} must be {rule}, got {values.expand(valid.shape)[~valid][0].item()!r}.")
+
+
+def batch_shape(
+    tensors: Mapping[str, Tensor], own_shapes: Mapping[str, tuple[int, ...]], batch: tuple[int, ...] = ()
+) -> tuple[int, ...]:
+    """The shape to which ``batch`` and the axes in front of each tensor's own broadcast."""
+    for name, value in tensors.items():
+        own, shape = own_shapes[name], tuple(value.shape)
+        leading = shape[: max(len(shape) - len(own), 0)]
+        if len(own) == 1 and shape[-1:] not in ((), (1,), own):
+            raise ValueError(
+                f"{name} must be one number or have shape (..., {own[0]}), got {shape}. "
+                "For one value an event, add a last axis of length 1."
+            )
+        try:
+            batch = np.broadcast_shapes(batch, leading) if leading else batch
+        except ValueError:
+            raise ValueError(
+                f"{name} has shape {shape}, whose batch axes {leading} do not broadcast with the others' {batch}."
+            ) from None
+    return batch
+
+
+def flatten_batch(value: Tensor, batch: tuple[int, ...], own_axes: int) -> Tensor:
+    """``value`` with one axis in front of its own: as long as the ``batch``, or 1 if all its members share it."""
+    own = value.shape[value.ndim - own_axes :] if value.ndim else (1,) * own_axes
+    if value.numel() == math.prod(own) and 0 not in batch:
+        return value.reshape(1, *own)
+    return value.expand((*batch, *own)).reshape(math.prod(batch), *own)
 
 
 def positive(value: Any, name: str, unit: str) -> float:

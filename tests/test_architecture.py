@@ -8,11 +8,13 @@ import tdoanet
 PACKAGE = Path(tdoanet.__file__).parent
 LAYERS = [
     {"cli", "__main__", "__init__"},
+    {"pipeline"},
     {"evaluation", "training", "io", "plots"},
+    {"calibration", "tracking"},
     {"localize"},
     {"estimators", "solvers", "simulation"},
-    {"networks"},
-    {"dsp", "geometry", "optim", "inputs"},
+    {"networks", "model"},
+    {"dsp", "geometry", "optim", "inputs", "atomic"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 

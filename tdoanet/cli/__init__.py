@@ -1,1 +1,1 @@
-"""The ``tdoanet`` command. A command's module is imported only when that command runs."""
+"""The ``tdoanet`` command: it parses the arguments, calls ``tdoanet.pipeline``, and prints the messages."""

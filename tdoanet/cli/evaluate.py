@@ -30,7 +30,7 @@ def main(argv: Sequence[str]) -> None:
 
     import torch  # only now, so that help and usage errors come at once
 
-    from tdoanet.cli.setting import read_device
+    from tdoanet.pipeline.site import read_device
 
     device = read_device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     for study in studies:

@@ -1,16 +1,32 @@
 """The entry point: pick the command, and turn a mistake in the input into one message."""
 
+import argparse
 import gc
+import io
 import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
-from types import ModuleType
 
-from tdoanet.cli.arguments import OWN_PARSERS, build_parser
+from tdoanet import pipeline
 
+# Each is a function of tdoanet.pipeline. Its options are in the module of its name here.
+COMMANDS = {
+    "locate": "find positions from recordings",
+    "delays": "estimate time delays between the channels of recordings",
+    "solve": "find positions from a table of arrival times or delays",
+    "plan": "map the best accuracy that an array can reach (the Cramer-Rao bound)",
+    "simulate": "write a small scene to try the other commands on",
+}
+# Commands that parse their own options, shared with train.py and evaluate.py.
+OWN_PARSERS = {
+    "train": "train a delay network",
+    "export": "write a delay network as ONNX",
+    "evaluate": "run the studies and write their tables and figures",
+}
 BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 2, 130, 141  # exit statuses; the last two are the shell's, 128 + the signal
 
 
@@ -26,6 +42,8 @@ def run_command(command: Callable[[list[str]], object], argv: Sequence[str] | No
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, redirected output is cp1252
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
@@ -47,22 +65,45 @@ def run_command(command: Callable[[list[str]], object], argv: Sequence[str] | No
 
 def _dispatch(argv: list[str]) -> None:
     if argv and argv[0] in OWN_PARSERS:
-        _import_command(argv[0]).main(argv[1:])
+        with _importing():
+            command = import_module(f"tdoanet.cli.{argv[0]}")
+        command.main(argv[1:])
         return
-    options = build_parser().parse_args(argv)
+    flags = vars(_parser().parse_args(argv))
     # A scheduler's request to stop ends a run as Ctrl-C does, with its finished rows kept.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        _import_command(options.command).run(options)
+        with _importing():
+            run = getattr(pipeline, flags.pop("command"))
+        run(flags.pop("inputs"), **flags)
     finally:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _import_command(name: str) -> ModuleType:
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tdoanet",
+        description="Find where a sound or radio signal came from, with an error bar.",
+        epilog="Try it: tdoanet simulate scene && "
+        "tdoanet locate scene --sensors scene/sensors.csv --detect --plot map.png",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in (COMMANDS | OWN_PARSERS).items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if name in COMMANDS:
+            import_module(f"tdoanet.cli.{name}").add_arguments(command)
+    return parser
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
     """Importing torch makes many objects that never die. Sparing them garbage collection speeds start and exit."""
+    if "torch" in sys.modules:  # the command was called from a program, whose collector is its own affair
+        yield
+        return
     gc.disable()
     try:
-        return import_module(f"tdoanet.cli.{name}")
+        yield
     finally:
         gc.freeze()
         gc.enable()

@@ -1,6 +1,6 @@
 """Between a table's own coordinates and the Cartesian metres in which positions are solved."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, ClassVar
 
@@ -19,6 +19,7 @@ class Frame:
     is_map: bool = False
     crs: str | None = None
     axes: tuple[str, str, str] = ("x", "y", "z")
+    is_depth: bool = False  # whether heights were given as depths, so that height 0 is the surface
 
     def to_local(self, coordinates: np.ndarray) -> np.ndarray:
         """``(..., dims)`` in the order of ``axes``, to metres."""
@@ -108,7 +109,7 @@ class EarthFrame(Frame):
         geocentric = self._to_geocentric(sensors)
         origin = _convert(self.GEOCENTRIC, self.GEODETIC, geocentric.mean(1))
         origin[:, 2] = self.origin[2]
-        frame = EarthFrame(True, self.crs, self.axes, origin=origin)
+        frame = replace(self, origin=origin)
         return frame, frame._from_geocentric(geocentric)[..., : sensors.shape[-1]]
 
     def centred_on(self, coordinates: np.ndarray) -> Frame:

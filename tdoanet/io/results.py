@@ -6,10 +6,11 @@ import numpy as np
 import polars as pl
 
 from tdoanet.io.frames import Frame
-from tdoanet.solvers import Fix, Status
+from tdoanet.solvers import Fix, Reason, Status
 
 ELLIPSE_SCALE = math.sqrt(-2 * math.log(1 - 0.95))  # standard deviations along each axis of a 95% ellipse
 STATUS_NAMES = pl.Enum([status.name.lower() for status in sorted(Status)])
+REASON_NAMES = pl.Enum([reason.name.lower() for reason in sorted(Reason)])
 PLACES = {"latitude": 11, "longitude": 11}  # decimal places: a micrometre, like the six of metres
 
 
@@ -27,6 +28,7 @@ def fix_rows(fix: Fix, frame: Frame, names: list[str], slots: np.ndarray | None 
     azimuth = np.degrees(np.arctan2(direction[:, 1], direction[:, 0]))
     with np.errstate(invalid="ignore"):  # an infinite covariance has no shape
         major, minor, turn = _ellipses(covariance)
+    reason = pl.Series([None, *REASON_NAMES.categories[1:]], dtype=REASON_NAMES)
     return pl.DataFrame(
         {
             **position_columns(position, frame),
@@ -40,6 +42,11 @@ def fix_rows(fix: Fix, frame: Frame, names: list[str], slots: np.ndarray | None 
             "ellipse_minor": _known(minor).round_sig_figs(5),
             "ellipse_azimuth": _angles(turn, 180),
             **position_columns(alternative, frame, "alternative_"),
+            "time": _known(fix.time.cpu().numpy().ravel()),
+            "reason": reason.gather(fix.reason.cpu().numpy().ravel()),
+            "spare": fix.spare.cpu().numpy().ravel(),
+            "azimuth_std": _known(fix.azimuth_std.cpu().numpy().ravel()).round_sig_figs(4),
+            "elevation_std": _known(fix.elevation_std.cpu().numpy().ravel()).round_sig_figs(4),
         }
     )
 

@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from tdoanet.estimators.onset import BANDS, band_powers, onset_strength, relative_powers
-from tdoanet.localize.layout import Band, Layout
-from tdoanet.localize.listening import Listener
-from tdoanet.localize.matching import match_arrivals
-from tdoanet.localize.search import search
+from tdoanet.inputs import Band
+from tdoanet.localize.association import associate
+from tdoanet.localize.geometry import Geometry
+from tdoanet.localize.grid_search import grid_search
+from tdoanet.localize.measurement import Estimator
 
 THRESHOLD = 1.2  # the strength of an onset that one sensor at least must hear; steady noise reaches 0.5
 FAINT = 0.7  # of an onset that can confirm others
@@ -47,7 +48,7 @@ class Envelopes(NamedTuple):
 
 
 @torch.no_grad()
-def find_spans(signals: Tensor, sample_rate: float, layout: Layout, band: Band) -> list[Tensor]:
+def find_spans(signals: Tensor, sample_rate: float, geometry: Geometry, band: Band) -> list[Tensor]:
     """For each sound in ``(sensors, samples)``, the ``(sensors, 2)`` seconds between which the sensors hear it."""
     signals = signals.to(torch.promote_types(signals.dtype, torch.float32)).nan_to_num(0, 0, 0)
     powers, rate = band_powers(signals[None], sample_rate, band)
@@ -58,18 +59,18 @@ def find_spans(signals: Tensor, sample_rate: float, layout: Layout, band: Band) 
     live = int(recorded.any(-1).sum())
     witnesses = torch.full_like(recorded[0], max(2, min(WITNESSES, live - 1)), dtype=torch.int64)
 
-    travel = float(layout.limits.max())
+    travel = float(geometry.limits.max())
     reach, context = math.ceil(rate * travel), round(rate * (2 * travel + CONTEXT))
-    slack = 2 + (reach if travel < TOGETHER else round(rate * SLACK * float(layout.tolerance)))
+    slack = 2 + (reach if travel < TOGETHER else round(rate * SLACK * float(geometry.tolerance)))
     # An onset is worth a search only if enough sensors have one within the time that sound takes to cross.
     untried = (_widened(strength, reach + 2) > FAINT).sum(0) >= witnesses
     spans: list[Tensor] = []
     while (candidates := strength.amax(0) * untried).max() > THRESHOLD:
         anchor = int(candidates.argmax())
         window = slice(max(0, anchor - context), min(anchor + context, len(untried)))
-        shifts = layout.pairs.new_zeros(len(strength))
+        shifts = geometry.pairs.new_zeros(len(strength))
         if travel >= TOGETHER:
-            shifts = _shifts(strength[:, window], rate, layout)
+            shifts = _shifts(strength[:, window], rate, geometry)
         found = list(_take_sounds(envelopes, window, shifts, slack, int(witnesses[anchor])))
         for span, heard in found:
             spans.append(span)
@@ -77,7 +78,7 @@ def find_spans(signals: Tensor, sample_rate: float, layout: Layout, band: Band) 
             shadow = witnesses[
                 max(0, round(rate * float(span.min())) - context // 2) : round(rate * float(span.max())) + context
             ]
-            shadow.clamp_(min=min(live, max(layout.unknowns + 1, math.ceil(REPEAT * heard))))
+            shadow.clamp_(min=min(live, max(geometry.unknowns + 1, math.ceil(REPEAT * heard))))
         if not found:
             untried[max(0, anchor - reach - slack) : anchor + reach + slack] = False
     return spans
@@ -94,12 +95,14 @@ def _widened(curves: Tensor, frames: int) -> Tensor:
     return curves
 
 
-def _shifts(strength: Tensor, rate: float, layout: Layout) -> Tensor:
+def _shifts(strength: Tensor, rate: float, geometry: Geometry) -> Tensor:
     """The frames by which each sensor hears the best-fitting source after the first sensor does."""
-    delays, votes = Listener(rate, "xcorr", None).votes(functional.pad(strength, (0, len(strength)))[None], layout)
-    position = search(votes, layout).position
-    times = match_arrivals(delays, votes, layout, position).times[0]
-    expected = (position - layout.sensors[0]).norm(dim=-1) / layout.speed
+    delays, likelihoods = Estimator(rate, "xcorr", None).likelihoods(
+        functional.pad(strength, (0, len(strength)))[None], geometry
+    )
+    position = grid_search(likelihoods, geometry).position
+    times = associate(delays, likelihoods, geometry, position).times[0]
+    expected = geometry.arrivals(position)[0]
     times = expected + (times - expected - (times - expected).nanmean()).nan_to_num()
     return ((times - times.min()) * rate).round().long()
 

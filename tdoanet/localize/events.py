@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Unpack
 
 import torch
 from torch import Tensor
 
 from tdoanet.estimators.checks import as_signals, relative_band
-from tdoanet.inputs import Array, as_tensor, positive
+from tdoanet.inputs import Array, Band, as_tensor, positive
 from tdoanet.localize.detection import CONTEXT, ECHO_TIME, GAP, LONGEST, MARGIN, find_spans
-from tdoanet.localize.layout import Band, checked_layout
+from tdoanet.localize.geometry import Geometry
+from tdoanet.model import Deployment, Knowledge
 
 PIECE = 30.0  # s examined at once, besides the overlap; noise floors follow the recording at this pace
 FADE = 0.005  # s over which `Event.isolate` opens and closes a channel
@@ -45,14 +47,10 @@ class Event:
 def detect_events(
     signals: Array,
     sample_rate: float,
-    sensors: Array,
+    sensors: Array | Deployment,
     *,
-    speed: float,
     band: Band = None,
-    height: float | None = None,
-    bounds: tuple[Array, Array] | Array | None = None,
-    clock_std: float = 0.0,
-    position_std: float = 0.0,
+    **known: Unpack[Knowledge],
 ) -> list[Event]:
     """The sounds in one ``(sensors, samples)`` recording, in order of time. The arguments are those of `locate`.
 
@@ -62,44 +60,29 @@ def detect_events(
     6
     """
     recording = as_signals(signals)
-    events = scan_events(
-        lambda first, stop: recording[..., first:stop],
-        recording.shape[-1],
-        sample_rate,
-        sensors,
-        speed=speed,
-        band=band,
-        height=height,
-        bounds=bounds,
-        clock_std=clock_std,
-        position_std=position_std,
+    samples = recording.shape[-1]
+    return list(
+        scan_events(lambda first, stop: recording[..., first:stop], samples, sample_rate, sensors, band=band, **known)
     )
-    return list(events)
 
 
 def scan_events(
     read: Callable[[int, int], Array],
     samples: int,
     sample_rate: float,
-    sensors: Array,
+    sensors: Array | Deployment,
     *,
-    speed: float,
     band: Band = None,
-    height: float | None = None,
-    bounds: tuple[Array, Array] | Array | None = None,
-    clock_std: float = 0.0,
-    position_std: float = 0.0,
+    **known: Unpack[Knowledge],
 ) -> Iterator[Event]:
     """`detect_events` for any length of recording, of which ``read(first, stop)`` gives a stretch of samples."""
     sample_rate = positive(sample_rate, "sample_rate", "hertz")
-    layout, batch = checked_layout(
-        as_signals(read(0, min(samples, 2048))), sensors, speed, height, bounds, clock_std, position_std
-    )
+    geometry, batch = Geometry.of(Deployment.of(sensors, **known), as_signals(read(0, min(samples, 2048))))
     if batch:
         raise ValueError(
             f"Events are detected in one recording at a time, got a batch of {tuple(batch)}. Loop over it."
         )
-    travel = float(layout.limits.max())
+    travel = float(geometry.limits.max())
     core = round(max(PIECE, 4 * travel) * sample_rate)
     before, after = (round((2 * travel + seconds) * sample_rate) for seconds in (ECHO_TIME + CONTEXT, LONGEST))
     previous: list[Tensor] = []
@@ -107,7 +90,7 @@ def scan_events(
         first, stop = max(0, start - before), min(samples, start + core + after)
         signals = as_signals(read(first, stop))
         relative_band(band, sample_rate, signals.is_complex())
-        found = [spans + first / sample_rate for spans in find_spans(signals, sample_rate, layout, band)]
+        found = [spans + first / sample_rate for spans in find_spans(signals, sample_rate, geometry, band)]
         # Two pieces may time one sound a little differently, so they overlap by GAP and compare.
         own = [
             spans for spans in found if start - GAP * sample_rate <= (spans.min() + MARGIN) * sample_rate < start + core

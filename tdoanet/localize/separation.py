@@ -13,7 +13,8 @@ from torch.nn import functional
 
 from tdoanet.dsp import power
 from tdoanet.estimators.checks import condition, relative_band
-from tdoanet.localize.layout import Band, Layout
+from tdoanet.inputs import Band
+from tdoanet.localize.geometry import Geometry
 
 COMPACT = 32  # samples across an array, up to which its sources are separated this way
 FRAME = 512  # samples: long against COMPACT, so that a delay is only a turn of phase
@@ -28,7 +29,7 @@ SUMMIT = 0.8  # of the highest vote nearby: less is a flank
 PROMINENCE = 1.5  # times the votes of an average direction, plus their scatter: less is no source
 
 
-def separate(signals: Tensor, sample_rate: float, layout: Layout, band: Band, sources: int) -> Tensor:
+def separate(signals: Tensor, sample_rate: float, geometry: Geometry, band: Band, sources: int) -> Tensor:
     """One window's ``(sensors, samples)`` as ``(sources, sensors, samples)``, strongest first and silent if absent."""
     relative_band(band, sample_rate, signals.is_complex())
     signals, live = condition(signals)
@@ -39,7 +40,7 @@ def separate(signals: Tensor, sample_rate: float, layout: Layout, band: Band, so
         signals, FRAME, FRAME // 4, window=window, pad_mode="constant", onesided=not two_sided, return_complex=True
     )
     frequencies = torch.fft.fftfreq(FRAME, 1 / sample_rate, device=signals.device)[: spectra.shape[1]]
-    offsets = ((layout.sensors[0] - layout.centre) / layout.speed).detach()[live]
+    offsets = ((geometry.sensors[0] - geometry.centre) / geometry.speed)[live]
     if len(offsets) < 2:
         return signals.new_zeros(sources, *signals.shape)
     leads = (_directions()[:, : offsets.shape[-1]].to(offsets) @ (offsets - offsets.mean(0)).T).float()

@@ -1,28 +1,27 @@
 """The best accuracy that an array can give."""
 
-import math
+from typing import Unpack
 
 import torch
 from torch import Tensor
 
-from tdoanet.inputs import Array, as_tensor
+from tdoanet.inputs import Array, as_pairs, as_tensor
+from tdoanet.model import Deployment, Knowledge
 from tdoanet.solvers.algebra import identity, inverse, trace
-from tdoanet.solvers.pose import events_at_once, pose
-from tdoanet.solvers.query import read_query, sensor_shape
-from tdoanet.solvers.verdict import SINGULAR
+from tdoanet.solvers.far_field import SINGULAR
+from tdoanet.solvers.measurements import check_measurements, in_chunks
+from tdoanet.solvers.normalisation import normalise
 
 
 def cramer_rao_bound(
-    sensors: Array,
+    sensors: Array | Deployment,
     positions: Array,
     *,
-    speed: Array,
     std: Array | None = None,
     covariance: Array | None = None,
     pairs: Array | None = None,
     known_height: bool = False,
-    position_std: Array | None = None,
-    clock_std: Array | None = None,
+    **known: Unpack[Knowledge],
 ) -> Tensor:
     """The least covariance of any unbiased estimate, ``(..., dims, dims)`` metres², for sources at ``(..., dims)``.
 
@@ -37,34 +36,26 @@ def cramer_rao_bound(
     """
     if std is None and covariance is None:
         raise ValueError("The bound needs the noise. Give std in seconds, or covariance.")
-    count, dims = sensor_shape(as_tensor(sensors, "sensors"))
-    positions = as_tensor(positions, "positions")
+    deployment, positions = Deployment.of(sensors, **known).at(None), as_tensor(positions, "positions")
+    dims = deployment.dims
     if positions.shape[-1:] != (dims,) or not positions.isfinite().all():
         raise ValueError(f"positions must be finite and have shape (..., {dims}), got {tuple(positions.shape)}.")
-    zeros = torch.zeros(count if pairs is None else len(as_tensor(pairs, "pairs")), dtype=torch.float64)
-    query, layout = read_query(
-        sensors,
-        zeros if pairs is None else None,
-        None if pairs is None else zeros,
-        pairs,
-        None,
-        speed=speed,
-        std=std,
-        covariance=covariance,
-        height=positions[..., -1] if known_height else None,
-        start=positions,
-        position_std=position_std,
-        clock_std=clock_std,
+    deployment = Deployment.of(deployment, height=positions[..., -1] if known_height else None)
+    times = deployment.travel_times(positions.detach().to(deployment.sensors)).detach().nan_to_num()
+    links = None if pairs is None else as_pairs(pairs, deployment.count, times.device)
+    delays = None if links is None else times[..., links[:, 0]] - times[..., links[:, 1]]
+    deployment, exact, batch = check_measurements(
+        deployment, times if links is None else None, delays, links, std=std, covariance=covariance, start=positions
     )
-    assert query.start is not None
-    total, parts = math.prod(layout.batch), [query.start.new_empty(dims, dims, 0)]
-    step = events_at_once(query, layout)
-    for first in range(0, total, step):
-        problem, frame, *_ = pose(query.part(slice(first, first + step)), layout, min(step, total - first))
-        position = (query.start.expand(-1, total)[:, first : first + step] - frame.centre) / frame.radius
-        information = problem.linearise(position[: problem.dims]).gram[:-1, :-1]
+    parts = [times.new_empty(dims, dims, 0)]
+    for some, chunk in in_chunks(deployment, exact) if exact.events else ():
+        assert chunk.start is not None
+        problem, scaling, *_ = normalise(some, chunk)
+        information = problem.linearise(scaling.to_radii(chunk.start)[: problem.dims]).gram[:-1, :-1]
         seen = (trace(inverse(information.detach())) * trace(information) < SINGULAR) & (problem.spare >= 0)
         safe = torch.where(seen, information, identity(problem.dims, information)).permute(2, 0, 1)
-        bound = torch.where(seen, torch.linalg.inv_ex(safe).inverse.permute(1, 2, 0) * frame.radius**2, torch.inf)
-        parts.append(torch.nn.functional.pad(bound, (0, 0, 0, int(known_height), 0, int(known_height))))
-    return torch.cat(parts, -1).permute(2, 0, 1).reshape(*layout.batch, dims, dims)
+        bound = torch.where(seen, torch.linalg.inv_ex(safe).inverse.permute(1, 2, 0) * scaling.radius**2, torch.inf)
+        if some.survey_std is not None:
+            bound = bound + some.survey_std**2 * identity(problem.dims, bound)
+        parts.append(torch.nn.functional.pad(bound, (0, 0, 0, dims - problem.dims, 0, dims - problem.dims)))
+    return torch.cat(parts, -1).permute(2, 0, 1).reshape(*batch, dims, dims)

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from tdoanet.solvers.algebra import dot, join, lowest, pick, take, where_true
+from tdoanet.solvers.initial_guesses import closed_form, plane
+from tdoanet.solvers.newton import refine
 from tdoanet.solvers.noise import DECISIVE, Noise
 from tdoanet.solvers.problem import Problem
-from tdoanet.solvers.refine import refine
-from tdoanet.solvers.starts import closed_form, plane
 
 CHUNK = 2**16  # sensors times events in one pass: enough to share between threads, few enough for the cache
-HOPE = 30.0  # refining is taken to divide a closed form's cost by this at most
+MOST_GAIN = 30.0  # refining is taken to divide a closed form's cost by this at most
 SLACK = 1e-8  # radii²: what its ridge and rounding may add to each squared residual, even on exact data
 FLAT = 1e-3  # radii: an array thinner than this has an upper side
 UPPER_SIDE = 0.01  # the score by which that side is preferred: enough to break a tie, and no more
@@ -40,9 +40,9 @@ def chunk_size(values: int, device: torch.device) -> int:
     return max(1, CHUNK * (torch.get_num_threads() if device.type == "cpu" else 32) // values)
 
 
-def hoped(problem: Problem, costs: Tensor) -> Tensor:
+def lower_bound(problem: Problem, costs: Tensor) -> Tensor:
     """The least that a closed form's cost could fall to."""
-    return (costs / HOPE).sub_(problem.total, alpha=SLACK).clamp_(min=0)
+    return (costs / MOST_GAIN).sub_(problem.total, alpha=SLACK).clamp_(min=0)
 
 
 def fit_from(
@@ -56,7 +56,7 @@ def fit_from(
         kept = whole.without(rejected[:, part])
         position, cost, converged = refine(kept, kept.confine(starts[:, part]), rough)
         cost = cost.clamp(min=0)
-        score = noise.score(cost, kept.spare) + _price(whole, noise, rejected[:, part], kept, position, cost)
+        score = noise.score(cost, kept.spare) + _penalty(whole, noise, rejected[:, part], kept, position, cost)
         score = score.nan_to_num_(NO_FIT, NO_FIT)
         found.append(Candidates(event[part], rejected[:, part], position, cost, kept.spare, score, converged))
     return join(found)
@@ -76,10 +76,10 @@ def fit_without(problem: Problem, noise: Noise, event: Tensor, rejected: Tensor,
         stay = (costs[2] < least) | (kept.precision is not None)
         roots[1] = torch.where(stay, before, roots[1])
         costs = torch.stack([least, torch.where(stay, costs[2], most)])
-        price = _price(whole, noise, rejected[:, part], kept, roots[0], hoped(kept, least))
+        price = _penalty(whole, noise, rejected[:, part], kept, roots[0], lower_bound(kept, least))
         starts.append(roots)
         scores.append(noise.score(costs.amin(0), kept.spare) + price)
-        hopes.append(noise.score(hoped(kept, costs), kept.spare) + price)
+        hopes.append(noise.score(lower_bound(kept, costs), kept.spare) + price)
     bar = best.score.scatter_reduce(0, event, torch.cat(scores).nan_to_num_(NO_FIT), "amin") + DECISIVE
     chosen = where_true(((torch.cat(hopes, -1) < bar[event]) | (problem.precision is not None)).flatten())
     if chosen.shape[0] == 0:
@@ -111,5 +111,5 @@ def pieces(problem: Problem, count: int) -> list[slice]:
     return [slice(first, first + size) for first in range(0, count, size)]
 
 
-def _price(whole: Problem, noise: Noise, rejected: Tensor, kept: Problem, position: Tensor, cost: Tensor) -> Tensor:
-    return (noise.price(kept.residuals(position), whole.weights, cost, kept.spare) * rejected).sum(0)
+def _penalty(whole: Problem, noise: Noise, rejected: Tensor, kept: Problem, position: Tensor, cost: Tensor) -> Tensor:
+    return (noise.penalty(kept.residuals(position), whole.weights, cost, kept.spare) * rejected).sum(0)

@@ -11,11 +11,11 @@ from tdoanet.geometry import range_differences
 from tdoanet.optim import RMSPropAF
 from tdoanet.solvers.algebra import dot, identity, inverse, join, times, trace
 from tdoanet.solvers.candidates import fit_from
+from tdoanet.solvers.curvature import Minima, conclude
+from tdoanet.solvers.initial_guesses import plane
+from tdoanet.solvers.newton import newton_system
 from tdoanet.solvers.noise import DECISIVE, Noise
 from tdoanet.solvers.problem import Problem
-from tdoanet.solvers.refine import newton_system
-from tdoanet.solvers.shape import Found, conclude
-from tdoanet.solvers.starts import plane
 
 MakeOptimizer = Callable[[Iterable[Tensor]], Optimizer]
 
@@ -63,8 +63,8 @@ def take_step(optimizer: Optimizer, cost: Callable[[], Tensor]) -> None:
 
 
 def descend(
-    problem: Problem, noise: Noise, found: Found, start: Tensor | None, make: MakeOptimizer, iterations: int
-) -> tuple[Found, Tensor, Tensor]:
+    problem: Problem, noise: Noise, found: Minima, start: Tensor | None, make: MakeOptimizer, iterations: int
+) -> tuple[Minima, Tensor, Tensor]:
     """Run an optimizer on the inliers that the search found.
 
     Returns the findings for the minimum that it was heading for, its last iterate, and whether it arrived at a minimum

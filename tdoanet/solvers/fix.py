@@ -1,20 +1,11 @@
 """What every solver returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from enum import IntEnum
 
 from torch import Tensor
 
-
-class Status(IntEnum):
-    """What the measurements say about one event."""
-
-    OK = 0  # one position, within its covariance
-    AMBIGUOUS = 1  # two separate positions fit
-    DIRECTION_ONLY = 2  # the direction is known, the range is not
-    UNDERDETERMINED = 3  # too few usable sensors, or a geometry that cannot tell
-    INCONSISTENT = 4  # no position explains the measurements
-    NOT_CONVERGED = 5  # the optimizer ran out of iterations
+from tdoanet.solvers.status import Status
 
 
 @dataclass(frozen=True)
@@ -33,6 +24,10 @@ class Fix:
         rejected: ``(..., sensors)``, true for a sensor that had measurements, none of which was kept.
         noise: ``(...)`` seconds, one arrival's standard deviation as the residuals show it. NaN with none to spare.
         spare: ``(...)``, how many more independent measurements were kept than the position needs.
+        reason: ``(...)`` integers of `Reason`: why the status is not ``OK``, or why an ``OK`` has no error bar.
+        time: ``(...)`` seconds on the arrivals' clock at which the source emitted or, if there is only a direction, at
+            which its wave passed the array's centre. NaN from delays, which do not tell.
+        azimuth_std, elevation_std: ``(...)`` degrees, the errors of ``direction``. The elevation's is NaN in 2D.
     """
 
     position: Tensor
@@ -45,8 +40,17 @@ class Fix:
     rejected: Tensor
     noise: Tensor
     spare: Tensor
+    reason: Tensor
+    time: Tensor
+    azimuth_std: Tensor
+    elevation_std: Tensor
 
     @property
     def ok(self) -> Tensor:
         """``(...)``, true where the status is ``OK``."""
         return self.status == Status.OK.value
+
+    def map(self, change: Callable[..., Tensor], *others: "Fix") -> "Fix":
+        """``change`` applied to each field, and to the same field of any ``others``."""
+        fields = zip(*(vars(fix).values() for fix in (self, *others)), strict=True)
+        return Fix(*(change(*values) for values in fields))

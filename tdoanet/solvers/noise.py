@@ -19,8 +19,8 @@ LENIENCE = 5.0  # off DECISIVE with one spare measurement, where it would discar
 # Before an event is seen, one arrival in twenty is taken to be a gross error. Its size is equally likely in each of
 # three decades above the noise, and echoes and detours make it late three times as often as early.
 OUTLIER_RATE = 0.05
-OUTLIER_PRICE = -2 * math.log(OUTLIER_RATE * 0.75 / math.log(1000))
-EARLY_PRICE = 2 * math.log(3)
+OUTLIER_PENALTY = -2 * math.log(OUTLIER_RATE * 0.75 / math.log(1000))
+EARLY_PENALTY = 2 * math.log(3)
 SMALLEST_OUTLIER = 3.0  # standard deviations
 
 MISFIT_LEVEL = 4.0  # normal deviates: honest noise is called inconsistent once in 30,000 events
@@ -45,11 +45,11 @@ class Noise(NamedTuple):
         squares, dof = self.posterior(cost, spare)
         return squares.mul_(math.pi).log_().mul_(dof).sub_((dof / 2).lgamma_(), alpha=2)
 
-    def price(self, errors: Tensor, weights: Tensor, cost: Tensor, spare: Tensor) -> Tensor:
+    def penalty(self, errors: Tensor, weights: Tensor, cost: Tensor, spare: Tensor) -> Tensor:
         """−2 log of the probability that an arrival is off by ``errors``, given a fit to the other arrivals."""
         squares, dof = self.posterior(cost, spare)
         size = torch.maximum(errors * errors * weights, squares / dof * SMALLEST_OUTLIER**2)
-        return size.log_().add_(errors < 0, alpha=EARLY_PRICE) + OUTLIER_PRICE
+        return size.log_().add_(errors < 0, alpha=EARLY_PENALTY) + OUTLIER_PENALTY
 
     def exceeded(self, cost: Tensor, spare: Tensor, level: float = MISFIT_LEVEL) -> Tensor:
         """Whether the cost is more than the stated noise allows, by Wilson and Hilferty's χ² quantile."""

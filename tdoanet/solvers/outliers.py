@@ -13,9 +13,9 @@ from torch import Tensor
 
 from tdoanet.solvers.algebra import dot, pick, take, times, where_true
 from tdoanet.solvers.candidates import Candidates, pieces
+from tdoanet.solvers.initial_guesses import closed_form
 from tdoanet.solvers.noise import DECISIVE, Noise
 from tdoanet.solvers.problem import Local, Problem
-from tdoanet.solvers.starts import closed_form
 
 LOOK_AHEAD = 5  # removals tried in the linear model, because outliers of like size hide each other from a single test
 SUSPICION = 2.0  # a removal is fitted in full if the linear model scores it at most this much worse than none
@@ -29,7 +29,7 @@ SUBSETS = 64  # with a third of the sensors wrong, all of these hold a wrong one
 BEST_SUBSETS = 4
 
 
-class Suspicion(NamedTuple):
+class Screening(NamedTuple):
     doubtful: Tensor  # (batch,)
     gains: Tensor  # (sensors, batch): the cost saved by leaving each sensor out
     group: Tensor  # (sensors, batch): the sensors that are best left out together
@@ -40,7 +40,7 @@ def allowed(best: Candidates) -> Tensor:
     return ((best.spare - best.rejected.sum(0)) / 2).floor_()
 
 
-def screen(kept: Problem, noise: Noise, best: Candidates, local: Local, covariance: Tensor) -> Suspicion:
+def screen(kept: Problem, noise: Noise, best: Candidates, local: Local, covariance: Tensor) -> Screening:
     """Leave out the worst sensor, then the next, in the cost linearised at each event's best position.
 
     The residuals are R times the arrivals, where R = W − WJ (JᵀWJ)⁻¹ JᵀW. Leaving out sensor k takes the outer
@@ -49,7 +49,7 @@ def screen(kept: Problem, noise: Noise, best: Candidates, local: Local, covarian
     room, weights, design = allowed(best) * (best.cost > QUIET), kept.weights, local.weighted[:-1]
     steps = min(LOOK_AHEAD, int(room.max()))
     if steps < 1:
-        return Suspicion(room > 0, torch.zeros_like(weights), torch.zeros_like(best.rejected))
+        return Screening(room > 0, torch.zeros_like(weights), torch.zeros_like(best.rejected))
     response = (covariance.unsqueeze(2) * design).sum(1)
     downhill = local.gram[-1, :-1]
     pull, share = local.weighted[-1] - dot(response, downhill.unsqueeze(1)), weights / kept.total
@@ -76,18 +76,18 @@ def screen(kept: Problem, noise: Noise, best: Candidates, local: Local, covarian
         (best.cost - dot(times(covariance, downhill), downhill) - gain.cumsum(0)).clamp_(min=0),
         best.spare - depth,
     )
-    scores = noise.score(cost, spare) + noise.price(error, weight, cost, spare).cumsum(0)
+    scores = noise.score(cost, spare) + noise.penalty(error, weight, cost, spare).cumsum(0)
     score, last = scores.where((depth <= room) & (gain > 0), torch.inf).min(0)
     doubtful = score < noise.score(best.cost, best.spare) + SUSPICION - _chance(best.spare)
     group = (torch.stack(removed) * (depth <= (last + 1) * doubtful).unsqueeze(1)).any(0)
-    return Suspicion(doubtful, first, group)
+    return Screening(doubtful, first, group)
 
 
-def removals(problem: Problem, best: Candidates, suspicion: Suspicion, gross: Tensor) -> tuple[Tensor, Tensor]:
+def removals(problem: Problem, best: Candidates, screening: Screening, gross: Tensor) -> tuple[Tensor, Tensor]:
     """Events, and for each a set of sensors to reject. The linear model is not trusted with a ``gross`` misfit."""
     gross = gross & (best.cost * problem.variance() > best.spare * BENT**2)
-    event = where_true(suspicion.doubtful | (gross & (allowed(best) > 0)))
-    rejected, gains, group = (pick(values, event) for values in (best.rejected, suspicion.gains, suspicion.group))
+    event = where_true(screening.doubtful | (gross & (allowed(best) > 0)))
+    rejected, gains, group = (pick(values, event) for values in (best.rejected, screening.gains, screening.group))
     tried = (pick(problem.weights, event) > 0) & ~rejected & (gross[event] | (gains > gains.amax(0) * RIVAL_GAIN))
     if gains.shape[0] > SUSPECTS:
         tried &= torch.zeros_like(tried).scatter_(0, gains.masked_fill(~tried, -1).topk(SUSPECTS, 0).indices, True)

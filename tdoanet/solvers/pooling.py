@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from tdoanet.inputs import Array, as_tensor
+from tdoanet.model import Deployment
 from tdoanet.solvers.algebra import dot, eliminate, pick, take, times, where_true
-from tdoanet.solvers.fix import Status
+from tdoanet.solvers.assessment import assess
+from tdoanet.solvers.measurements import Measurements, check_measurements
 from tdoanet.solvers.noise import DECISIVE
-from tdoanet.solvers.pose import pose
-from tdoanet.solvers.query import Layout, Query, read_query
+from tdoanet.solvers.normalisation import normalise
 from tdoanet.solvers.search import search
-from tdoanet.solvers.verdict import judge
+from tdoanet.solvers.status import Status
 
 FEWEST_EVENTS = 5
 MOST_EVENTS = 2000  # more change nothing that matters
@@ -58,9 +59,9 @@ class _Residuals(NamedTuple):
 
 
 def pool_noise(
-    sensors: Array,
+    sensors: Array | Deployment,
     *,
-    speed: Array,
+    speed: Array | None = None,
     arrivals: Array | None = None,
     delays: Any = None,
     pairs: Array | None = None,
@@ -80,19 +81,20 @@ def pool_noise(
     >>> round(pooled.std, 4)
     0.0001
     """
-    arguments = {"speed": speed, "height": height, "bounds": bounds}
-    query, layout = read_query(sensors, arrivals, delays, pairs, None, **arguments)
-    count, width = math.prod(layout.batch), query.sensors.shape[1]
-    names = _ids(ids, layout.batch, width, query.sensors.device)
-    if count < FEWEST_EVENTS or query.values.shape[0] == 0 or width > MOST_SENSORS:
+    deployment = Deployment.of(sensors, speed=speed, height=height, bounds=bounds)
+    deployment, measured, batch = check_measurements(deployment, arrivals, delays, pairs)
+    count, width = measured.events, deployment.count
+    names = _ids(ids, batch, width, deployment.sensors.device)
+    if count < FEWEST_EVENTS or measured.values.shape[0] == 0 or width > MOST_SENSORS:
         return None
-    every = math.ceil(count / min(MOST_EVENTS, MOST_VALUES // width**2))
-    query = query.part(slice(None, None, every))._replace(std=None)
-    layout = layout._replace(noise=layout.noise._replace(stated=False))
-    offsets, names = query.sensors.new_zeros(int(names.max()) + 1), names[:, ::every]
+    every = slice(None, None, math.ceil(count / min(MOST_EVENTS, MOST_VALUES // width**2)))
+    offsets, names = deployment.sensors.new_zeros(int(names.max()) + 1), names[:, every]
+    noise, values = measured.noise._replace(stated=False), measured.values[:, every]
+    confidence = None if measured.confidence is None else measured.confidence[:, every]
+    measured = measured._replace(values=values, std=None, confidence=confidence, noise=noise, events=names.shape[1])
 
     with torch.no_grad():
-        fitted = _fit(query, layout, names)
+        fitted = _fit(deployment[every], measured, names)
         if fitted.cost.shape[0] < FEWEST_EVENTS:
             return None
         variance, dof = _spread(fitted.cost, fitted.spare)
@@ -103,7 +105,7 @@ def pool_noise(
             late = offsets[fitted.ids]
             rest = fitted.cost + dot(late, times(fitted.visible, late) - 2 * fitted.pull)
             variance, dof = _spread(rest.clamp(min=1e-6 * variance), fitted.spare)
-    return PooledNoise(math.sqrt(variance * (1 if layout.pairs is None else 2)), dof, offsets, offset_std)
+    return PooledNoise(math.sqrt(variance * (1 if measured.pairs is None else 2)), dof, offsets, offset_std)
 
 
 def _ids(ids: Array | None, batch: tuple[int, ...], width: int, device: torch.device) -> Tensor:
@@ -115,10 +117,10 @@ def _ids(ids: Array | None, batch: tuple[int, ...], width: int, device: torch.de
     return names.to(device, torch.int64).expand(shape).reshape(-1, width).T
 
 
-def _fit(query: Query, layout: Layout, ids: Tensor) -> _Residuals:
-    problem, frame, *_ = pose(query, layout, ids.shape[1])
-    found = search(problem, layout.noise, None)
-    status, best = judge(problem, layout.noise, found).status, found.best
+def _fit(deployment: Deployment, measured: Measurements, ids: Tensor) -> _Residuals:
+    problem, frame, *_ = normalise(deployment, measured)
+    found = search(problem, measured.noise, None)
+    status, best = assess(problem, measured.noise, found).status, found.best
     usable = where_true((status <= Status.DIRECTION_ONLY.value) & (best.spare > 0) & (best.cost > 0))
     best = take(best, usable)
     kept, rate = take(problem, usable).without(best.rejected), frame.rate[usable]

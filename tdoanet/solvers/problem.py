@@ -13,7 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tdoanet.solvers.algebra import dot, identity, outer
+from tdoanet.model.propagation import rays
+from tdoanet.solvers.algebra import eliminate, identity, outer
 
 FAR = 1e4  # radii: as good as infinity, and near enough for float64 to see the wavefront's curvature
 
@@ -64,6 +65,13 @@ class Problem(NamedTuple):
         weights = self.weights.masked_fill(rejected, 0.0)
         return self.reweighted(weights)._replace(rank=self.rank - rejected.sum(0), precision=precision)
 
+    def marginalised(self, effects: Tensor) -> "Problem":
+        """The same events, with unknowns of unit variance that add ``(unknowns, sensors, batch)`` to the arrivals."""
+        precision, count = self.matrix(), len(effects)
+        weighted = torch.einsum("ijb,kjb->kib", precision, effects)
+        solved = eliminate(torch.cat([gram(weighted, effects) + identity(count, effects), weighted], 1), count)
+        return self._replace(precision=precision - torch.einsum("kib,kjb->ijb", weighted, solved))
+
     def reweighted(self, weights: Tensor) -> "Problem":
         return self._replace(weights=weights, total=weights.sum(0))
 
@@ -85,8 +93,7 @@ class Problem(NamedTuple):
 
     def ranges(self, position: Tensor) -> Tensor:
         """``(..., dims, batch)`` positions give ``(..., sensors, batch)``."""
-        offsets = position.unsqueeze(-2) - self.sensors
-        return ((offsets * offsets).sum(-3) + self.lift).sqrt()
+        return rays(position.unsqueeze(-2), self.sensors, -3, self.lift)[1]
 
     def residuals(self, position: Tensor) -> Tensor:
         return self.centred(self.times - self.ranges(position))
@@ -96,11 +103,8 @@ class Problem(NamedTuple):
         return (residuals * self.weighted(residuals)).sum(-2)
 
     def linearise(self, position: Tensor) -> "Local":
-        offsets = position.unsqueeze(1) - self.sensors
-        ranges = (dot(offsets, offsets) + self.lift).sqrt()
-        return self.regress(torch.cat([offsets / ranges, (self.times - ranges).unsqueeze(0)]), ranges)
-
-    def regress(self, rows: Tensor, ranges: Tensor) -> "Local":
+        offsets, ranges = rays(position.unsqueeze(1), self.sensors, 0, self.lift)
+        rows = torch.cat([offsets / ranges, (self.times - ranges).unsqueeze(0)])
         centred = self.centred(rows)
         weighted = self.weighted(centred)
         return Local(rows, ranges, weighted, gram(weighted, centred))

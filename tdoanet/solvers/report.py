@@ -1,30 +1,36 @@
-"""From the array's frame back to the caller's units."""
+"""From the problem's units back to the caller's."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from tdoanet.solvers.algebra import dot, where_true
-from tdoanet.solvers.fix import Fix, Status
+from tdoanet.model import Deployment
+from tdoanet.model.propagation import wind_delay
+from tdoanet.solvers.algebra import dot, identity, where_true
+from tdoanet.solvers.assessment import Assessment
+from tdoanet.solvers.candidates import Candidates
+from tdoanet.solvers.covariance import angle_errors
+from tdoanet.solvers.fix import Fix
 from tdoanet.solvers.gradients import follow, follow_covariance
+from tdoanet.solvers.measurements import Measurements
+from tdoanet.solvers.normalisation import Normalised, Scaling
 from tdoanet.solvers.pairs import Graph
-from tdoanet.solvers.pose import Frame, Posed
-from tdoanet.solvers.query import Layout, Query
-from tdoanet.solvers.shape import Found
-from tdoanet.solvers.verdict import Verdict
-
-
-def has_position(status: Tensor) -> Tensor:
-    return (status != Status.DIRECTION_ONLY.value) & (status != Status.UNDERDETERMINED.value)
+from tdoanet.solvers.status import Reason, Status, has_position
 
 
 def report(
-    posed: Posed, query: Query, layout: Layout, found: Found, position: Tensor, verdict: Verdict, graph: bool
-) -> tuple[Tensor, ...]:
-    """The fields of a `Fix`, with the batch last."""
-    frame, best, (status, covariance, heading, alternative) = posed.frame, found.best, verdict
-    kept = posed.problem.without(best.rejected)
+    deployment: Deployment,
+    measured: Measurements,
+    normalised: Normalised,
+    best: Candidates,
+    position: Tensor,
+    assessment: Assessment,
+    graph: bool,
+) -> Fix:
+    """With the batch last. With ``graph``, the results are given their derivatives."""
+    scaling, pairs, (status, reason, covariance, heading, alternative) = normalised.scaling, measured.pairs, assessment
+    kept = normalised.problem.without(best.rejected)
     placed, known = has_position(status), status != Status.UNDERDETERMINED.value
     ambiguous = status == Status.AMBIGUOUS.value
     if graph:  # a NaN, even one that is masked later, would reach the gradients that events share
@@ -33,51 +39,65 @@ def report(
         position = follow(kept, position, where_true(known))
         heading = torch.where(placed, position, follow(kept._replace(box=None), heading, where_true(known & ~placed)))
         alternative = follow(kept, alternative.nan_to_num(), where_true(ambiguous))
-        covariance = follow_covariance(kept, layout.noise, position, covariance, placed)
+        covariance = follow_covariance(kept, measured.noise, position, covariance, placed)
 
     fitted = kept.ranges(position)
-    if layout.pairs is None:
-        residuals = posed.values - fitted - (kept.times - fitted - kept.centred(kept.times - fitted))
-        inliers, rejected = posed.kept & ~best.rejected, best.rejected
+    if pairs is None:
+        emission = dot(kept.times - fitted, kept.weights) / kept.total
+        residuals = normalised.values - fitted - emission
+        inliers, rejected = normalised.kept & ~best.rejected, best.rejected
+        time = scaling.origin + torch.where(placed, emission, dot(kept.times, kept.weights) / kept.total) / scaling.rate
     else:
-        residuals = posed.values - fitted[layout.pairs[:, 0]] + fitted[layout.pairs[:, 1]]
-        inliers = posed.kept & ~best.rejected[layout.pairs].any(1)
-        rejected = posed.heard & (Graph(layout.pairs, len(fitted)).totals(inliers.T.double()).T == 0)
-    residuals = torch.where(posed.used & known, residuals / frame.rate, torch.nan)
+        residuals = normalised.values - fitted[pairs[:, 0]] + fitted[pairs[:, 1]]
+        inliers = normalised.kept & ~best.rejected[pairs].any(1)
+        rejected = normalised.heard & (Graph(pairs, len(fitted)).totals(inliers.T.double()).T == 0)
+        time = torch.full_like(best.cost, torch.nan)
     measurable = known & (best.spare > 0)
-    noise = torch.where(measurable, (best.cost * kept.variance() / best.spare).sqrt() / frame.rate, torch.nan).detach()
+    noise = torch.where(measurable, (best.cost * kept.variance() / best.spare).sqrt() / scaling.rate, torch.nan)
 
-    covariance = covariance * (frame.radius * frame.radius)
-    if not layout.noise.stated:
-        covariance = torch.where(measurable, covariance, torch.inf)
-    if frame.height is not None:
+    if scaling.height is not None:
         covariance = torch.nn.functional.pad(covariance, (0, 0, 0, 1, 0, 1))
-        heading = torch.cat([heading, frame.height.unsqueeze(0)])
-    if graph:  # the frame's centre is held fixed, and the sensors' is not
-        share = posed.heard / posed.heard.sum(0).clamp(min=1)
-        shift = (query.sensors.nan_to_num(0.0, 0.0, 0.0) * share).sum(1) / frame.radius
+        heading = torch.cat([heading, scaling.height.unsqueeze(0)])
+    has_error = known if measured.noise.stated else measurable
+    azimuth_std, elevation_std = torch.where(has_error, angle_errors(heading.detach(), covariance.detach()), torch.nan)
+    covariance = covariance * (scaling.radius * scaling.radius)
+    if deployment.survey_std is not None:
+        covariance = covariance + deployment.survey_std**2 * identity(len(covariance), covariance)
+    if not measured.noise.stated:
+        covariance = torch.where(measurable, covariance, torch.inf)
+    if graph:  # the centre is held fixed, and the sensors' own is not
+        share = normalised.heard / normalised.heard.sum(0).clamp(min=1)
+        shift = (deployment.sensors.permute(2, 1, 0).nan_to_num(0.0, 0.0, 0.0) * share).sum(1) / scaling.radius
         heading = heading - (shift - shift.detach())
-    direction = heading / (dot(heading, heading) + 1e-300).sqrt()
-    return (
-        torch.where(placed, _metres(position, frame, query), torch.nan),
-        torch.where(placed, covariance, torch.nan),
-        torch.where(known, direction, torch.nan),
-        torch.where(ambiguous, _metres(alternative, frame, query), torch.nan),
-        residuals,
-        inliers,
-        status,
-        rejected,
-        noise,
-        best.spare.clamp(min=0).long(),
+    position = _metres(position, scaling, deployment)
+    if deployment.wind is not None:
+        source = torch.where(placed, position, scaling.centre) - deployment.centre.T
+        time = time + wind_delay(source, deployment.speed, deployment.wind.T, 0)
+    return Fix(
+        position=torch.where(placed, position, torch.nan),
+        covariance=torch.where(placed, covariance, torch.nan),
+        direction=torch.where(known, heading / (dot(heading, heading) + 1e-300).sqrt(), torch.nan),
+        alternative=torch.where(ambiguous, _metres(alternative, scaling, deployment), torch.nan),
+        residuals=torch.where(normalised.used & known, residuals / scaling.rate, torch.nan),
+        inliers=inliers,
+        status=status,
+        rejected=rejected,
+        noise=noise.detach(),
+        spare=best.spare.clamp(min=0).long(),
+        reason=reason,
+        time=torch.where(known, time, torch.nan),
+        azimuth_std=azimuth_std,
+        elevation_std=elevation_std,
     )
 
 
-def _metres(position: Tensor, frame: Frame, query: Query) -> Tensor:
-    position = torch.addcmul(frame.centre[: len(position)], position, frame.radius)
-    if query.low is not None and query.high is not None:  # rounding may have carried it just outside
-        inside = position.detach().clamp(query.low[: len(position)].detach(), query.high[: len(position)].detach())
+def _metres(position: Tensor, scaling: Scaling, deployment: Deployment) -> Tensor:
+    dims, low, high, height = len(position), deployment.low, deployment.high, deployment.height
+    position = torch.addcmul(scaling.centre[:dims], position, scaling.radius)
+    if low is not None and high is not None:  # rounding may have carried it just outside
+        inside = position.detach().clamp(low.detach().T[:dims], high.detach().T[:dims])
         position = inside + (position - position.detach())
-    return position if query.height is None else torch.cat([position, query.height.expand(1, position.shape[1])])
+    return position if height is None else torch.cat([position, height.expand(1, position.shape[1])])
 
 
 def unanswered(batch: tuple[int, ...], dims: int, size: int, sensors: int, device: torch.device) -> Fix:
@@ -85,14 +105,13 @@ def unanswered(batch: tuple[int, ...], dims: int, size: int, sensors: int, devic
         return torch.full(batch + tail, value, dtype=dtype, device=device)
 
     return Fix(
-        position=full(math.nan, dims),
+        **{name: full(math.nan, dims) for name in ("position", "direction", "alternative")},
+        **{name: full(math.nan) for name in ("noise", "time", "azimuth_std", "elevation_std")},
         covariance=full(math.nan, dims, dims),
-        direction=full(math.nan, dims),
-        alternative=full(math.nan, dims),
         residuals=full(math.nan, size),
         inliers=full(0, size, dtype=torch.bool),
-        status=full(Status.UNDERDETERMINED.value, dtype=torch.int64),
         rejected=full(0, sensors, dtype=torch.bool),
-        noise=full(math.nan),
+        status=full(Status.UNDERDETERMINED.value, dtype=torch.int64),
+        reason=full(Reason.TOO_FEW_SENSORS.value, dtype=torch.int64),
         spare=full(0, dtype=torch.int64),
     )

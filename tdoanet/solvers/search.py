@@ -1,4 +1,4 @@
-"""The global search. Every event gets a closed form and two steps; only doubtful ones go on to an `Inquiry`."""
+"""The global search. Every event gets a closed form and two steps; only doubtful ones go on to an `Restarts`."""
 
 from typing import NamedTuple
 
@@ -7,57 +7,57 @@ from torch import Tensor
 
 from tdoanet.solvers import outliers
 from tdoanet.solvers.algebra import dot, inverse, join, pick, put, take, times, where_true
-from tdoanet.solvers.candidates import NO_FIT, Candidates, hoped, pieces
-from tdoanet.solvers.inquiry import GROSS, Inquiry
+from tdoanet.solvers.candidates import NO_FIT, Candidates, lower_bound, pieces
+from tdoanet.solvers.curvature import Curvature, Minima, at_an_edge, describe
+from tdoanet.solvers.initial_guesses import closed_form
+from tdoanet.solvers.newton import gauss_newton, settled
 from tdoanet.solvers.noise import DECISIVE, Noise
 from tdoanet.solvers.problem import Problem
-from tdoanet.solvers.refine import hurry, settled
-from tdoanet.solvers.shape import Found, Shape, at_an_edge, describe
-from tdoanet.solvers.starts import closed_form
+from tdoanet.solvers.restarts import GROSS, Restarts
 
 TOLERANCE = 1e-5  # share of the cost that the last step may gain; what it leaves is smaller by the noise over the range
 LAST_STEP = 1e-3  # radii: where the cost is flat, a step that gains nothing can be long, and is not taken unseen
 
 
-class _Glance(NamedTuple):
+class _InitialFit(NamedTuple):
     plain: Tensor  # whether the first fit is all that the event needs
     other_root: Tensor
     hope: Tensor  # the best score that the other root might reach
 
 
-def search(problem: Problem, noise: Noise, start: Tensor | None) -> Found:
+def search(problem: Problem, noise: Noise, start: Tensor | None) -> Minima:
     parts = pieces(problem, problem.rank.shape[0])
-    glances = [_glance(take(problem, part) if len(parts) > 1 else problem, noise) for part in parts]
-    first, shape, suspicion, glance = (join(records) for records in zip(*glances, strict=True))
+    glances = [_initial_fit(take(problem, part) if len(parts) > 1 else problem, noise) for part in parts]
+    first, curvature, screening, glance = (join(records) for records in zip(*glances, strict=True))
     if len(parts) > 1:
         first = first.renumbered()
     plain = glance.plain
     if start is not None:  # one that lies in the first fit's bowl has nothing to add
         offset = start - first.position
-        bowl = dot(offset, times(shape.information, offset))
+        bowl = dot(offset, times(curvature.information, offset))
         plain = plain & ((problem.cost(start) - first.cost - bowl).abs() < bowl / 10 + 1e-3 * first.cost + 1)
     hard = where_true((first.spare >= 0) & ~plain)
     if hard.shape[0] == 0:
-        return Found(None, first, shape)
+        return Minima(None, first, curvature)
 
     pools = []
     for part in pieces(problem, hard.shape[0]):  # an event may gather dozens of candidates
         event = hard[part]
-        inquiry, seen = Inquiry(take(problem, event), noise, take(first, event).renumbered()), take(glance, event)
+        inquiry, seen = Restarts(take(problem, event), noise, take(first, event).renumbered()), take(glance, event)
         hint = None if start is None else pick(start, event)
-        pool, best, final = inquiry.run(take(suspicion, event), seen.other_root, seen.hope, hint)
+        pool, best, final = inquiry.run(take(screening, event), seen.other_root, seen.hope, hint)
         assert pool is not None
         pools.append(pool._replace(event=event[pool.event]))
-        first, shape = put(first, event, best._replace(event=event)), put(shape, event, final)
-    return Found(join(pools), first, shape)
+        first, curvature = put(first, event, best._replace(event=event)), put(curvature, event, final)
+    return Minima(join(pools), first, curvature)
 
 
-def _glance(problem: Problem, noise: Noise) -> tuple[Candidates, Shape, outliers.Suspicion, _Glance]:
+def _initial_fit(problem: Problem, noise: Noise) -> tuple[Candidates, Curvature, outliers.Screening, _InitialFit]:
     """Fit all the sensors from the closed form's better root, and see whether anything is in doubt."""
     roots = problem.confine(closed_form(problem))
     costs = problem.cost(roots)
     root, other_root = roots.where(costs[0] <= costs[1], roots.flip(0))
-    position = hurry(problem, root)
+    position = gauss_newton(problem, root)
     position = position.where(problem.cost(position) <= costs.amin(0), root)
 
     local, spare = problem.linearise(position), problem.spare
@@ -65,16 +65,18 @@ def _glance(problem: Problem, noise: Noise) -> tuple[Candidates, Shape, outliers
     step = times(covariance, downhill)
     converged = settled(problem, position, cost, dot(step, downhill), TOLERANCE) & (dot(step, step) < LAST_STEP**2)
     position = problem.confine(position + step).where(converged, position)
-    score, hope = noise.score(torch.stack([cost, hoped(problem, costs.amax(0))]), spare).nan_to_num_(NO_FIT, NO_FIT)
+    score, hope = noise.score(torch.stack([cost, lower_bound(problem, costs.amax(0))]), spare).nan_to_num_(
+        NO_FIT, NO_FIT
+    )
     event, rejected = torch.arange(cost.shape[0], device=cost.device), torch.zeros_like(problem.times, dtype=torch.bool)
     first = Candidates(event, rejected, position, cost, spare, score, converged)
 
-    shape = describe(problem, noise, first, local, covariance)
-    suspicion = outliers.screen(problem, noise, first, local, covariance)
-    doubtful = suspicion.doubtful | shape.curved | at_an_edge(problem, first, shape)
+    curvature = describe(problem, noise, first, local, covariance)
+    screening = outliers.screen(problem, noise, first, local, covariance)
+    doubtful = screening.doubtful | curvature.nonlinear | at_an_edge(problem, first, curvature)
     doubtful |= noise.misfit(cost, spare, problem.variance(), GROSS)
     if problem.times.shape[0] > outliers.CROWD + problem.dims:
         doubtful[outliers.reconsidered(problem, first)[0]] = True
     if problem.precision is not None:
         doubtful |= problem.has_several_clocks()
-    return first, shape, suspicion, _Glance(converged & (hope > score + DECISIVE) & ~doubtful, other_root, hope)
+    return first, curvature, screening, _InitialFit(converged & (hope > score + DECISIVE) & ~doubtful, other_root, hope)

@@ -44,7 +44,7 @@ def test_help_names_every_method(tdoanet):
         ("delays a.wav --method guess", "Unknown --method 'guess'"),
         ("delays a.wav --method lost.ckpt", "lost.ckpt"),
         ("locate a.wav --sensors s.csv --window 1 --detect", "not allowed with"),
-        ("locate a.wav --sensors s.csv --sources 0", "from 1 to"),
+        ("locate a.wav --sensors s.csv --sources 0", "whole number above 0"),
     ],
 )
 def test_a_mistake_gives_one_message_and_status_2(tdoanet, line, message):

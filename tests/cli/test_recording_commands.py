@@ -9,8 +9,8 @@ import pytest
 import soundfile
 import torch
 
-from tdoanet.cli import locate as locate_command
 from tdoanet.io import AudioFile
+from tdoanet.pipeline import locator
 
 RATE = 8000
 SENSORS = np.array([[0, 0], [60, 2], [3, 55], [62, 58], [28, 31], [31, -6.0]])
@@ -167,7 +167,7 @@ def test_an_interrupted_run_keeps_its_finished_rows_and_any_older_result(tdoanet
     save(listen([(0.3, [20, 15], WIDE)]), SENSORS + np.array([500_000, 5_000_000]))
     if older:
         Path(name).write_text("an older result")
-    calls, locate = [], locate_command.locate
+    calls, locate = [], locator.locate
 
     def stop_at_the_third_call(signals, *arguments, **options):
         if len(calls) == 2:
@@ -175,7 +175,7 @@ def test_an_interrupted_run_keeps_its_finished_rows_and_any_older_result(tdoanet
         calls.append(len(signals))
         return locate(signals, *arguments, **options)
 
-    monkeypatch.setattr(locate_command, "locate", stop_at_the_third_call)
+    monkeypatch.setattr(locator, "locate", stop_at_the_third_call)
     run = tdoanet(LOCATE, "--window 0.5 --method phat --crs EPSG:32612 -o", name)
     kept = next(Path().glob("out.partial*" if older else name))
     assert (run.status, str(kept) in run.messages) == (130, True)

@@ -71,7 +71,7 @@ def test_an_unsolvable_event_keeps_its_row_and_a_late_sensor_is_named_as_text(td
 def test_pooled_noise_gives_ellipses_that_cover_the_truth(tdoanet):
     sources = np.random.default_rng(1).uniform(0, 90, (600, 3))
     plant(sources, noise=2e-4)
-    run = tdoanet(SOLVE, "--speed 343")
+    run = tdoanet(SOLVE, "--speed 343 --speed-std 0 --wind-std 0")
     x, y, major, minor, turn = values(run.rows, "x", "y", "ellipse_major", "ellipse_minor", "ellipse_azimuth").T
     miss = (sources[:, 0] - x + 1j * (sources[:, 1] - y)) * np.exp(-1j * np.radians(turn))
     assert 0.92 < np.mean(np.hypot(miss.real / major, miss.imag / minor) < 1) < 0.985

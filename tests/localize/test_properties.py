@@ -16,9 +16,10 @@ def scene(planted, record):
 
 
 def test_moving_and_turning_the_array_moves_and_turns_the_answer(scene):
-    signals, sensors, fix = scene
+    signals, sensors, _ = scene
+    fix = locate(signals, RATE, sensors, speed=SPEED, wind_std=0)  # wind is horizontal
     turn, shift = torch.linalg.qr(torch.randn(3, 3, dtype=torch.float64)).Q, torch.tensor([371_000.0, 5_934_000, 700])
-    moved = locate(signals, RATE, sensors @ turn.T + shift, speed=SPEED)
+    moved = locate(signals, RATE, sensors @ turn.T + shift, speed=SPEED, wind_std=0)
     torch.testing.assert_close(moved.position, fix.position @ turn.T + shift, rtol=0, atol=1e-4)
     torch.testing.assert_close(moved.covariance, turn @ fix.covariance @ turn.T, rtol=0.05, atol=1e-8)
 

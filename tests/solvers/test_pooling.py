@@ -17,7 +17,7 @@ def test_plain_gaussian_noise_is_measured_and_no_offsets_are_invented(table):
     assert pooled.std == pytest.approx(STD, rel=0.05)
     assert pooled.std_dof > 20
     assert not pooled.offsets.any()
-    fix = solve(table.sensors, speed=343, arrivals=table.arrivals, **pooled.arguments())
+    fix = solve(table.sensors, speed=343, arrivals=table.arrivals, speed_std=0, wind_std=0, **pooled.arguments())
     assert 0.93 < table.covered(fix).double().mean() < 0.98
 
 

@@ -40,18 +40,25 @@ def test_moving_the_array_to_map_coordinates_moves_the_answer(mixed, std):
     assert_same(solve(mixed.sensors + shift, speed=343, arrivals=mixed.arrivals, std=std), expected, shift.add)
 
 
-def test_turning_the_array_turns_the_answer(mixed, std):
+@pytest.mark.parametrize("about_any_axis", [False, True])
+def test_turning_the_array_turns_the_answer(mixed, std, about_any_axis):
     turn = torch.linalg.qr(torch.randn(3, 3, dtype=torch.float64)).Q
-    expected = solve(mixed.sensors, speed=343, arrivals=mixed.arrivals, std=std)
-    fix = solve(mixed.sensors @ turn.T, speed=343, arrivals=mixed.arrivals, std=std)
+    known = {"speed": 343, "wind_std": 0}  # wind is horizontal
+    if not about_any_axis:
+        turn, known = torch.block_diag(torch.linalg.qr(turn[:2, :2]).Q, turn.new_ones(1, 1)), {"speed": 343}
+    expected = solve(mixed.sensors, arrivals=mixed.arrivals, std=std, **known)
+    fix = solve(mixed.sensors @ turn.T, arrivals=mixed.arrivals, std=std, **known)
     assert_same(fix, expected, lambda points: points @ turn.T, turn)
     assert_close(fix.direction[fix.ok], expected.direction[fix.ok] @ turn.T, atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("scale", [1e-4, 3e3])
 def test_scaling_the_array_and_the_speed_scales_the_answer(mixed, std, scale):
-    expected = solve(mixed.sensors, speed=343, arrivals=mixed.arrivals, std=std)
-    fix = solve(mixed.sensors * scale, speed=343 * scale, arrivals=mixed.arrivals, std=std)
+    def scaled(by):  # the medium's errors are stated, as the typical ones depend on the speed
+        medium = {"speed": 343 * by, "speed_std": by, "wind_std": 2 * by, "path_std": 1e-4}
+        return solve(mixed.sensors * by, arrivals=mixed.arrivals, std=std, **medium)
+
+    expected, fix = scaled(1), scaled(scale)
     assert_same(fix, expected, lambda points: points * scale, scale * torch.eye(3, dtype=torch.float64), 1e-5 * scale)
 
 

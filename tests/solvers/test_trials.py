@@ -25,7 +25,8 @@ def test_exact_data_is_recovered_inside_and_outside_five_sensors(random_scene):
 @pytest.mark.parametrize(("std", "excess", "least"), [(STD, 1.05, 0.93), (None, 1.15, 0.90)])
 def test_gaussian_noise_gives_the_bound_and_ellipses_that_cover(random_scene, std, excess, least, region):
     scene = random_scene(10_000, noise=NOISE, region=region)
-    fix = solve(scene.sensors, speed=343, arrivals=scene.arrivals, std=std)
+    still = {"speed_std": 0, "wind_std": 0} if std is None else {}
+    fix = solve(scene.sensors, speed=343, arrivals=scene.arrivals, std=std, **still)
     bound = cramer_rao_bound(scene.sensors, scene.sources, speed=343, std=STD).diagonal(0, 1, 2).sum(1)
     assert share(fix.ok) > 0.998
     assert 0.95 < (scene.errors(fix).square().nanmean() / bound.mean()).sqrt() < excess

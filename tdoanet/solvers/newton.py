@@ -12,7 +12,7 @@ from torch import Tensor
 from tdoanet.solvers.algebra import dot, eliminate, identity, is_positive_definite, outer, pick, take, trace, where_true
 from tdoanet.solvers.problem import Local, Problem
 
-HURRIED_STEPS = 2
+UNCHECKED_STEPS = 2
 PLAIN_STEPS = 3  # most rough fits finish within these, and never pay for second derivatives
 MOST_STEPS = 60
 ROUGH_STEPS = 12
@@ -40,9 +40,9 @@ class _Walk(NamedTuple):
     unfinished: Tensor
 
 
-def hurry(problem: Problem, position: Tensor) -> Tensor:
+def gauss_newton(problem: Problem, position: Tensor) -> Tensor:
     """Gauss-Newton steps with no checks, which are all that an ordinary event needs after the closed form."""
-    for _ in range(HURRIED_STEPS):
+    for _ in range(UNCHECKED_STEPS):
         step = eliminate(problem.linearise(position).gram[:-1], problem.dims)[:, 0]
         outward = dot(position, step) / dot(position, position).add_(1)
         position = problem.confine(position.addcdiv(step, outward.neg_().add_(1).clamp_(min=0.1)))

@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 from tdoanet.estimators import Delays
-from tdoanet.localize.layout import Layout
-from tdoanet.localize.votes import Votes
+from tdoanet.localize.geometry import Geometry
+from tdoanet.localize.likelihood import Likelihoods
 
 WINDOW = 6.0  # tolerances either side of the expected delay in which a pair looks for its peak
 AGREEMENT = 2.0  # steps between lags: how closely the peaks of one arrival agree
 REWEIGHTINGS = 3
 FAVOUR = 30.0  # odds for the peak that a pair is sure of on its own
-SUPPORT = 0.25  # of the best sensor's votes: a sensor with fewer fits by chance
+SUPPORT = 0.25  # of the best sensor's likelihoods: a sensor with fewer fits by chance
 HEARD = 1.7  # log odds, summed over a sensor's pairs and over the root of their number, for it to have heard the source
 
 
-class Arrivals(NamedTuple):
+class Association(NamedTuple):
     """Each ``(batch, sensors)``."""
 
     times: Tensor  # seconds from a common origin; NaN where the sensor did not hear this source
@@ -33,16 +33,15 @@ class Arrivals(NamedTuple):
     clarity: Tensor  # (batch,): how surely the pairs would have chosen these peaks on their own
 
 
-def match_arrivals(delays: Delays, votes: Votes, layout: Layout, position: Tensor) -> Arrivals:
-    incidence, step = layout.incidence, votes.step
-    ranges = (position[:, None] - layout.sensors.detach()).norm(dim=-1)
-    expected = (ranges - ranges.mean(-1, keepdim=True)) / layout.speed.detach()[:, None]
-    tolerance = layout.tolerance[:, None] + step
+def associate(delays: Delays, likelihoods: Likelihoods, geometry: Geometry, position: Tensor) -> Association:
+    incidence, step = geometry.incidence, likelihoods.step
+    expected = geometry.arrivals(position)
+    tolerance = (geometry.stated_variances / 2 + geometry.path_error[:, None].square()).sqrt() + step
 
     times = expected
     for spread in (tolerance, tolerance / 4 + step):
-        peaks = _best_peaks(delays, votes, times @ incidence.T, spread, WINDOW * tolerance)
-        trust = torch.sigmoid(votes.at(peaks)).square() * (votes.strength.sigmoid() + 0.01)
+        peaks = _best_peaks(delays, likelihoods, times @ incidence.T, spread, WINDOW * tolerance)
+        trust = torch.sigmoid(likelihoods.at(peaks)).square() * (likelihoods.strength.sigmoid() + 0.01)
         for scale in torch.linspace(1, 0, REWEIGHTINGS).tolist():
             misfit = (peaks - times @ incidence.T) / (scale * spread + AGREEMENT * step)
             times = _fit(peaks, trust / (1 + misfit.square()).square(), incidence, expected)
@@ -63,31 +62,31 @@ def match_arrivals(delays: Delays, votes: Votes, layout: Layout, position: Tenso
     # A pair's variance is the sum of its two sensors'.
     variance = (weights * (std.square() + misfit.square()) / 2) @ ends / (weights @ ends).clamp_min(1e-30)
     fitted = times.detach() @ incidence.T
-    vote = votes.at(fitted)
-    odds = (vote + votes.strength).clamp_min(-1) * agreeing
+    vote = likelihoods.at(fitted)
+    odds = (vote + likelihoods.strength).clamp_min(-1) * agreeing
     heard = torch.ones_like(times, dtype=torch.bool)
     for _ in range(2):
-        partners = with_heard(heard, layout)
+        partners = with_heard(heard, geometry)
         support = (vote[..., None] * partners).sum(1)
         # A sensor's pairs share its noise, and so its chance peaks.
         needed = HEARD * partners.sum(1).sqrt()
         heard = ((odds[..., None] * partners).sum(1) > needed) & (support > SUPPORT * support.amax(-1, keepdim=True))
-    shared = (votes.strength.clamp_min(0)[..., None] * partners).sum(1) > needed
+    shared = (likelihoods.strength.clamp_min(0)[..., None] * partners).sum(1) > needed
     among = (heard.double() @ ends.T == 2).double()
     clarity = (delays.confidence.detach() * own * among).sum(-1) / among.sum(-1).clamp(min=1)
     live = delays.delay.isfinite().double() @ ends > 0
-    return Arrivals(times.where(heard, math.nan), variance.sqrt(), live, shared & ~heard, clarity)
+    return Association(times.where(heard, math.nan), variance.sqrt(), live, shared & ~heard, clarity)
 
 
-def with_heard(heard: Tensor, layout: Layout) -> Tensor:
+def with_heard(heard: Tensor, geometry: Geometry) -> Tensor:
     """``(batch, pairs, sensors)``: 1 where the pair joins the sensor to one that heard."""
-    ends = layout.incidence.abs()
+    ends = geometry.incidence.abs()
     return ends * ((heard.double() @ ends.T)[..., None] - heard.double()[:, None])
 
 
-def _best_peaks(delays: Delays, votes: Votes, expected: Tensor, spread: Tensor, window: Tensor) -> Tensor:
+def _best_peaks(delays: Delays, likelihoods: Likelihoods, expected: Tensor, spread: Tensor, window: Tensor) -> Tensor:
     """Each pair's likeliest lag in seconds, under a Cauchy prior of ``spread`` about ``expected``."""
-    lags, step = votes.likelihood.shape[-1], votes.step
+    lags, step = likelihoods.ratios.shape[-1], likelihoods.step
     reach = min(math.ceil(float(window.max()) / step), lags)
     centre = (expected / step + lags // 2)[..., None]
     candidates = (centre.round().long() + torch.arange(-reach, reach + 1, device=centre.device)).clamp_(0, lags - 1)
@@ -96,7 +95,7 @@ def _best_peaks(delays: Delays, votes: Votes, expected: Tensor, spread: Tensor, 
     # Tempering levels a narrow band's cycles, between which the estimator has already chosen on the full evidence.
     own = candidates == (delays.delay.detach().nan_to_num() / step + lags // 2).round().long()[..., None]
     favour = 1 + own * (FAVOUR * delays.confidence.detach().float()[..., None] ** 4)
-    best = ((votes.likelihood.gather(-1, candidates) + 1e-9) * prior * favour).argmax(-1, keepdim=True)
+    best = ((likelihoods.ratios.gather(-1, candidates) + 1e-9) * prior * favour).argmax(-1, keepdim=True)
     return (candidates.gather(-1, best)[..., 0] - lags // 2).double() * step
 
 

@@ -24,7 +24,7 @@ PAIRS = {"arrivals": None, "delays": np.zeros(10)}
         ({"delays": np.zeros(10)}, "either arrivals or delays, got both"),
         ({"arrivals": ARRIVALS[:4]}, r"arrivals must have shape \(\.\.\., 5\) for 5 sensors, got \(4,\)"),
         ({"arrivals": ARRIVALS * 1j}, "arrivals must hold real numbers"),
-        ({"arrivals": np.zeros((3, 5)), "speed": [1, 2]}, "speed has shape .* do not broadcast"),
+        ({"arrivals": np.zeros((3, 5)), "speed": [1, 2]}, "arrivals has shape .* do not broadcast"),
         ({"pairs": [[0, 1]]}, "pairs go with delays"),
         (PAIRS | {"delays": np.zeros(4)}, r"delays must have shape \(\.\.\., 10\)"),
         (PAIRS | {"delays": [0.0], "pairs": [[0, 5]]}, r"Pair \(0, 5\)"),

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tdoanet.localize.layout import Layout
+from tdoanet.localize.geometry import Geometry
 
 BINS = 256  # across each pair's possible delays: finer than PATH_ERROR
 MISLED = 0.05  # the chance that a pair's peaks all miss the source
@@ -32,8 +32,8 @@ WIDEST_PEAK = 0.02  # of all lags, either side
 
 
 @dataclass(frozen=True)
-class Votes:
-    likelihood: Tensor  # (batch, pairs, lags), tempered
+class Likelihoods:
+    ratios: Tensor  # (batch, pairs, lags): tempered likelihood ratios
     step: float  # seconds between lags; lag 0 is in the middle
     reach: Tensor  # (batch, pairs) seconds: the bins span -reach to reach
     density: Tensor  # (batch, pairs, BINS)
@@ -62,17 +62,17 @@ def _softened(evidence: Tensor) -> Tensor:
     return evidence.clamp(max=0).exp_().mul_(root.clamp(max=1 + CERTAIN / 4).pow_(3).mul_(root))
 
 
-def cast_votes(likelihood: Tensor, step: float, layout: Layout) -> Votes:
-    """Votes from tempered likelihood ratios ``(batch, pairs, lags)``, which are 0 past each pair's limit."""
+def pair_likelihoods(likelihood: Tensor, step: float, geometry: Geometry) -> Likelihoods:
+    """Likelihoods from tempered likelihood ratios ``(batch, pairs, lags)``, which are 0 past each pair's limit."""
     batch, pairs, lags = likelihood.shape
-    reach = layout.limits + step / 2
+    reach = geometry.limits + step / 2
     totals = functional.pad(likelihood.cumsum(-1, dtype=torch.float64), (1, 0))
     mean = totals[..., -1] / (2 * reach / step).clamp(max=lags)
 
     shapes = reach.new_tensor(KERNEL)
-    least = 2 * layout.stated_error**2 * 3 + (step / 2) ** 2  # a box of half-width w has variance w² / 3
-    widths = ((shapes[:, 0] * layout.path_error[:, None]).square() + least[:, None]).sqrt()
-    widths = torch.maximum(widths[:, None], reach[..., None] / BINS)[..., None]  # (batch, pairs, boxes, 1)
+    least = 3 * geometry.stated_variances + (step / 2) ** 2  # a box of half-width w has variance w² / 3
+    widths = ((shapes[:, 0] * geometry.path_error[:, None, None]).square() + least[..., None]).sqrt()
+    widths = torch.maximum(widths, reach[..., None] / BINS)[..., None]  # (batch, pairs, boxes, 1)
     centres = reach[..., None, None] * torch.linspace(1 / BINS - 1, 1 - 1 / BINS, BINS).to(reach)
     edges = torch.cat([centres + widths, centres - widths], -1) / step + lags / 2
     edges = edges.clamp_(0, lags - 1e-6).flatten(2)
@@ -82,19 +82,19 @@ def cast_votes(likelihood: Tensor, step: float, layout: Layout) -> Votes:
     blurred = ((upper - lower) * (shapes[:, 1:] * step / 2 / widths)).sum(-2)
 
     density = (blurred + 1) * ((1 - MISLED) / (mean[..., None] + 1)) + MISLED
-    return Votes(likelihood, step, reach, density.float(), mean.log1p() - math.log(2))
+    return Likelihoods(likelihood, step, reach, density.float(), mean.log1p() - math.log(2))
 
 
-def without(votes: Votes, arrivals: Tensor, layout: Layout) -> Votes:
-    """The votes that are left when a source with these ``(batch, sensors)`` arrivals has taken its peaks."""
-    lags = votes.likelihood.shape[-1]
-    delays = arrivals[:, layout.pairs[:, 0]] - arrivals[:, layout.pairs[:, 1]]
-    offsets = (torch.arange(lags, device=delays.device) - lags // 2 - delays[..., None] / votes.step).abs()
+def without(likelihoods: Likelihoods, arrivals: Tensor, geometry: Geometry) -> Likelihoods:
+    """The likelihoods that are left when a source with these ``(batch, sensors)`` arrivals has taken its peaks."""
+    lags = likelihoods.ratios.shape[-1]
+    delays = arrivals[:, geometry.pairs[:, 0]] - arrivals[:, geometry.pairs[:, 1]]
+    offsets = (torch.arange(lags, device=delays.device) - lags // 2 - delays[..., None] / likelihoods.step).abs()
     # A peak is as wide as its sound's band is narrow: it ends where it has stayed low for a few lags.
-    envelope = functional.max_pool1d(votes.likelihood, 2 * PEAK_GAP + 1, 1, PEAK_GAP)
+    envelope = functional.max_pool1d(likelihoods.ratios, 2 * PEAK_GAP + 1, 1, PEAK_GAP)
     top = envelope.gather(-1, offsets.nan_to_num().argmin(-1, keepdim=True))
     low = envelope < (PEAK_FOOT * top).clamp(min=2 * CHANCE)
     width = offsets.where(low, math.inf).amin(-1, keepdim=True).clamp(max=WIDEST_PEAK * lags + PEAK_GAP)
     # The next source may have the same delay at a pair or two, so they stay neutral and do not veto it.
-    left = votes.likelihood.where(~(offsets <= width), votes.likelihood.clamp(max=1))
-    return cast_votes(left, votes.step, layout)
+    left = likelihoods.ratios.where(~(offsets <= width), likelihoods.ratios.clamp(max=1))
+    return pair_likelihoods(left, likelihoods.step, geometry)

@@ -1,9 +1,7 @@
-"""Work through windows a batch at a time, in bounded memory, on several cores and under a progress bar."""
+"""Work through windows a batch at a time, in bounded memory and under a progress bar."""
 
 import sys
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby, islice, pairwise
 
 import polars as pl
@@ -11,12 +9,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from tdoanet.cli.windows import Window
 from tdoanet.io import Recordings
+from tdoanet.pipeline.windows import Window
 
 BATCH_SAMPLES = 2**23  # over all windows and channels: 32 MB
 BATCH_WINDOWS = 64
-MAX_WORKERS = 4  # each needs a batch's memory
 
 # From like windows and their signals (windows, sensors, samples) to their rows.
 Work = Callable[[list[Window], Tensor], pl.DataFrame]
@@ -27,12 +24,9 @@ def work_through(
 ) -> Iterator[tuple[list[Window], pl.DataFrame]]:
     """Each batch and its rows, in order. ``count`` is None for windows that are still being found."""
     batches = _batches(windows, 1 if count is None else BATCH_WINDOWS)
-    loaded = ((batch, read_windows(batch, recordings).to(device)) for batch in batches)
-    workers = min(torch.get_num_threads(), MAX_WORKERS, count or 1) if device.type == "cpu" else 1
-    results = _side_by_side(loaded, work, workers) if workers > 1 else ((one[0], work(*one)) for one in loaded)
     with progress_bar(count, "event") as progress:
-        for batch, rows in results:
-            yield batch, rows
+        for batch in batches:
+            yield batch, work(batch, read_windows(batch, recordings).to(device))
             progress.update(len(batch))
 
 
@@ -64,23 +58,3 @@ def _batches(windows: Iterable[Window], most: int) -> Iterator[list[Window]]:
         while batch := list(islice(run, max(1, min(size, BATCH_SAMPLES // (samples * len(sensors)))))):
             yield batch
             size = min(2 * size, most)
-
-
-def _side_by_side(
-    loaded: Iterable[tuple[list[Window], Tensor]], work: Work, workers: int
-) -> Iterator[tuple[list[Window], pl.DataFrame]]:
-    """A batch is many small steps. Cores that share each step mostly wait for each other, so each takes a batch."""
-    threads, pool = torch.get_num_threads(), ThreadPoolExecutor(workers)
-    pending: deque[tuple[list[Window], Future[pl.DataFrame]]] = deque()
-    torch.set_num_threads(threads // workers)
-    try:
-        for batch, signals in loaded:
-            pending.append((batch, pool.submit(work, batch, signals)))
-            if len(pending) > workers:
-                oldest, rows = pending.popleft()
-                yield oldest, rows.result()
-        for batch, rows in pending:
-            yield batch, rows.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)

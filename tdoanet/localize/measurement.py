@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from tdoanet.estimators import Delays, estimate_delays
-from tdoanet.localize.layout import Band, Layout
-from tdoanet.localize.matching import Arrivals, match_arrivals, with_heard
-from tdoanet.localize.search import APART, search
+from tdoanet.inputs import Band
+from tdoanet.localize.association import Association, associate, with_heard
+from tdoanet.localize.geometry import Geometry
+from tdoanet.localize.grid_search import APART, grid_search
+from tdoanet.localize.likelihood import Likelihoods, pair_likelihoods, tempered, without
 from tdoanet.localize.separation import COMPACT
-from tdoanet.localize.votes import Votes, cast_votes, tempered, without
 
 MOST_LAGS = 2**26  # over all pairs of one window: about 2 GB to search
 CLEAR = 0.9  # the pairs' mean confidence in the chosen peaks, from which the paths count as direct
@@ -24,14 +25,14 @@ FEW_SPARE = 4  # with fewer spare sensors than this, one that heard nothing cast
 
 
 @dataclass(frozen=True)
-class Listener:
+class Estimator:
     """How to turn signals into evidence."""
 
     sample_rate: float
     method: str | torch.nn.Module
     band: Band
 
-    def using(self, method: str) -> "Listener":
+    def using(self, method: str) -> "Estimator":
         return replace(self, method=method)
 
     def delays(self, signals: Tensor, limits: Tensor | float, response: bool = True) -> Delays:
@@ -39,19 +40,19 @@ class Listener:
             signals, self.sample_rate, method=self.method, max_delay=limits, band=self.band, response=response
         )
 
-    def votes(self, signals: Tensor, layout: Layout) -> tuple[Delays, Votes]:
-        delays = self.delays(signals, layout.limits)
+    def likelihoods(self, signals: Tensor, geometry: Geometry) -> tuple[Delays, Likelihoods]:
+        delays = self.delays(signals, geometry.limits)
         assert delays.evidence is not None
         assert delays.lags is not None
         step = float(delays.lags[1] - delays.lags[0])
-        return delays, cast_votes(tempered(delays.evidence, layout.limits / step), step, layout)
+        return delays, pair_likelihoods(tempered(delays.evidence, geometry.limits / step), step, geometry)
 
-    def is_compact(self, layout: Layout) -> Tensor:
-        return layout.crossing * self.sample_rate <= COMPACT
+    def is_compact(self, geometry: Geometry) -> Tensor:
+        return geometry.crossing * self.sample_rate <= COMPACT
 
 
-class Heard(NamedTuple):
-    """`Found` and `Arrivals` together. Every field starts with the axes ``(batch, sources)``."""
+class Measurement(NamedTuple):
+    """`Maximum` and `Association` together. Every field starts with the axes ``(batch, sources)``."""
 
     position: Tensor
     log_odds: Tensor
@@ -66,33 +67,35 @@ class Heard(NamedTuple):
     onset: Tensor  # whether onsets gave the answer
 
 
-def listen(signals: Tensor, listener: Listener, layout: Layout, sources: int) -> Heard:
+def measure(signals: Tensor, estimator: Estimator, geometry: Geometry, sources: int) -> Measurement:
     """The sources in ``(batch, sensors, samples)``, one after another, each with the peaks of those before it gone."""
-    delays, votes = listener.votes(signals, layout)
-    onset, auto = listener.method == "onset", listener.method == "auto"
-    compact = listener.is_compact(layout) & (not signals.is_complex())
-    heard: list[Heard] = []
+    delays, likelihoods = estimator.likelihoods(signals, geometry)
+    onset, auto = estimator.method == "onset", estimator.method == "auto"
+    compact = estimator.is_compact(geometry) & (not signals.is_complex())
+    heard: list[Measurement] = []
     for source in range(sources):
         taken = [earlier.times.detach() for earlier in heard]
         if source == 1 and auto:  # the network attends to one source
-            delays, votes = listener.using("scot").votes(signals, layout)
+            delays, likelihoods = estimator.using("scot").likelihoods(signals, geometry)
         if taken:
-            votes = without(votes, taken[-1], layout)
-        found = search(votes, layout)
-        arrivals = match_arrivals(delays, votes, layout, found.position)
+            likelihoods = without(likelihoods, taken[-1], geometry)
+        found = grid_search(likelihoods, geometry)
+        arrivals = associate(delays, likelihoods, geometry, found.position)
         for earlier in taken:  # what is left of a source's peaks is no new source
-            again = alike(arrivals.times, earlier, APART * layout.tolerance + votes.step)
+            again = alike(arrivals.times, earlier, APART * geometry.tolerance + likelihoods.step)
             arrivals = arrivals._replace(times=arrivals.times.masked_fill(again[:, None], math.nan))
 
-        spare = (arrivals.times.isfinite().sum(-1) - layout.unknowns).clamp(min=0)
+        spare = (arrivals.times.isfinite().sum(-1) - geometry.unknowns).clamp(min=0)
         clear = (arrivals.clarity > CLEAR) & (not onset)
         checks = spare.double() * (not onset) + CLEAR_CHECKS * clear
-        checks = checks.where(clear | ~layout.outdoors, checks / 2)  # an echo that is taken for the sound may fit well
-        path = PATH_SHARE * CHECKED**checks * layout.path_error + compact * (COMPACT_ERROR / listener.sample_rate)
-        noisy = _only_noise(signals, listener, layout, arrivals, clear & (spare < FEW_SPARE))
+        checks = checks.where(
+            clear | ~geometry.outdoors, checks / 2
+        )  # an echo that is taken for the sound may fit well
+        path = PATH_SHARE * CHECKED**checks * geometry.path_error + compact * (COMPACT_ERROR / estimator.sample_rate)
+        noisy = _only_noise(signals, estimator, geometry, arrivals, clear & (spare < FEW_SPARE))
         arrivals = arrivals._replace(live=arrivals.live & ~noisy)
-        heard.append(Heard(*found, *arrivals, path, torch.full_like(clear, onset)))
-    return Heard(*(torch.stack(field, 1) for field in zip(*heard, strict=True)))
+        heard.append(Measurement(*found, *arrivals, path, torch.full_like(clear, onset)))
+    return Measurement(*(torch.stack(field, 1) for field in zip(*heard, strict=True)))
 
 
 def alike(times: Tensor, others: Tensor, margin: Tensor) -> Tensor:
@@ -101,14 +104,16 @@ def alike(times: Tensor, others: Tensor, margin: Tensor) -> Tensor:
     return ~((gaps - gaps.nanmean(-1, keepdim=True)).abs() > margin[:, None]).any(-1)
 
 
-def _only_noise(signals: Tensor, listener: Listener, layout: Layout, arrivals: Arrivals, wanted: Tensor) -> Tensor:
+def _only_noise(
+    signals: Tensor, estimator: Estimator, geometry: Geometry, arrivals: Association, wanted: Tensor
+) -> Tensor:
     """In the ``wanted`` rows, the sensors that share nothing with those that heard, however wrong their clocks."""
     heard = arrivals.times.isfinite()
     deaf = arrivals.live & ~arrivals.elsewhere & ~heard & wanted[:, None]
     rows = deaf.any(-1).nonzero()[:, 0]
     if len(rows):
-        longest = min(signals.shape[-1], MOST_LAGS // (2 * len(layout.pairs))) / listener.sample_rate
-        shared = listener.using("phat").delays(signals[rows].detach(), longest, response=False).valid
-        partners = with_heard(heard[rows], layout)
+        longest = min(signals.shape[-1], MOST_LAGS // (2 * len(geometry.pairs))) / estimator.sample_rate
+        shared = estimator.using("phat").delays(signals[rows].detach(), longest, response=False).valid
+        partners = with_heard(heard[rows], geometry)
         deaf[rows] &= (shared[..., None] * partners).sum(1) < partners.sum(1) / 2
     return deaf

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tdoanet.localize.layout import LEVEL_MARGIN, Layout
-from tdoanet.localize.votes import BINS, Votes
+from tdoanet.localize.geometry import Geometry
+from tdoanet.localize.likelihood import BINS, Likelihoods
+from tdoanet.model.propagation import rays
 
 SCALE = 0.7  # puts the outermost sensors about half-way to the ball's edge
 EDGE = 0.998  # of the ball: 175 array sizes away, where every wavefront is flat
@@ -27,56 +28,63 @@ POINTS = 4096  # of a map, scored at once
 APART = 4.0  # tolerances between the delays of two positions that count as different answers
 
 
-class Found(NamedTuple):
+class Maximum(NamedTuple):
     position: Tensor  # (batch, dims)
     log_odds: Tensor  # (batch,): one source somewhere, against unrelated channels
     rival: Tensor  # (batch, dims): the best place that needs other peaks
     doubt: Tensor  # (batch,): the probability of all such places
 
 
-def cell_scores(votes: Votes, bins: Tensor, widths: Tensor) -> Tensor:
+def cell_scores(likelihoods: Likelihoods, bins: Tensor, widths: Tensor) -> Tensor:
     """Scores ``(batch, cells)`` of cells that cover ``widths`` around ``bins``, both ``(batch, pairs, cells)``."""
     half = widths.mul(0.5).clamp_(min=0.5)
     first = (bins - half).add_(0.5).clamp_(0, BINS - 1).floor_()
     last = (bins + half).add_(0.5).clamp_(max=BINS).floor_().clamp_(min=first + 1)
-    totals = functional.pad(votes.density.cumsum(-1), (1, 0))
+    totals = functional.pad(likelihoods.density.cumsum(-1), (1, 0))
     return totals.gather(-1, last.long()).sub_(totals.gather(-1, first.long())).div_(last.sub_(first)).log_().sum(1)
 
 
-def vote_bins(points: Tensor, votes: Votes, layout: Layout) -> Tensor:
+def delay_bins(points: Tensor, likelihoods: Likelihoods, geometry: Geometry) -> Tensor:
     """Fractional bins ``(batch, pairs, cells)`` for points ``(batch, dims, cells)``, in sizes from the centre."""
-    sensors = ((layout.sensors.detach() - layout.centre[:, None]) / layout.size[:, None, None]).to(points)
-    ranges = (points[:, None] - sensors[..., None]).square_().sum(2).sqrt_()
-    per_size = (layout.crossing[:, None] / votes.reach * (BINS / 2))[..., None]
-    return ((per_size * layout.incidence).to(points) @ ranges).add_(BINS / 2).float()
+    sensors = ((geometry.sensors - geometry.centre[:, None]) / geometry.size[:, None, None]).to(points)
+    ranges = rays(points[:, None], sensors[..., None], 2)[1]
+    if geometry.lateness is not None:
+        late = geometry.lateness - geometry.lateness.mean(-1, keepdim=True)
+        ranges = ranges + (late / geometry.crossing[:, None]).to(points)[..., None]
+    per_size = (geometry.crossing[:, None] / likelihoods.reach * (BINS / 2))[..., None]
+    return ((per_size * geometry.incidence).to(points) @ ranges).add_(BINS / 2).float()
 
 
-def search(votes: Votes, layout: Layout) -> Found:
-    batch, device = len(votes.density), votes.density.device
-    free = layout.unknowns - 1
-    corners = torch.tensor(list(itertools.product((-1.0, 1.0), repeat=free)), device=device).T[..., None]
+def grid_search(likelihoods: Likelihoods, geometry: Geometry) -> Maximum:
+    batch, device = len(likelihoods.density), likelihoods.density.device
+    free = geometry.unknowns - 1
+    corners = torch.tensor(list(itertools.product((-1.0, 1.0), repeat=free)), dtype=torch.float32, device=device).T[
+        ..., None
+    ]
     children = corners.shape[1]
     half = 1 / FIRST_CELLS[free]
-    axis = torch.arange(half - 1, 1, 2 * half, device=device)
+    axis = torch.arange(half - 1, 1, 2 * half, dtype=torch.float32, device=device)
     parents = torch.cartesian_prod(*[axis] * free)
     parents = parents[parents.norm(dim=-1) < 1 + half].T.expand(batch, -1, -1)
-    box = _box(layout)
-    ground = ((layout.ground - layout.centre[:, -1:]) / layout.size[:, None]).float()
-    # N sensors have only N - 1 free delays, so their N (N - 1) / 2 votes overstate the case.
-    overcount = max(1.0, layout.sensors.shape[1] / 2)
+    box = _box(geometry)
+    ground = geometry.deployment.ground
+    ground = ground if ground is not None and ground.scale.isfinite().any() else None
+    # N sensors have only N - 1 free delays, so their N (N - 1) / 2 likelihoods overstate the case.
+    overcount = max(1.0, geometry.sensors.shape[1] / 2)
 
     leaves = []  # every cell that was not halved: together they tile the space
     for beam in (*BEAMS, 1):
         half /= 2
         cells = (parents[:, :, None] + half * corners).flatten(2)  # (batch, free, children × parents)
         points, excluded = _unfold(cells, half, children, box)
-        bins = vote_bins(points, votes, layout)
+        bins = delay_bins(points, likelihoods, geometry)
         # Siblings lie one cell apart, so their spread is what each of them covers.
         siblings = bins.unflatten(-1, (children, -1))
         widths = (siblings.amax(2) - siblings.amin(2)).repeat(1, 1, children)
-        scores = cell_scores(votes, bins, widths) - OUTSIDE * excluded
-        if ground.isfinite().any():
-            scores += overcount * _height_prior(points, half, ground)
+        scores = cell_scores(likelihoods, bins, widths) - OUTSIDE * excluded
+        if ground is not None:
+            heights = geometry.centre[:, 2:] + geometry.size[:, None] * points[:, 2]
+            scores += overcount * ground.log_prior(heights, half * geometry.size).float()
         finest = beam == 1
         best = scores.topk(beam).indices
         leaves.append((points, bins, widths, scores if finest else scores.scatter(1, best, -math.inf), half**free))
@@ -84,7 +92,7 @@ def search(votes: Votes, layout: Layout) -> Found:
 
     rows = torch.arange(batch, device=device)
     position, chosen = points[rows, :, best[:, 0]], bins[rows, :, best[:, 0]]
-    margin = APART * (layout.tolerance[:, None] + votes.step) / votes.reach * (BINS / 2)
+    margin = APART * (geometry.tolerance[:, None] + likelihoods.step) / likelihoods.reach * (BINS / 2)
     places, masses, marginal, apart = [], [], [], []
     for points, bins, widths, scores, volume in leaves:
         places.append(points)
@@ -93,25 +101,22 @@ def search(votes: Votes, layout: Layout) -> Found:
         apart.append(((bins - chosen[..., None]).abs_().sub_(widths).sub_(margin.float()[..., None])).amax(1) > 0)
     shares = torch.cat(masses, 1).softmax(1) * torch.cat(apart, 1)
     rival = torch.cat(places, 2)[rows, :, shares.argmax(1)]
-    log_odds = torch.cat(marginal, 1).logsumexp(1) + votes.strength.sum(1)
-    position, rival = (layout.centre + layout.size[:, None] * point for point in (position, rival))
-    return Found(position, log_odds, rival, shares.sum(1))
+    log_odds = torch.cat(marginal, 1).logsumexp(1) + likelihoods.strength.sum(1)
+    position, rival = (geometry.centre + geometry.size[:, None] * point for point in (position, rival))
+    return Maximum(position, log_odds, rival, shares.sum(1))
 
 
-def _height_prior(points: Tensor, half: float, ground: Tensor) -> Tensor:
-    """The log of a Cauchy prior on how far cells lie above or below the ground."""
-    beyond = (points[:, 2] - points[:, 2].clamp(ground[:, :1], ground[:, 1:])) / (LEVEL_MARGIN + half)
-    return -beyond.square().log1p()
-
-
-def _box(layout: Layout) -> Tensor | None:
+def _box(geometry: Geometry) -> Tensor | None:
     """The corners that the bounds and the height allow, ``(2, batch, dims, 1)`` in array sizes from the centre."""
-    if layout.bounds is None and layout.height is None:
+    low, high, height = geometry.deployment.low, geometry.deployment.high, geometry.deployment.height
+    if low is None and height is None:
         return None
-    corners = layout.box
-    if layout.height is not None:
-        corners[..., 2] = layout.height.detach()
-    return ((corners - layout.centre) / layout.size[:, None]).float()[..., None]
+    corners = torch.stack([geometry.centre - math.inf, geometry.centre + math.inf])
+    if low is not None and high is not None:
+        corners[0], corners[1] = low.detach(), high.detach()
+    if height is not None:
+        corners[..., 2] = height.detach()
+    return ((corners - geometry.centre) / geometry.size[:, None]).float()[..., None]
 
 
 def _unfold(cells: Tensor, half: float, children: int, box: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -129,17 +134,17 @@ def _unfold(cells: Tensor, half: float, children: int, box: Tensor | None) -> tu
     return allowed, excluded | ((allowed[:, :free] - points).abs() > extent).any(1)
 
 
-def score_points(points: Tensor, votes: Votes, layout: Layout) -> Tensor:
+def score_points(points: Tensor, likelihoods: Likelihoods, geometry: Geometry) -> Tensor:
     """One window's scores ``(...)`` for a grid ``(..., dims)``, each point covering the step to its neighbours."""
-    points = (points - layout.centre[0]) / layout.size
+    points = (points - geometry.centre[0]) / geometry.size
     steps = [torch.gradient(points, dim=axis)[0] for axis in range(points.ndim - 1) if points.shape[axis] > 1]
     scores = []
     for centres, *sides in zip(
         *(grid.flatten(0, -2).T[None].split(POINTS, -1) for grid in (points, *steps)), strict=True
     ):
-        bins = vote_bins(centres, votes, layout)
+        bins = delay_bins(centres, likelihoods, geometry)
         widths = sum(
-            ((vote_bins(centres + side, votes, layout) - bins).abs() for side in sides), torch.zeros_like(bins)
+            ((delay_bins(centres + side, likelihoods, geometry) - bins).abs() for side in sides), torch.zeros_like(bins)
         )
-        scores.append(cell_scores(votes, bins, widths))
+        scores.append(cell_scores(likelihoods, bins, widths))
     return torch.cat(scores, 1).view(points.shape[:-1])

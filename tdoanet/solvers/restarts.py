@@ -6,10 +6,10 @@ from torch import Tensor
 from tdoanet.solvers import outliers
 from tdoanet.solvers.algebra import dot, inverse, join, pick, take, where_true
 from tdoanet.solvers.candidates import Candidates, fit_from, fit_without, winners
+from tdoanet.solvers.curvature import Minima, at_an_edge, conclude
+from tdoanet.solvers.initial_guesses import plane, scattered
 from tdoanet.solvers.noise import DECISIVE, Noise
 from tdoanet.solvers.problem import Problem
-from tdoanet.solvers.shape import Found, at_an_edge, conclude
-from tdoanet.solvers.starts import plane, scattered
 
 ROUNDS = 6  # of rejection; each may take several sensors
 IMPROVEMENT = 0.5  # in score, that earns another round
@@ -22,18 +22,18 @@ GROSS = 0.01  # several outliers may be hiding each other
 LOST = 0.02  # the fit may lie in the wrong valley
 
 
-class Inquiry:
+class Restarts:
     """The candidates found so far for a batch of events, and the best of each."""
 
     def __init__(self, problem: Problem, noise: Noise, first: Candidates) -> None:
         self.problem, self.noise, self.first, self.pool, self.best = problem, noise, first, first, first
 
-    def run(self, suspicion: outliers.Suspicion, other_root: Tensor, hope: Tensor, start: Tensor | None) -> Found:
+    def run(self, screening: outliers.Screening, other_root: Tensor, hope: Tensor, start: Tensor | None) -> Minima:
         problem, first = self.problem, self.first
         if problem.precision is not None:  # the closed form assumes one clock
             self._scatter(problem.has_several_clocks())
         # Outliers come first: once they are gone, most other starts are seen to be hopeless.
-        self._reject(first.event, suspicion if problem.precision is None else None)
+        self._reject(first.event, screening if problem.precision is None else None)
 
         before = self.best.score
         self._restart(~first.converged & (first.score < before + FIRST_FIT_GAIN), first.position, first.rejected)
@@ -48,12 +48,12 @@ class Inquiry:
         self._sample()
         self._reject(self._improved(before))
 
-        shape = conclude(problem, self.noise, self.pool, self.best).shape
-        edge = at_an_edge(problem, self.best, shape)
+        curvature = conclude(problem, self.noise, self.pool, self.best).curvature
+        edge = at_an_edge(problem, self.best, curvature)
         self._scatter(edge)
-        self._mirror(shape.curved | edge)
+        self._mirror(curvature.nonlinear | edge)
         # A sensor may have been blamed for what was only the wrong valley.
-        self._restart((shape.curved | edge) & self.best.rejected.any(0), self.best.position, first.rejected)
+        self._restart((curvature.nonlinear | edge) & self.best.rejected.any(0), self.best.position, first.rejected)
         return self._finish()
 
     def _add(self, more: Candidates | None) -> None:
@@ -91,24 +91,24 @@ class Inquiry:
         if event.shape[0]:
             self._add(fit_without(self.problem, self.noise, *outliers.sampled(self.problem, event), self.best))
 
-    def _reject(self, event: Tensor, suspicion: outliers.Suspicion | None = None) -> None:
+    def _reject(self, event: Tensor, screening: outliers.Screening | None = None) -> None:
         """Try other sets of inliers, for as long as the events' scores improve."""
         for _ in range(ROUNDS):
             if event.shape[0] == 0:
                 return
             whole, best, before = take(self.problem, event), take(self.best, event), self.best.score
-            if suspicion is None:
+            if screening is None:
                 kept = whole.without(best.rejected)
                 local = kept.linearise(best.position)
-                suspicion = outliers.screen(kept, self.noise, best, local, inverse(local.gram[:-1, :-1]))
+                screening = outliers.screen(kept, self.noise, best, local, inverse(local.gram[:-1, :-1]))
             gross = self._misfit(GROSS)[event]
-            proposals = outliers.removals(whole, best, suspicion, gross), outliers.reconsidered(whole, best)
+            proposals = outliers.removals(whole, best, screening, gross), outliers.reconsidered(whole, best)
             index, rejected = (torch.cat(parts, -1) for parts in zip(*proposals, strict=True))
             if index.shape[0]:
                 self._add(fit_without(self.problem, self.noise, event[index], rejected, self.best))
-            event, suspicion = self._improved(before), None
+            event, screening = self._improved(before), None
 
-    def _finish(self) -> Found:
+    def _finish(self) -> Minima:
         """Drop the candidates that cannot matter, and take the rest all the way to their minima."""
         alive = self.pool.score <= self.best.score[self.pool.event] + DECISIVE + ROUGH_FIT_GAIN
         pool, rough = (

@@ -7,8 +7,8 @@ import numpy as np
 import polars as pl
 from matplotlib.figure import Figure
 
+from tdoanet.atomic import replacing
 from tdoanet.io.frames import EarthFrame, Frame
-from tdoanet.io.writers import replacing
 from tdoanet.plots import save_figure
 from tdoanet.plots.directions import direction_plot, sky
 from tdoanet.plots.maps import Marks, Network, View, bound_map, position_map

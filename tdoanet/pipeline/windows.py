@@ -2,8 +2,7 @@
 
 import logging
 import math
-from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,15 +12,17 @@ import torch
 from torch import Tensor
 
 from tdoanet.estimators import METHODS
+from tdoanet.inputs import Band, positive
 from tdoanet.io import Events, Recordings
 from tdoanet.networks import SHIPPED, load
 
 log = logging.getLogger(__name__)
 
 MIN_SAMPLES = 32  # of a window
+MAX_WHOLE = 2**25  # samples over all channels that are taken as one event without being asked: 4 minutes of 8 at 16 kHz
+LONG_SECONDS = 60  # a longer recording seldom holds just one event
 POINT_SECONDS = 0.25  # taken on each side of an event that is marked by one instant
 
-Band = tuple[float, float] | None
 # The seconds by which a sound may reach one of some sensors before another.
 Travel = Callable[[tuple[int, ...]], float]
 
@@ -39,10 +40,10 @@ class Window:
 
 
 def plan_windows(
-    options: Namespace, recordings: Recordings, events: Events | None, travel: Travel
+    recordings: Recordings, events: Events | None, window: float | None, band: Band, travel: Travel
 ) -> tuple[Iterable[Window], int]:
     """The windows for ``--events``, ``--window`` or the whole recording, and how many they are."""
-    band, everyone = read_band(options, recordings), tuple(range(len(recordings.names)))
+    everyone = tuple(range(len(recordings.names)))
     if events is not None:
         windows = list(_marked(recordings, events, band, travel))
         return windows, len(windows)
@@ -50,15 +51,21 @@ def plan_windows(
     spans = [(round(start * rate), round(end * rate)) for start, end in recordings.spans]
     if max(stop - first for first, stop in spans) < MIN_SAMPLES:
         raise ValueError(f"{recordings.paths[0]} shares fewer than {MIN_SAMPLES} samples with the other channels.")
-    if options.window is None:
+    if window is None:
         first, stop = spans[0][0], spans[-1][1]
+        advice = "--window S, --events TABLE or locate's --detect takes them a sound at a time."
+        if (stop - first) * len(everyone) > MAX_WHOLE:
+            raise ValueError(f"The recordings run for {(stop - first) / rate:g} s, too long for one event. {advice}")
+        if stop - first > LONG_SECONDS * rate:
+            log.info(f"All {(stop - first) / rate:g} s of the recordings are taken as one event. {advice}")
         return [Window(0, first / rate, stop / rate, first, stop, everyone, band)], 1
 
-    length = min(options.window * rate, max(stop - first for first, stop in spans))
+    length = min(positive(window, "--window", "seconds") * rate, max(stop - first for first, stop in spans))
     if length < MIN_SAMPLES:
-        raise ValueError(f"--window {options.window:g} is too short: give at least {MIN_SAMPLES / rate:.3g} seconds.")
+        raise ValueError(f"--window {window:g} is too short: give at least {MIN_SAMPLES / rate:.3g} seconds.")
     # Each window runs on by the travel time, so that a sound which starts in it is in it for every sensor.
     size = round(length) + math.ceil(travel(everyone) * rate)
+    recordings.require_size(size, len(everyone))
     counts = [max(0, math.floor((stop - first - MIN_SAMPLES) / length) + 1) for first, stop in spans]
     starts = (
         (first + round(step * length), first + round((step + 1) * length), stop)
@@ -71,11 +78,11 @@ def plan_windows(
     ), sum(counts)
 
 
-def read_band(options: Namespace, recordings: Recordings) -> Band:
-    if options.band is None:
+def read_band(band: Sequence[float] | None, recordings: Recordings) -> Band:
+    if band is None:
         return None
-    (low, high), nyquist = options.band, recordings.sample_rate / 2
-    if not 0 <= low < high:
+    (low, high), nyquist = band, recordings.sample_rate / 2
+    if not (-nyquist if getattr(recordings, "is_iq", False) else 0) <= low < high:
         raise ValueError(f"--band {low:g} {high:g} must be two frequencies in hertz, the lower first.")
     if high > nyquist:
         raise ValueError(
@@ -85,9 +92,9 @@ def read_band(options: Namespace, recordings: Recordings) -> Band:
     return low, high
 
 
-def read_method(name: str, device: torch.device) -> str | torch.nn.Module:
-    """An estimator's name as it is, or else the model that it names."""
-    if name in METHODS:
+def read_method(name: str | Path | torch.nn.Module, device: torch.device) -> str | torch.nn.Module:
+    """An estimator's name or a model as it is, or else the model that it names."""
+    if isinstance(name, torch.nn.Module) or (isinstance(name, str) and name in METHODS):
         return name
     if name not in SHIPPED and not Path(name).suffix and not Path(name).exists():
         raise ValueError(f"Unknown --method {name!r}. Give a checkpoint's path, or one of: {', '.join(METHODS)}.")

@@ -14,41 +14,41 @@ OUTSIDE = 2.0  # radii
 RANGE_MARGIN = 4.0  # on the linear model's variance of the range, before a plane wave is ruled out unseen
 
 
-class Shape(NamedTuple):
+class Curvature(NamedTuple):
     information: Tensor  # (dims, dims, batch): JᵀWJ
     covariance: Tensor  # its inverse, for the stated noise
-    curved: Tensor  # whether the linear model fails within the error ellipse
+    nonlinear: Tensor  # whether the linear model fails within the error ellipse
     remote: Tensor  # whether the range may be unknown
 
 
-class Found(NamedTuple):
+class Minima(NamedTuple):
     pool: Candidates | None  # all the minima of those events that may have several
     best: Candidates
-    shape: Shape
+    curvature: Curvature
 
 
-def describe(kept: Problem, noise: Noise, best: Candidates, local: Local, covariance: Tensor) -> Shape:
+def describe(kept: Problem, noise: Noise, best: Candidates, local: Local, covariance: Tensor) -> Curvature:
     bearings = local.rows[:-1]
     squares, dof = noise.posterior(best.cost, best.spare)
     scale = squares / dof
     # Over the error ellipse, a range's second-order term averages half of tr((I − uuᵀ) covariance) / ρ.
     along = dot(bearings, (covariance.unsqueeze(2) * bearings).sum(1))
     bend = kept.centred((trace(covariance) - along) / local.ranges)
-    curved = ~(scale * dot(bend, kept.weighted(bend)) < (2 * CURVED) ** 2)
+    nonlinear = ~(scale * dot(bend, kept.weighted(bend)) < (2 * CURVED) ** 2)
     distance = dot(best.position, best.position)
     radial = dot(best.position, times(covariance, best.position)) * far_allowance(scale, dof, distance)
     remote = (radial * RANGE_MARGIN > distance * distance) & (distance > OUTSIDE**2)
-    return Shape(local.gram[:-1, :-1], covariance, curved, remote)
+    return Curvature(local.gram[:-1, :-1], covariance, nonlinear, remote)
 
 
-def conclude(problem: Problem, noise: Noise, pool: Candidates, best: Candidates) -> Found:
+def conclude(problem: Problem, noise: Noise, pool: Candidates, best: Candidates) -> Minima:
     kept = problem.without(best.rejected)
     local = kept.linearise(best.position)
-    return Found(pool, best, describe(kept, noise, best, local, inverse(local.gram[:-1, :-1])))
+    return Minima(pool, best, describe(kept, noise, best, local, inverse(local.gram[:-1, :-1])))
 
 
-def at_an_edge(problem: Problem, best: Candidates, shape: Shape) -> Tensor:
+def at_an_edge(problem: Problem, best: Candidates, curvature: Curvature) -> Tensor:
     """Whether a fit runs towards infinity or lies on a bound, so that a better one may be anywhere."""
     if problem.box is None:
-        return shape.remote
-    return shape.remote | ((best.position == problem.box[0]) | (best.position == problem.box[1])).any(0)
+        return curvature.remote
+    return curvature.remote | ((best.position == problem.box[0]) | (best.position == problem.box[1])).any(0)

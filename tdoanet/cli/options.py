@@ -1,0 +1,102 @@
+"""The options that commands share. Nothing heavy is imported here, so that help and usage errors come at once."""
+
+import argparse
+import math
+from pathlib import Path
+
+POSITION_FORMATS = "CSV, or GeoJSON if FILE ends in .geojson"
+
+
+def add_recordings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "inputs", type=Path, nargs="+", metavar="RECORDING", help="a multichannel file, a file a sensor or a folder"
+    )
+    add_estimator(parser)
+
+
+def add_estimator(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--method",
+        default="auto",
+        metavar="M",
+        help="auto (default), neural, phat, scot, roth, ml, ncc, xcorr, unbiased, aed, onset, or a checkpoint's path",
+    )
+    parser.add_argument("--band", type=finite, nargs=2, metavar=("LOW", "HIGH"), help="the band to use, in hertz")
+
+
+def add_ticks(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tick-rate", type=positive, metavar="HZ", help="the rate of the counter in a column of ticks")
+    parser.add_argument("--tick-bits", type=int, metavar="N", help="the bits at which that counter wraps")
+
+
+def add_sensors(parser: argparse.ArgumentParser, required: bool) -> None:
+    parser.add_argument(
+        "--sensors", type=Path, metavar="TABLE", required=required, help="names and positions, in metres or WGS 84"
+    )
+
+
+def add_site(parser: argparse.ArgumentParser) -> None:
+    """The fields of ``tdoanet.pipeline.site.SiteOptions``, but for the device."""
+    medium = parser.add_argument_group("medium (default: a speed or temperature column, and the errors typical of it)")
+    speed = medium.add_mutually_exclusive_group()
+    speed.add_argument("--speed", type=_speed, metavar="M_PER_S|light", help="how fast the signal travels")
+    speed.add_argument("--temperature", type=finite, metavar="C", help="of the air, for the speed of sound")
+    add = medium.add_argument
+    add("--speed-std", type=error, metavar="M_PER_S", help="the error of the speed")
+    add("--wind", type=finite, nargs=2, metavar=("EAST", "NORTH"), help="metres a second, the way that it blows")
+    add("--wind-std", type=error, metavar="M_PER_S", help="the error of each of those")
+    add("--path-std", type=error, metavar="SHARE", help="what bending adds to each path, as a share of its length")
+    add = parser.add_argument_group("geometry").add_argument
+    add("--height", type=finite, metavar="M", help="the source's known z or height")
+    add(
+        "--bounds",
+        type=finite,
+        nargs="+",
+        metavar="V",
+        help="a box that holds the source, in the sensors' coordinates: XMIN YMIN [ZMIN] XMAX YMAX [ZMAX], "
+        "or SOUTH WEST [LOW] NORTH EAST [HIGH]",
+    )
+    add("--dims", type=int, choices=(2, 3), help="2 ignores the sensors' heights")
+    add("--crs", metavar="CODE", help="the map projection of eastings and northings, as in EPSG:32612")
+    add("--clock-std", type=error, metavar="S", help="the error of the sensors' clocks")
+    add("--position-std", type=error, metavar="M", help="the error of each sensor's position")
+    add("--survey-std", type=error, metavar="M", help="the error that all their positions share")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw a map: .png, .pdf, .svg or .html")
+
+
+def add_output(parser: argparse.ArgumentParser, formats: str) -> None:
+    parser.add_argument("-o", "--output", default="-", metavar="FILE", help=f"{formats} (default: standard output)")
+    parser.add_argument("--device", default="cpu", help="cpu (default), cuda, cuda:1, ...")
+    parser.set_defaults(collect=False)
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def finite(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number like 12.5")
+    return value
+
+
+def error(text: str) -> float:
+    if finite(text) < 0:
+        raise argparse.ArgumentTypeError(f"{text!r} must not be negative")
+    return float(text)
+
+
+def positive(text: str) -> float:
+    if finite(text) <= 0:
+        raise argparse.ArgumentTypeError(f"{text!r} must be above zero")
+    return float(text)
+
+
+def _speed(text: str) -> float | str:
+    return "light" if text.lower() == "light" else positive(text)

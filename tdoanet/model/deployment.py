@@ -1,0 +1,302 @@
+"""The one description of a deployment that `solve`, `locate`, `calibrate` and `track` all read."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypedDict, Unpack
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdoanet.inputs import Array, as_real, batch_shape, flatten_batch, require, resolution
+from tdoanet.model.clocks import Clocks
+from tdoanet.model.ground import Ground
+from tdoanet.model.medium import PathErrors, typical_errors
+from tdoanet.model.propagation import rays, wind_delay
+
+
+class Knowledge(TypedDict, total=False):
+    """What may be stated about a deployment, besides its sensors. `Deployment` gives the meanings."""
+
+    speed: Array | None
+    speed_factor: float | None
+    position_std: Array | None
+    survey_std: Array | None
+    offsets: Array | None
+    offset_std: Array | None
+    clock_std: Array | None
+    clocks: Clocks | None
+    speed_std: Array | None
+    wind: Array | None
+    wind_std: Array | None
+    path_std: Array | None
+    height: Array | None
+    bounds: tuple[Array, Array] | Array | None
+    on_ground: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Deployment:
+    """Sensors with their clocks, the medium, and where sources may be. Make one with `of`, which checks it.
+
+    Tensors are float64, in metres and seconds, and None where nothing was stated. Their leading axes are a batch, and
+    broadcast. The errors of the medium that are None take the values typical of it: see `path_errors`.
+
+    Attributes:
+        sensors: ``(..., sensors, 2 or 3)``, in any Cartesian frame with z up. A row of NaN is an absent sensor.
+        speed: ``(...)``.
+        position_std: ``(..., sensors)``, each sensor's own survey error along each axis.
+        survey_std: ``(...)``, the error that all sensors share: a shift of the whole survey.
+        offsets: ``(..., sensors)`` by which each sensor is known to be late.
+        offset_std: ``(...)``, the error of offsets that were fitted to these events, and so leave no residuals.
+        clock_std: ``(..., sensors)``, the error of each clock. A sensor whose error is infinite is left out.
+        clocks: offsets that change with time. `at` turns them into ``offsets`` and ``clock_std``.
+        speed_std: ``(...)``, the error of the speed.
+        wind: ``(..., 2)``, the air's or water's velocity along x and y.
+        wind_std: ``(...)``, the error of each of those two.
+        path_std: ``(...)``, the error of each path's length from bending and detours, as a share of that length.
+        height: ``(...)``, the source's known z.
+        low, high: ``(..., dims)``, the corners of the ``bounds`` that hold the source.
+        resolution: the relative spacing of the numbers in which the sensors were given.
+
+    >>> deployment = Deployment.of([[0, 0], [686, 0]], speed=343, wind=[3.43, 0])
+    >>> deployment.travel_times(torch.tensor([343.0, 0])).round(decimals=3).tolist()
+    [1.01, 0.99]
+    """
+
+    sensors: Tensor
+    speed: Tensor
+    position_std: Tensor | None = None
+    survey_std: Tensor | None = None
+    offsets: Tensor | None = None
+    offset_std: Tensor | None = None
+    clock_std: Tensor | None = None
+    clocks: Clocks | None = None
+    speed_std: Tensor | None = None
+    wind: Tensor | None = None
+    wind_std: Tensor | None = None
+    path_std: Tensor | None = None
+    height: Tensor | None = None
+    low: Tensor | None = None
+    high: Tensor | None = None
+    resolution: float = 0.0
+
+    @classmethod
+    def of(cls, sensors: "Array | Deployment", **known: Unpack[Knowledge]) -> "Deployment":
+        """Check what is known. Given a deployment in place of the sensors, it returns that with these changes.
+
+        ``bounds`` is ``(low_corner, high_corner)``, and its sides may be infinite. ``on_ground`` says that z is height
+        on a map, which puts a floor below a wide network unless ``height`` or ``bounds`` give one. ``speed_factor``
+        multiplies the speed: it is how `pool_noise` hands over one that it has measured.
+        """
+        if unknown := known.keys() - Knowledge.__annotations__:
+            raise TypeError(f"Unknown argument {unknown.pop()!r}. Choose from: {', '.join(Knowledge.__annotations__)}.")
+        given: dict[str, Any] = {name: value for name, value in known.items() if value is not None}
+        if isinstance(sensors, Deployment) and not given:
+            return sensors
+        on_ground, clocks = given.pop("on_ground", False), given.pop("clocks", None)
+        factor = given.pop("speed_factor", None)
+        if "bounds" in given:
+            given["low"], given["high"] = _corners(given.pop("bounds"))
+        if isinstance(sensors, Deployment):
+            given, clocks, spacing = sensors.tensors | given, clocks or sensors.clocks, sensors.resolution
+        else:
+            given["sensors"] = as_real(sensors, "sensors")
+            spacing = resolution(given["sensors"])
+        if "speed" not in given:
+            raise ValueError("speed must be a positive number of metres a second, got None. Sound in air is about 343.")
+        devices = [value.device for value in given.values() if isinstance(value, Tensor) and not value.is_cpu]
+        device = devices[0] if devices else "cpu"
+        tensors: dict[str, Any] = {
+            name: as_real(value, "bounds" if name in ("low", "high") else name).to(device, torch.float64)
+            for name, value in given.items()
+        }
+        if factor is not None:
+            tensors["speed"] = tensors["speed"] * factor
+        deployment = cls(**tensors, clocks=clocks, resolution=spacing)
+        _check(deployment)
+        return deployment._with_floor() if on_ground else deployment
+
+    @property
+    def count(self) -> int:
+        return self.sensors.shape[-2]
+
+    @property
+    def dims(self) -> int:
+        return self.sensors.shape[-1]
+
+    @property
+    def unknowns(self) -> int:
+        """The source's free coordinates and its emission time."""
+        return self.dims + (self.height is None)
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """The fields that hold a tensor."""
+        return {name: value for name in _OWN_AXES if (value := getattr(self, name)) is not None}
+
+    @cached_property
+    def batch(self) -> tuple[int, ...]:
+        """The shape to which the leading axes broadcast."""
+        sizes = {"sensors": self.count, "dims": self.dims, "horizontal": 2}
+        return batch_shape(
+            self.tensors, {name: tuple(sizes[axis] for axis in _OWN_AXES[name]) for name in self.tensors}
+        )
+
+    @cached_property
+    def centre(self) -> Tensor:
+        """``(..., dims)``, the mean of the sensors."""
+        return self.sensors.detach().nanmean(-2)
+
+    @cached_property
+    def ground(self) -> Ground | None:
+        """The prior on a source's height, where that is unknown."""
+        return Ground.under(self.sensors, self.speed.detach()) if self.unknowns == 4 else None
+
+    def path_errors(self, radius: Tensor, typical: bool = True) -> PathErrors:
+        """The stated errors, and for the others those ``typical`` of sensors within this RMS radius, or else 0."""
+        speed, wind, path = typical_errors(self.speed, radius) if typical else [torch.zeros_like(radius)] * 3
+        return PathErrors(
+            speed if self.speed_std is None else self.speed_std / self.speed,
+            wind if self.wind_std is None else self.wind_std / self.speed,
+            path if self.path_std is None else self.path_std,
+        )
+
+    def travel_times(self, points: Tensor) -> Tensor:
+        """Seconds ``(..., sensors)`` from sources at ``(..., dims)`` to the sensors, without the offsets."""
+        vectors, lengths = rays(points.unsqueeze(-2), self.sensors)
+        times = lengths / self.speed[..., None]
+        if self.wind is None:
+            return times
+        return times - wind_delay(vectors, self.speed[..., None], self.wind.unsqueeze(-2))
+
+    def lateness(self) -> Tensor | None:
+        """Seconds ``(..., sensors)`` by which the offsets and the wind make each sensor late, wherever the source."""
+        if self.wind is None:
+            return self.offsets
+        from_centre = (self.sensors - self.centre.unsqueeze(-2)).nan_to_num()
+        late = wind_delay(from_centre, self.speed[..., None], self.wind.unsqueeze(-2))
+        return late if self.offsets is None else late + self.offsets
+
+    def max_delays(self, pairs: Tensor) -> Tensor:
+        """The longest difference in travel time, ``(..., pairs)`` seconds, from within the bounds, in still air."""
+        first, second = (self.sensors.detach()[..., side, :] for side in pairs.unbind(1))
+        longest = rays(first, second)[1]
+        if self.low is not None and self.high is not None:
+            # A range difference changes by at most twice the distance moved.
+            middle, diagonal = ((self.low + self.high) / 2).unsqueeze(-2), rays(self.low, self.high)[1]
+            longest = longest.fmin((rays(middle, first)[1] - rays(middle, second)[1]).abs() + diagonal[..., None])
+        return longest.detach() / self.speed.detach()[..., None]
+
+    def at(self, readings: Tensor | float | None) -> "Deployment":
+        """With the clocks turned into offsets and errors, as they are when they show ``(..., sensors)`` seconds."""
+        if self.clocks is None:
+            return self
+        if readings is None and not self.clocks.steady:
+            raise ValueError("These clocks drift, so their offsets need a time. Pass deployment.at(seconds).")
+        times = torch.as_tensor(0.0 if readings is None else readings, dtype=torch.float64).detach().nan_to_num().cpu()
+        sensor = np.arange(self.count)
+        ahead = self.clocks.offset_at_reading(sensor, times.numpy())
+        late, std = (
+            torch.from_numpy(x).to(self.speed) for x in (ahead, self.clocks.std(sensor, times.numpy() - ahead))
+        )
+        return replace(
+            self,
+            clocks=None,
+            offsets=late if self.offsets is None else self.offsets + late,
+            clock_std=std if self.clock_std is None else torch.hypot(self.clock_std, std),
+        )
+
+    def flatten(self, batch: tuple[int, ...], device: torch.device | None = None) -> "Deployment":
+        """With the leading axes broadcast to ``batch`` and made one. A field that all members share gets length 1."""
+        flat = {name: flatten_batch(value, batch, len(_OWN_AXES[name])) for name, value in self.tensors.items()}
+        return self._with({name: value.to(device) for name, value in flat.items()})
+
+    def __getitem__(self, rows: Tensor | slice) -> "Deployment":
+        """Some members of a flat batch."""
+        return self._with({name: value[rows] for name, value in self.tensors.items() if value.shape[0] != 1})
+
+    def take(self, sensors: Sequence[int]) -> "Deployment":
+        """With only these sensors, in this order."""
+        index, clocks = list(sensors), self.clocks and self.clocks.take(sensors)
+        each = {
+            name: value[..., index]
+            for name, value in self.tensors.items()
+            if _OWN_AXES[name] == ("sensors",) and value.shape[-1:] == (self.count,)
+        }
+        return self._with(each | {"sensors": self.sensors[..., index, :], "clocks": clocks})
+
+    def _with(self, changes: dict[str, Any]) -> "Deployment":
+        return replace(self, **changes) if changes else self
+
+    def _with_floor(self) -> "Deployment":
+        if self.ground is None or self.ground.floor.isinf().all():
+            return self
+        everywhere = self.sensors.new_full((3,), math.inf)
+        low, high = (-everywhere, everywhere) if self.low is None or self.high is None else (self.low, self.high)
+        if low[..., 2].isfinite().any():
+            return self
+        floor = self.ground.floor.minimum(high[..., 2])
+        return replace(self, low=torch.stack(torch.broadcast_tensors(low[..., 0], low[..., 1], floor), -1), high=high)
+
+
+# The axes of each tensor that follow the batch's.
+_OWN_AXES: dict[str, tuple[str, ...]] = {
+    "sensors": ("sensors", "dims"),
+    **dict.fromkeys(["speed", "survey_std", "offset_std", "speed_std", "wind_std", "path_std", "height"], ()),
+    **dict.fromkeys(["position_std", "offsets", "clock_std"], ("sensors",)),
+    **dict.fromkeys(["low", "high"], ("dims",)),
+    "wind": ("horizontal",),
+}
+_ERROR_UNITS = {
+    **dict.fromkeys(["position_std", "survey_std"], "metres"),
+    **dict.fromkeys(["clock_std", "offset_std"], "seconds"),
+    **dict.fromkeys(["speed_std", "wind_std"], "metres a second"),
+    "path_std": "metres for each metre of path",
+}
+
+
+def _corners(bounds: Any) -> tuple[Any, Any]:
+    try:
+        low, high = bounds
+    except (TypeError, ValueError):
+        low = high = None
+    if low is None or high is None:
+        raise ValueError(f"bounds must be (low_corner, high_corner), with inf for an open side, got {bounds!r:.80}.")
+    return low, high
+
+
+def _check(deployment: Deployment) -> None:
+    shape, tensors = tuple(deployment.sensors.shape), deployment.tensors
+    if len(shape) < 2 or shape[-1] not in (2, 3) or shape[-2] == 0:
+        raise ValueError(
+            f"sensors must have shape (..., sensors, 2 or 3), got {shape}. "
+            "Give one row of coordinates for each sensor; transpose if they are columns."
+        )
+    if "height" in tensors and shape[-1] == 2:
+        raise ValueError("height needs sensors with three coordinates, got two. Add their z, or leave height out.")
+    for name, size, label in (("low", shape[-1], ""), ("high", shape[-1], ""), ("wind", 2, "wind")):
+        if name in tensors and tensors[name].shape[-1:] != (size,):
+            got = tuple(tensors[name].shape)
+            raise ValueError(f"{label or 'Each corner of bounds'} must have {size} coordinates, got the shape {got}.")
+    if deployment.clocks is not None and len(deployment.clocks) != shape[-2]:
+        raise ValueError(f"clocks must hold one clock for each of {shape[-2]} sensors, got {len(deployment.clocks)}.")
+    _ = deployment.batch  # which raises if the leading axes do not broadcast
+
+    speed, height, low, high = deployment.speed, deployment.height, deployment.low, deployment.high
+    require((speed > 0) & (speed < math.inf), speed, "speed", "a positive number of metres a second")
+    for name, value in tensors.items():
+        if name in _ERROR_UNITS:
+            valid = value >= 0 if name == "clock_std" else (value >= 0) & (value < math.inf)
+            require(valid, value, name, f"zero or a positive number of {_ERROR_UNITS[name]}")
+        elif name in ("offsets", "height"):
+            require(value.isfinite(), value, name, "finite")
+        elif name == "wind":
+            require(value.abs() < speed[..., None] / 4, value, name, "metres a second, far below the speed")
+    if low is not None and high is not None:
+        valid = (low <= high) & (low < math.inf) & (high > -math.inf)
+        require(valid, low, "The first corner of bounds", "below the second on every axis")
+        if height is not None:
+            require((low[..., 2] <= height) & (height <= high[..., 2]), height, "height", "in bounds")

@@ -1,0 +1,54 @@
+"""The errors that a medium is taken to have where the user states none.
+
+They act like a move of the source, so the residuals of a fit show little of them, and the covariance must carry them.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+OUTDOORS = 8.0  # m of RMS radius: few rooms hold a wider array
+
+
+class PathErrors(NamedTuple):
+    """Standard deviations, each as a share of the speed or of the path's length."""
+
+    speed: Tensor
+    wind: Tensor  # along each horizontal axis; in water, the current
+    path: Tensor  # what bending and detours add to each path, independently
+
+
+# The speeds, in metres a second, at which one medium gives way to the next in the table below.
+_SPEEDS = (250.0, 400.0, 1350.0, 1650.0, 1e8)
+_UNKNOWN = (0.0, 0.0, 0.0)
+_ERRORS = {  # for an array within OUTDOORS, and for a wider one
+    "slower than air": (_UNKNOWN, _UNKNOWN),
+    # 2 °C is 0.35% of the speed. A draught is about 0.1 m/s, and the wind at a few metres' height 2.5 m/s an axis.
+    "air": ((3.5e-3, 3e-4, 0.0), (3.5e-3, 7e-3, 3e-3)),
+    "between air and water": (_UNKNOWN, _UNKNOWN),
+    # 2 °C or 5 parts of salt in a thousand are 0.4% of the speed. Currents are about 0.3 m/s.
+    "water": ((4e-3, 2e-4, 0.0), (4e-3, 2e-4, 1e-3)),
+    "solids": (_UNKNOWN, _UNKNOWN),
+    # The air slows radio by 3 parts in 10,000 at sea level, and by less higher up.
+    "radio": ((3e-4, 0.0, 0.0), (3e-4, 0.0, 1e-4)),
+}
+
+
+def is_above_ground(speed: Tensor) -> Tensor:
+    """Whether a signal of this speed travels through the air, so that its source cannot lie deep below the sensors."""
+    return (speed < 1000) | (speed > 10_000)
+
+
+def typical_errors(speed: Tensor, radius: Tensor) -> PathErrors:
+    """For the medium that has this ``speed``, and sensors at this RMS distance from their centre."""
+    edges, table = _table(speed.device)
+    row = torch.bucketize(speed.detach().contiguous(), edges)
+    return PathErrors(*table[row, (radius > OUTDOORS).long()].unbind(-1))
+
+
+@cache
+@torch.inference_mode(False)  # cached tensors must also serve later calls that need gradients
+def _table(device: torch.device) -> tuple[Tensor, ...]:
+    return tuple(torch.tensor(rows, dtype=torch.float64, device=device) for rows in (_SPEEDS, [*_ERRORS.values()]))

@@ -1,0 +1,61 @@
+"""Where a command's table and plot go."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import polars as pl
+
+from tdoanet.io import Frame
+from tdoanet.io.tables import FilePath
+from tdoanet.io.writers import GEOJSON_SUFFIXES, WriteRows, check_outputs, open_results
+
+PICTURE_SUFFIXES = (".png", ".pdf", ".svg", ".jpg", ".jpeg", ".tif", ".tiff")
+
+
+@dataclass
+class Output:
+    """Checked before any work is done. ``path`` is None for no file, and "-" for standard output."""
+
+    path: Path | None
+    plot: Path | None
+    collect: bool
+    parts: list[pl.DataFrame] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, output: FilePath | None, plot: FilePath | None = None, collect: bool = True) -> "Output":
+        path, picture = (None if name is None else Path(name) for name in (output, plot))
+        if picture is not None and picture.suffix.lower() not in PICTURE_SUFFIXES:
+            raise ValueError(f"Cannot draw {plot} in that format. End the name with .png, .pdf, .svg or .jpg.")
+        return cls(path, picture, collect)
+
+    @property
+    def file(self) -> Path | None:
+        return None if self.path == Path("-") else self.path
+
+    @property
+    def table(self) -> pl.DataFrame:
+        """What was written. Without ``collect`` it has the columns, and no rows."""
+        return pl.concat(self.parts)
+
+    def spare(self, inputs: Iterable[object]) -> None:
+        """Refuse to write over any of the ``inputs`` that is a path."""
+        check_outputs([self.file, self.plot], [Path(one) for one in inputs if isinstance(one, str | Path)])
+
+    def refuse_geojson(self, why: str) -> None:
+        if self.path and self.path.suffix.lower() in GEOJSON_SUFFIXES:
+            raise ValueError(f"Cannot write {self.path}: {why}. Write a .csv.")
+
+    @contextmanager
+    def open(self, frame: Frame | None = None, *, keep_partial: bool = False) -> Iterator[WriteRows]:
+        """A function that adds rows to the table."""
+        with open_results(self.file, frame, keep_partial=keep_partial) if self.path else nullcontext() as write:
+
+            def add(rows: pl.DataFrame) -> None:
+                if write:
+                    write(rows)
+                if self.collect or not self.parts:
+                    self.parts.append(rows if self.collect else rows.clear())
+
+            yield add

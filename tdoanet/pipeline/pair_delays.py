@@ -1,0 +1,97 @@
+"""``tdoanet delays``: recordings → a row for each pair of sensors in each event."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import torch
+from torch import Tensor
+
+from tdoanet.estimators import Delays, estimate_delays
+from tdoanet.io import Events, Recordings, read_events, read_recordings
+from tdoanet.io.tables import FilePath
+from tdoanet.pipeline.output import Output
+from tdoanet.pipeline.site import read_device
+from tdoanet.pipeline.stream import work_through
+from tdoanet.pipeline.windows import Window, frame_rows, plan_windows, read_band, read_method
+
+log = logging.getLogger(__name__)
+
+LEAST_STD = 1e-15  # seconds; `tdoanet solve` takes no zero
+
+
+def delays(
+    recordings: FilePath | Iterable[FilePath],
+    *,
+    sensors: FilePath | None = None,
+    events: FilePath | None = None,
+    window: float | None = None,
+    method: str | Path | torch.nn.Module = "auto",
+    max_delay: float | None = None,
+    band: Sequence[float] | None = None,
+    device: str | torch.device = "cpu",
+    output: FilePath | None = None,
+    collect: bool = True,
+) -> pl.DataFrame:
+    """The delay between each pair of sensors, in each event of the recordings."""
+    if events is not None and window is not None:
+        raise ValueError("Give --events or --window, not both.")
+    out, device = Output.of(output, collect=collect), read_device(device)
+    out.refuse_geojson("delays have no place on a map")
+    estimator = read_method(method, device)
+    audio = read_recordings(recordings, sensors)
+    out.spare([*audio.paths, sensors, events, method])
+    marked = read_events(events, audio) if events else None
+    # With no geometry, only max_delay tells how far apart in time the channels can be.
+    travel = (max_delay or 0) if marked else 0
+    windows, count = plan_windows(audio, marked, window, read_band(band, audio), lambda _: travel)
+
+    total = valid = 0
+    work = _PairDelays(audio, marked, estimator, max_delay)
+    with out.open(keep_partial=True) as write:
+        for _, rows in work_through(windows, count, audio, device, work):
+            write(rows)
+            total, valid = total + len(rows), valid + int(rows["valid"].sum())
+        if not total:  # the table still has its headings
+            write(work([], torch.zeros(0, len(audio.names), audio.sample_rate)))
+    log.info(f"{valid:,} of {total:,} delays are valid.")
+    return out.table
+
+
+@dataclass(frozen=True)
+class _PairDelays:
+    recordings: Recordings
+    events: Events | None
+    method: str | torch.nn.Module
+    max_delay: float | None
+
+    def __call__(self, batch: list[Window], signals: Tensor) -> pl.DataFrame:
+        names, band, table = pl.Series(self.recordings.names), None, self.recordings.sensors
+        if batch:
+            names, band = names.gather(list(batch[0].sensors)), batch[0].band
+        rate = self.recordings.sample_rate
+        rows = _rows(estimate_delays(signals, rate, method=self.method, max_delay=self.max_delay, band=band), names)
+        if table is not None and table.clocks is not None:  # so that `solve` does not take the offsets off again
+            rows = rows.with_columns(clock_corrected=True)
+        return frame_rows(batch, rows, self.events)
+
+
+def _rows(delays: Delays, names: pl.Series) -> pl.DataFrame:
+    first, second = np.tile(delays.pairs.cpu().numpy().T, len(delays.delay))
+    fields = ("delay", "std", "confidence", "polarity", "valid")
+    rows = pl.DataFrame({field: getattr(delays, field).flatten().cpu().numpy() for field in fields})
+    is_measured = pl.col("delay").is_finite()
+    return rows.select(
+        first=names.gather(first),
+        second=names.gather(second),
+        delay=pl.when(is_measured).then(pl.col("delay").cast(pl.Float64).round_sig_figs(10)),
+        std=pl.when(is_measured & pl.col("std").is_finite()).then(
+            pl.col("std").cast(pl.Float64).clip(LEAST_STD).round_sig_figs(4)
+        ),
+        confidence=pl.col("confidence").cast(pl.Float64).round(4),
+        polarity="polarity",
+        valid="valid",
+    )

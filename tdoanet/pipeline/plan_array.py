@@ -1,0 +1,76 @@
+"""``tdoanet plan``: the best accuracy that an array could reach, at every point round it."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from tdoanet.io import read_sensors
+from tdoanet.io.results import position_columns, spread_columns
+from tdoanet.io.tables import FilePath
+from tdoanet.pipeline.output import PICTURE_SUFFIXES, Output
+from tdoanet.pipeline.site import SiteOptions
+from tdoanet.solvers import cramer_rao_bound
+
+log = logging.getLogger(__name__)
+
+GRID_POINTS = 121  # along each side
+MARGIN = 0.5  # of the array's width, mapped on every side of it
+FLAT = 1e-3  # of its width: an array whose heights differ by less is flat
+MAX_SENSORS = 2000
+
+
+def plan(
+    sensors: FilePath,
+    *,
+    std: float,
+    output: FilePath | None = None,
+    plot: FilePath | None = None,
+    collect: bool = True,
+    **site_options: Any,
+) -> pl.DataFrame:
+    """The Cramér-Rao bound on a grid, for arrivals with an error of ``std`` seconds."""
+    if output and not plot and Path(output).suffix.lower() in PICTURE_SUFFIXES:
+        output, plot = None, output
+    out = Output.of(None if plot and str(output) == "-" else output, plot, collect)
+    out.refuse_geojson("the bound is a grid, which --plot draws")
+    out.spare([sensors])
+    options = SiteOptions(**site_options)
+    survey = read_sensors(sensors, crs=options.crs)
+    site = options.site(replace(survey.frame, is_map=False, is_depth=False), survey.positions, survey.speed, survey)
+    frame, positions, deployment = survey.frame, site.sensors, site.deployment
+    width = np.ptp(positions[:, :2], axis=0).max()
+    if not (width > 0 and len(positions) <= MAX_SENSORS):
+        raise ValueError(f"{survey.path} must hold from 2 to {MAX_SENSORS:,} sensors, in different places.")
+
+    low, high = positions.min(0) - MARGIN * width, positions.max(0) + MARGIN * width
+    if deployment.low is not None and deployment.high is not None:
+        low, high = deployment.low.cpu().numpy(), deployment.high.cpu().numpy()
+    points = np.stack(np.meshgrid(*np.linspace(low[:2], high[:2], GRID_POINTS).T), -1)
+    is_known = site.height is not None
+    if deployment.dims == 3:
+        heights = frame.from_local(positions)[:, 2]
+        height = heights.mean() if site.height is None else site.height
+        is_known |= np.ptp(heights) < FLAT * width  # level with a flat array, height cannot be seen at all
+        points = np.concatenate([points, frame.level(points, height)[..., None]], -1)
+        log.info(f"The source is put at a height of {height:.6g} m, taken as {'known' if is_known else 'unknown'}.")
+    anywhere = replace(deployment, low=None, high=None, height=None)
+    covariance = cramer_rao_bound(anywhere, points, std=std, known_height=bool(is_known)).cpu().numpy()
+    error = np.sqrt(covariance[..., 0, 0] + covariance[..., 1, 1])
+    is_among = ((points[..., :2] >= positions.min(0)[:2]) & (points[..., :2] <= positions.max(0)[:2])).all(-1)
+    among = f", and {np.median(error[is_among]):.3g} m at a typical point among the sensors" if is_among.any() else ""
+    log.info(f"The least possible horizontal error (RMS) is {error.min():.3g} m at the best point{among}.")
+
+    flat = points.reshape(-1, points.shape[-1])
+    spread = spread_columns(frame.upright(flat, covariance.reshape(len(flat), *covariance.shape[-2:])))
+    rows = pl.DataFrame(position_columns(flat, frame) | spread)
+    with out.open() as write:
+        write(rows.with_columns(error=(pl.col("std_x") ** 2 + pl.col("std_y") ** 2).sqrt().round_sig_figs(5)))
+    if out.plot:
+        from tdoanet.pipeline.pictures import draw_plan
+
+        draw_plan(out.plot, frame, survey.names, positions, points, error)
+    return out.table

@@ -1,0 +1,80 @@
+"""From an event's minima to its covariance, and to the tests that decide its status."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tdoanet.model.medium import PathErrors
+from tdoanet.solvers.algebra import dot, identity, inverse, pick, take, trace, where_true
+from tdoanet.solvers.covariance import medium_covariance, plane_wave_covariance, second_modes, second_order_covariance
+from tdoanet.solvers.curvature import Minima
+from tdoanet.solvers.far_field import SINGULAR, UNCHECKED_RANGE, VAGUE, far_field_test
+from tdoanet.solvers.noise import DECISIVE, Noise
+from tdoanet.solvers.problem import FAR, Problem
+from tdoanet.solvers.status import FitTests, decide
+
+NOISY = 0.02  # radii: noise that may be this large can turn a plane wave into a fit close to the array
+
+
+class Assessment(NamedTuple):
+    status: Tensor
+    reason: Tensor
+    covariance: Tensor  # (dims, dims, batch), of the heading
+    heading: Tensor  # (dims, batch): the position or, if the range is unknown, a point in the source's direction
+    alternative: Tensor  # (dims, batch)
+
+
+def assess(
+    problem: Problem,
+    noise: Noise,
+    minima: Minima,
+    errors: PathErrors | None = None,
+    hidden: Tensor | None = None,
+    open_loops: Tensor | None = None,
+) -> Assessment:
+    """``hidden`` is noise that no residual shows, as a multiple of the stated variance."""
+    pool, best, curvature = minima
+    scale, wide, dof = noise.scales(best.cost, best.spare)
+    if hidden is not None:
+        wide = wide + hidden
+    information, unit_covariance = curvature.information, curvature.covariance
+    if problem.box is not None:  # no position is less certain than its box is wide
+        half_width = ((problem.box[1] - problem.box[0]) / 2).clamp(min=1e-3 * (wide * problem.variance()).sqrt())
+        limit = torch.where(half_width < FAR / 4, wide / half_width**2, 0.0)
+        information = information + limit * identity(problem.dims, limit)
+        unit_covariance = inverse(information)
+    kept = problem if pool is None else problem.without(best.rejected)
+
+    heading, variance, far, blind = best.position, trace(unit_covariance), None, None
+    noise_unknown = None if noise.stated else best.spare == 0
+    unchecked = (best.spare == 0) & (dot(heading, heading) > UNCHECKED_RANGE**2) & (not noise.stated)
+    loose = (variance * scale > VAGUE**2) | (variance * trace(information) > SINGULAR)
+    noisy = wide * problem.variance() * DECISIVE > NOISY**2
+    hard = where_true((curvature.nonlinear | curvature.remote | unchecked | loose | noisy) & (best.spare >= 0))
+    if hard.shape[0]:
+        some, fit = take(kept, hard), take(best, hard)
+        bent = second_order_covariance(some, fit.position, pick(information, hard), wide[hard])
+        unit_covariance, heading = unit_covariance.index_copy(2, hard, bent), heading.clone()
+        far, blind = torch.zeros_like(loose), torch.zeros_like(loose)
+        tested = far_field_test(some, fit, bent, scale[hard], dof[hard], unchecked[hard], noisy[hard])
+        far[hard], blind[hard], heading[:, hard] = tested
+    covariance = unit_covariance * wide
+    if errors is not None:
+        covariance = covariance + medium_covariance(kept, best.position, unit_covariance, wide, errors)
+
+    alternative, second, unfinished, misfit = torch.full_like(heading, torch.nan), None, None, None
+    if pool is not None:  # otherwise every event has converged, and fits
+        covariance, alternative = second_modes(problem, noise, pool, best, covariance, dof)
+        second, unfinished = ~alternative[0].isnan(), ~best.converged
+        spare = best.spare if far is None else best.spare + far  # a range that is not fitted uses nothing up
+        misfit = noise.misfit(best.cost, spare, problem.variance())
+    too_few = ~((best.spare >= 0) & (variance + best.cost < torch.inf))
+    tests = FitTests(noise_unknown, second, unfinished, far, blind, misfit, open_loops, too_few)
+    status, reason = decide(tests, torch.zeros_like(best.event))
+
+    if far is not None and (events := where_true(far if misfit is None else far & ~misfit)).shape[0]:
+        their = errors and PathErrors(*(error.expand_as(wide)[events] for error in errors))
+        across = plane_wave_covariance(take(kept, events), pick(heading, events), wide[events], their)
+        covariance = covariance.index_copy(2, events, across)
+    return Assessment(status, reason, covariance, heading, alternative)

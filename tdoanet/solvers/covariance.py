@@ -1,0 +1,126 @@
+"""The covariance of a fit: the linearised one, and what must be added to it for a 95% ellipse to hold."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tdoanet.model.medium import PathErrors
+from tdoanet.model.propagation import rays
+from tdoanet.solvers.algebra import (
+    dot,
+    eliminate,
+    identity,
+    inverse,
+    longest_axis,
+    lowest,
+    outer,
+    pick,
+    times,
+    trace,
+    unit,
+)
+from tdoanet.solvers.candidates import Candidates
+from tdoanet.solvers.noise import DECISIVE, POSSIBLE, Noise
+from tdoanet.solvers.problem import Problem, gram
+
+SEPARATE = 10.0  # standard deviations between two minima at which the ridge between them passes the 95% level
+SHARED_PATH = 2.0  # radii from the sensors: further out, the paths to all of them run together, and bend alike
+
+
+def medium_covariance(kept: Problem, position: Tensor, covariance: Tensor, scale: Tensor, errors: PathErrors) -> Tensor:
+    """What errors of the medium add to a fit whose ``covariance`` is (JᵀWJ)⁻¹, and whose noise is ``scale`` / W.
+
+    They are consider parameters (Schmidt, 1966): θ, of unit variance, is not estimated, and adds Aθ to the arrivals.
+    A wrong speed adds a share of each range, and a wind a share of each sensor's x or y. That moves the fit by Gθ, with
+    G = (JᵀWJ)⁻¹ JᵀWA. The rest of Aθ shows in the residuals, so θ is taken with its mean and spread given those.
+    """
+    vectors, ranges = rays(position.unsqueeze(1), kept.sensors, 0, kept.lift)
+    rows = [(errors.speed * ranges).unsqueeze(0), errors.wind * kept.sensors[:2], (kept.times - ranges).unsqueeze(0)]
+    bearings, effects = kept.centred(torch.cat([vectors / ranges, *rows])).split_with_sizes([kept.dims, 4])
+    design = kept.weighted(bearings)
+    moves = (covariance.unsqueeze(2) * gram(design, effects[:3])).sum(1)
+    for bearing, move in zip(bearings, moves, strict=True):
+        effects[:3].addcmul_(bearing, move.unsqueeze(1), value=-1)
+    visible = gram(kept.weighted(effects[:3]), effects) / scale
+    system = torch.cat([visible[:, :3] + identity(3, scale), moves.transpose(0, 1), visible[:, 3:]], 1)
+    shifts = (moves.unsqueeze(2) * eliminate(system, 3)).sum(1)
+    added = shifts[:, :-1] + outer(shifts[:, -1])
+    if errors.path.any():
+        bends = design * (errors.path * ranges.clamp(max=SHARED_PATH))
+        bends = (covariance.unsqueeze(2) * bends).sum(1)
+        added = added + gram(bends, bends)
+    return added
+
+
+def plane_wave_covariance(kept: Problem, heading: Tensor, scale: Tensor, errors: PathErrors | None) -> Tensor:
+    """The covariance, across the line of sight, of a source that is held at the distance of ``heading``."""
+    local, distance = kept.linearise(heading), dot(heading, heading)
+    information = local.gram[:-1, :-1]
+    # Level with a flat array, a turn of δ upwards changes the delays only by δ² / 2, and that is what limits it.
+    precision = trace(information) * distance / scale
+    limit = (precision.sqrt() / 2 + 1 / math.pi**2) * scale / distance
+    radial = 1e6 * trace(information) * outer(unit(heading))
+    covariance = inverse(information + radial + limit * identity(kept.dims, limit))
+    return covariance * scale + (0 if errors is None else medium_covariance(kept, heading, covariance, scale, errors))
+
+
+def angle_errors(heading: Tensor, covariance: Tensor) -> Tensor:
+    """The standard deviations in degrees, ``(2, batch)``, of a point's azimuth and elevation seen from the origin."""
+    x, y, *z = heading
+    level = x * x + y * y
+    if z:
+        rise = z[0] / level.sqrt()
+        upward = torch.stack([-x * rise, -y * rise, level.sqrt()]) / (level + z[0] * z[0])
+        gradients = torch.stack([torch.stack([-y, x, torch.zeros_like(x)]) / level, upward])
+    else:
+        gradients = torch.stack([torch.stack([-y, x]) / level, torch.full_like(heading, torch.nan)])
+    variances = ((gradients.unsqueeze(2) * covariance).sum(1) * gradients).sum(1)
+    return variances.clamp(0, math.pi**2).sqrt().rad2deg()
+
+
+def second_order_covariance(kept: Problem, position: Tensor, information: Tensor, scale: Tensor) -> Tensor:
+    """The covariance, over ``scale``, with the cost followed to second order along its weakest axis v.
+
+    A move of δ along v changes the ranges by Jvδ + kδ²/2. The part of k that no other move can undo limits δ, even in
+    the plane of a flat array, where Jv is 0. The rest bends the valley, and widens the other axes.
+    """
+    local, linear = kept.linearise(position), inverse(information)
+    axis = longest_axis(linear)
+    across = inverse(information + trace(information) * outer(axis))
+    curvature = kept.centred((1 - dot(local.rows[:-1], axis.unsqueeze(1)) ** 2) / local.ranges)
+    bend = times(across, times(local.weighted[:-1], curvature))
+    rest = kept.centred(curvature - dot(local.rows[:-1], bend.unsqueeze(1)))
+    stiffness = (dot(rest, kept.weighted(rest)).clamp(min=0) * scale).sqrt()
+    added = (stiffness - 1 / dot(axis, times(linear, axis))).clamp(min=0)
+    covariance = inverse(information + added * outer(axis))
+    return covariance + outer(bend) * dot(axis, times(covariance, axis)) ** 2 * scale
+
+
+def second_modes(
+    problem: Problem, noise: Noise, pool: Candidates, best: Candidates, covariance: Tensor, dof: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The covariance widened for likely minima nearby, and the likeliest separate one."""
+    count, event = best.event.shape[0], pool.event
+    behind = (pool.score - best.score[event]) * (1 + 1 / dof[event])
+    # Sensors can always be dropped to fit somewhere else, so that needs better odds to count.
+    close = behind < torch.where(pool.spare == best.spare[event], DECISIVE, POSSIBLE)
+    close &= (pool.cost == best.cost[event]) | ~noise.misfit(pool.cost, pool.spare, problem.variance()[event])
+
+    offset = pool.position - pick(best.position, event)
+    apart = dot(offset, times(pick(inverse(covariance), event), offset))
+    # A minimum that implies more noise is broader by as much.
+    breadth = (
+        torch.div(*noise.posterior(pool.cost, pool.spare)) / torch.div(*noise.posterior(best.cost, best.spare))[event]
+    )
+    separate = apart > SEPARATE**2 * breadth.clamp(min=1)
+    score, index = lowest(pool.score.masked_fill(~(close & separate), torch.inf), event, count)
+    alternative = torch.where(score < torch.inf, pick(pool.position, index), torch.nan)
+
+    share = torch.sigmoid((best.score[event] - pool.score) / 2)
+    merged = close & ~separate & (pool.score < best.score[event] + POSSIBLE)
+    reach, index = lowest(torch.where(merged, -share * apart, 0.0).nan_to_num(), event, count)
+    # Rejecting a sensor that was only unlucky also makes the rest look quieter than they are.
+    louder = -lowest(torch.where(merged, share * (1 - breadth), 0.0).nan_to_num(), event, count)[0].clamp(max=0)
+    covariance = covariance * (1 + louder)
+    return covariance + torch.where(reach < 0, outer(pick(offset, index)) * share[index], 0.0), alternative

@@ -1,0 +1,221 @@
+"""Measurements in the caller's units → a `Problem` in units of the array's radius. Gradients pass through."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tdoanet.model import Deployment
+from tdoanet.model.medium import PathErrors
+from tdoanet.solvers.algebra import dot, identity, outer
+from tdoanet.solvers.measurements import Measurements
+from tdoanet.solvers.noise import KNOWN
+from tdoanet.solvers.pairs import WRONG_PAIR, Graph, join_pairs
+from tdoanet.solvers.problem import FAR, Problem
+
+QUIETEST = 1e-9  # radii: the least noise assumed, well above what the solver's own rounding adds
+LATEST = 1e3  # radii: a time further than this from the rest is plainly wrong, and is cut to keep the sums finite
+OPEN_LOOP = 0.04  # radii of misclosure among the kept pairs, past which they cannot describe one source
+
+
+class Scaling(NamedTuple):
+    """From the caller's units to the problem's: lengths are in radii from the centre of the sensors that heard."""
+
+    centre: Tensor  # (dims, batch) metres
+    radius: Tensor  # (batch,) metres
+    rate: Tensor  # (batch,) radii a second
+    origin: Tensor  # (batch,) seconds: the time from which the arrivals count
+    height: Tensor | None  # (batch,) radii
+
+    def to_radii(self, points: Tensor) -> Tensor:
+        return (points - self.centre) / self.radius
+
+
+class Normalised(NamedTuple):
+    problem: Problem
+    scaling: Scaling
+    errors: PathErrors | None  # of the medium, where the problem's weights do not allow for them already
+    used: Tensor  # (measurements, batch): given, and from sensors with positions
+    values: Tensor  # (measurements, batch) radii
+    kept: Tensor  # (measurements, batch): used, and not a wrong pair
+    heard: Tensor  # (sensors, batch)
+    open_loops: Tensor | None  # (batch,): the kept pairs disagree among themselves
+
+
+def normalise(deployment: Deployment, measured: Measurements) -> Normalised:
+    sensors = deployment.sensors.permute(2, 1, 0).contiguous()
+    values, pairs = measured.values.contiguous().expand(-1, measured.events), measured.pairs
+    placed = sensors.abs().sum(0) < 1e100
+    usable = placed if deployment.clock_std is None else placed & (torch.inf > deployment.clock_std.T)
+    used = (values.abs() < torch.inf) & (usable if pairs is None else usable[pairs].all(1))
+    if measured.std is not None:
+        used = used & (measured.std < torch.inf)
+    if measured.covariance is not None:
+        used = used & measured.covariance.diagonal().T.isfinite()
+    graph = None if pairs is None else Graph(pairs, deployment.count)
+    heard = used if graph is None else graph.totals(used.T.double()).T > 0
+
+    origin = values.new_zeros(())
+    if graph is None:
+        origin = torch.where(used, values.detach(), torch.nan).nanmedian(0).values.nan_to_num()
+    scaling, offsets, spacing, spread = _scaling(deployment, torch.where(placed, sensors, 0.0), heard, origin)
+    values = values - origin
+    if (late := deployment.lateness()) is not None:
+        late = late.T.expand(len(heard), -1)
+        values = values - (late if pairs is None else late[pairs[:, 0]] - late[pairs[:, 1]])
+    values = torch.where(used, values, 0.0) * scaling.rate
+
+    # Rounding to a spacing q adds a variance of q² / 12.
+    tick = (origin.abs() * scaling.rate.detach() + 4) * measured.resolution
+    extra = ((tick * tick + spacing * spacing) / 12 + QUIETEST**2).unsqueeze(0)
+    if deployment.position_std is not None:
+        extra = extra + (deployment.position_std.T / scaling.radius) ** 2
+    if deployment.clock_std is not None:
+        extra = extra + (deployment.clock_std.T.nan_to_num(posinf=0.0) * scaling.rate) ** 2
+    is_known = measured.noise.dof == KNOWN
+    if is_known and deployment.path_std is not None:  # a typical path is about one radius long
+        extra = extra + deployment.path_std**2
+    std = None if measured.std is None else measured.std.nan_to_num(1.0, 1.0) * scaling.rate
+    covariance = None
+    if measured.covariance is not None:
+        covariance = torch.where(outer(used), measured.covariance, 0.0) * scaling.rate**2
+
+    if graph is None:
+        timing = _from_arrivals(values.clamp(-LATEST, LATEST), used, std, covariance, extra, measured)
+    else:
+        timing = _from_pairs(graph, values.clamp(-LATEST, LATEST), used, std, covariance, extra, measured)
+
+    if scaling.height is None:
+        lift = torch.full_like(extra[:1], 1e-30)
+    else:
+        offsets, lift = offsets[:2], (offsets[2] - scaling.height) ** 2 + 1e-30
+    box = None
+    if deployment.low is not None and deployment.high is not None:
+        low, high = (
+            scaling.to_radii(corner.detach().T)[: len(offsets)] for corner in (deployment.low, deployment.high)
+        )
+        box = torch.stack([torch.minimum(low.clamp(min=-FAR), high), torch.maximum(high.clamp(max=FAR), low)])
+    total = timing.weights.sum(0)
+    problem = Problem(offsets, lift, timing.times, timing.weights, total, timing.rank * spread, timing.precision, box)
+
+    errors = None
+    if not is_known:
+        errors = deployment.path_errors(scaling.radius)
+        if deployment.path_std is None:  # each path bends in its own way, so a spare sensor shows that as noise
+            errors = errors._replace(path=errors.path * (problem.spare <= 0))
+    elif deployment.speed_std is not None or deployment.wind_std is not None:
+        # Known noise is tested by χ², so the errors of the medium must be part of it. A wrong speed scales the
+        # arrivals, none of which can truly be more than a few radii from the rest.
+        speed, wind, _ = deployment.path_errors(scaling.radius, typical=False)
+        problem = problem.marginalised(torch.cat([speed * problem.times.clamp(-3, 3)[None], wind * offsets[:2]]))
+    return Normalised(problem, scaling, errors, used, values, timing.kept, heard, timing.open_loops)
+
+
+def _scaling(
+    deployment: Deployment, sensors: Tensor, heard: Tensor, origin: Tensor
+) -> tuple[Scaling, Tensor, Tensor, Tensor]:
+    """The scaling, the sensors in radii, the spacing of their coordinates, and whether they are at several spots."""
+    mask = heard.to(sensors.dtype)
+    share = mask / mask.sum(0).clamp(min=1)
+    centre = (sensors.detach() * share).sum(1)
+    offsets = (sensors - centre.unsqueeze(1)) * mask
+    radius = dot(dot(offsets, offsets).detach(), share).sqrt()
+    magnitude = centre.abs().amax(0) + radius
+    spread = radius > magnitude * 1e-14 + 1e-100
+    radius = torch.where(spread, radius, 1.0)
+    height = None if deployment.height is None else (deployment.height - centre[2]) / radius
+    scaling = Scaling(centre, radius, deployment.speed / radius, origin, height)
+    return scaling, offsets / radius, magnitude / radius * deployment.resolution, spread
+
+
+class _Timing(NamedTuple):
+    times: Tensor
+    weights: Tensor
+    rank: Tensor
+    precision: Tensor | None
+    kept: Tensor
+    open_loops: Tensor | None
+
+
+def _from_arrivals(
+    times: Tensor, used: Tensor, std: Tensor | None, covariance: Tensor | None, extra: Tensor, measured: Measurements
+) -> _Timing:
+    rank = used.sum(0, dtype=times.dtype) - 1
+    if covariance is None:
+        return _Timing(
+            times, _weights(extra if std is None else extra + std * std, used, measured), rank, None, used, None
+        )
+    covariance = covariance + identity(len(used), times) * extra
+    factor = _factor(covariance.permute(2, 0, 1), used.T, measured)
+    precision = torch.cholesky_inverse(factor).permute(1, 2, 0) * outer(used)
+    pull = precision.sum(1)
+    precision = precision - outer(pull) / pull.sum(0).clamp(min=1e-300)
+    return _Timing(times, used / covariance.diagonal().T, rank, precision, used, None)
+
+
+def _from_pairs(
+    graph: Graph,
+    delays: Tensor,
+    used: Tensor,
+    std: Tensor | None,
+    covariance: Tensor | None,
+    extra: Tensor,
+    measured: Measurements,
+) -> _Timing:
+    delays, used, extra = delays.T, used.T, extra.T
+    # Survey and clock errors belong to sensors, and so cancel round a loop.
+    variances = torch.full_like(delays[:, :1], QUIETEST**2 + (4 * measured.resolution) ** 2)
+    if std is not None:
+        variances = variances + std.T**2
+    if covariance is not None:
+        variances = variances + covariance.diagonal().abs()
+    trust = None if measured.confidence is None else measured.confidence.T
+    times, kept, groups, loops, misclosure = join_pairs(graph, delays, variances, used, trust)
+
+    sizes = groups.sum(1)
+    linked, rank = sizes > 1, graph.sensors - (1 / sizes).sum(1).round()
+    misclosure = misclosure / loops.clamp(min=1)
+    gap = misclosure * kept.sum(1) / (kept / variances.detach()).sum(1).clamp(min=1e-300)
+    open_loops = (misclosure > WRONG_PAIR**2 / 2) & ((gap > OPEN_LOOP**2) | (measured.noise.dof == KNOWN))
+
+    if covariance is not None:
+        incidence = graph.differences(torch.eye(graph.sensors, dtype=times.dtype, device=times.device)).T
+        total = covariance.permute(2, 0, 1) + (incidence * extra.unsqueeze(1)) @ incidence.T
+        system = torch.cat([incidence.expand(len(kept), -1, -1), delays.unsqueeze(-1)], -1) * kept.unsqueeze(-1)
+        whitened = torch.linalg.solve_triangular(_factor(total, kept, measured), system, upper=False)
+        normal = whitened[..., :-1].mT @ whitened
+        precision, weights = normal[..., :-1], normal.diagonal(0, 1, 2)
+        anchor = groups * weights.detach().mean(1).clamp(min=1e-100)[:, None, None]
+        times = torch.linalg.solve_ex(precision + anchor, normal[..., -1]).result
+        return _Timing(times.T, weights.T, rank, precision.permute(1, 2, 0), kept.T, open_loops)
+
+    own = graph.variances(variances, kept)
+    if measured.noise.dof != KNOWN:  # pairs that disagree show noise, which their arrivals have in part
+        own = torch.maximum(own, gap.unsqueeze(1) / graph.totals(kept.double()).clamp(min=1))
+    weights = _weights((own + extra).T.contiguous(), linked.T, measured)
+    clocks = None
+    if (rank + 1 < linked.sum(1)).any():  # each group of sensors has an emission time of its own
+        members = groups.permute(1, 2, 0) * weights
+        share = members / members.sum(1, keepdim=True).clamp(min=1e-300)
+        clocks = weights.unsqueeze(1) * (identity(graph.sensors, weights) - share)
+    return _Timing(times.T.contiguous(), weights, rank, clocks, kept.T, open_loops)
+
+
+def _weights(variances: Tensor, used: Tensor, measured: Measurements) -> Tensor:
+    if not measured.noise.dof and len(variances) > 1:
+        # These are floors under a noise that is unknown and common to all, so none earns more than the usual weight.
+        usual = torch.where(used, variances, torch.nan).nanmedian(0).values.nan_to_num()
+        variances = torch.maximum(variances, usual)
+    return used / variances
+
+
+def _factor(covariance: Tensor, used: Tensor, measured: Measurements) -> Tensor:
+    """The Cholesky factor of the used part of ``(batch, size, size)``. A ridge admits singular ones."""
+    diagonal = covariance.diagonal(0, 1, 2).detach()
+    ridge = max(1e-10, 4 * used.shape[1] * measured.covariance_resolution)
+    covariance = covariance * (used.unsqueeze(1) & used.unsqueeze(2))
+    factor, failed = torch.linalg.cholesky_ex(covariance + torch.where(used, ridge * diagonal, 1.0).diag_embed())
+    skew = (covariance - covariance.mT).abs() > 1e-4 * diagonal.abs().unsqueeze(1)
+    if failed.any() | skew.any():
+        raise ValueError("covariance must be symmetric and positive semi-definite, in seconds². Check it, or pass std.")
+    return factor

@@ -1,0 +1,104 @@
+"""`solve`: check, normalise, search, assess, and report in the caller's units."""
+
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from tdoanet.inputs import Array, choose
+from tdoanet.model import Deployment, Knowledge
+from tdoanet.solvers.algebra import outer
+from tdoanet.solvers.assessment import Assessment, assess
+from tdoanet.solvers.descent import ITERATIONS, OPTIMIZERS, MakeOptimizer, descend
+from tdoanet.solvers.fix import Fix
+from tdoanet.solvers.measurements import Measurements, check_measurements, in_chunks
+from tdoanet.solvers.normalisation import normalise
+from tdoanet.solvers.problem import Problem
+from tdoanet.solvers.report import report, unanswered
+from tdoanet.solvers.search import search
+from tdoanet.solvers.status import after_descent, has_position
+
+METHODS: dict[str, MakeOptimizer | None] = {"auto": None, **OPTIMIZERS}
+
+
+def solve(
+    sensors: Array | Deployment,
+    *,
+    arrivals: Array | None = None,
+    delays: Any = None,
+    pairs: Array | None = None,
+    std: Array | None = None,
+    covariance: Array | None = None,
+    method: str | MakeOptimizer = "auto",
+    start: Array | None = None,
+    iterations: int | None = None,
+    std_dof: float | None = None,
+    **known: Unpack[Knowledge],
+) -> Fix:
+    """Find where each event came from. Leading axes are a batch, and broadcast between all the arguments.
+
+    Args:
+        sensors: ``(..., sensors, 2 or 3)`` metres, in any Cartesian frame, or a `Deployment`.
+        arrivals: ``(..., sensors)`` seconds from any origin; NaN where a sensor heard nothing.
+        delays: instead of arrivals, ``(..., pairs)`` seconds, or a `Delays`, whose invalid pairs are left out.
+        pairs: ``(pairs, 2)`` sensor indices. The delay of ``(i, j)`` is ``t_i - t_j``. By default all ``i < j``.
+        std: the noise of each measurement in seconds: a number or ``(..., measurements)``. Pairs are taken as
+            differences of independent arrivals. Without it, each event's noise is estimated from its residuals.
+        covariance: instead of ``std``, ``(..., measurements, measurements)`` seconds².
+        method: ``"auto"``, a name in `OPTIMIZERS`, or a function from parameters to a `torch.optim.Optimizer`.
+        start: ``(..., dims)``, where an optimizer starts in place of the centroid. ``"auto"`` adds it to its own.
+        iterations: the most steps that an optimizer takes; 2,000 by default. ``"auto"`` needs no limit.
+        std_dof: for a ``std`` that is itself an estimate, the degrees of freedom that it is worth (see `pool_noise`).
+            With 0 it is the least noise, believed until an event's residuals show more. A `Delays` is taken so.
+        known: the ``speed`` in metres a second, and anything else of a `Deployment`: ``height``, ``bounds``,
+            ``position_std``, ``clock_std``, ``offsets``, ``speed_std``, ``wind`` and so on.
+
+    >>> sensors = torch.tensor([[0.0, 0, 0], [100, 0, 0], [0, 100, 0], [0, 0, 100], [90, 80, 70]])
+    >>> arrivals = (sensors - torch.tensor([30.0, 40, 20])).norm(dim=-1) / 1500
+    >>> fix = solve(sensors, speed=1500, arrivals=arrivals, std=1e-5)
+    >>> fix.position.round(decimals=3).tolist(), Status(int(fix.status)).name
+    ([30.0, 40.0, 20.0], 'OK')
+    """
+    make = method if callable(method) else choose(METHODS, method, "method")
+    if iterations is not None and (not hasattr(iterations, "__index__") or iterations < 0):
+        raise ValueError(f"iterations must be a whole number of steps, zero or more, got {iterations!r}.")
+    deployment, measured, batch = check_measurements(
+        Deployment.of(sensors, **known), arrivals, delays, pairs, std_dof, std=std, covariance=covariance, start=start
+    )
+    if measured.events == 0 or len(measured.values) == 0:
+        return unanswered(batch, deployment.dims, len(measured.values), deployment.count, measured.values.device)
+    inputs = *measured, *deployment.tensors.values()
+    graph = torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in inputs)
+    steps = ITERATIONS if iterations is None else iterations
+    with torch.inference_mode(not graph):
+        first, *others = (_solve(*chunk, make, steps, graph) for chunk in in_chunks(deployment, measured))
+
+    def join(*parts: Tensor) -> Tensor:  # outside inference mode, so that the caller gets ordinary tensors
+        return torch.cat([part.movedim(-1, 0) for part in parts]).view(batch + parts[0].shape[:-1])
+
+    return first.map(join, *others)
+
+
+def _solve(
+    deployment: Deployment, measured: Measurements, make: MakeOptimizer | None, iterations: int, graph: bool
+) -> Fix:
+    normalised = normalise(deployment, measured)
+    problem, scaling, noise = normalised.problem, normalised.scaling, measured.noise
+    with torch.no_grad():
+        if graph:
+            problem = Problem(*(None if field is None else field.detach() for field in problem))  # type: ignore[arg-type]
+        start = None if measured.start is None else scaling.to_radii(measured.start)[: problem.dims]
+        hidden = None
+        if deployment.offset_std is not None:
+            hidden = (deployment.offset_std * scaling.rate) ** 2 / problem.variance()
+        minima = search(problem, noise, start)
+        assessment = assess(problem, noise, minima, normalised.errors, hidden, normalised.open_loops)
+        position = minima.best.position
+        if make is not None:
+            minima, position, arrived = descend(problem, noise, minima, start, make, iterations)
+            reached = assess(problem, noise, minima, normalised.errors, hidden, normalised.open_loops)
+            status, reason = after_descent(assessment.reason, reached.reason, arrived)
+            placed, shortfall = has_position(status), outer(position - minima.best.position)
+            covariance, heading = reached.covariance + shortfall * placed, position.where(placed, reached.heading)
+            assessment = Assessment(status, reason, covariance, heading, reached.alternative)
+    return report(deployment, measured, normalised, minima.best, position, assessment, graph)

@@ -1,0 +1,94 @@
+"""The status of a fix, and its reason. This is the only place where either is decided.
+
+Each test below names the events that fail it. An event's reason is the gravest test that it fails, and its status
+follows from its reason.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Status(IntEnum):
+    """What the measurements say about one event."""
+
+    OK = 0  # one position, within its covariance
+    AMBIGUOUS = 1  # two separate positions fit
+    DIRECTION_ONLY = 2  # the direction is known, the range is not
+    UNDERDETERMINED = 3  # too few usable sensors, or a geometry that cannot tell
+    INCONSISTENT = 4  # no position explains the measurements
+    NOT_CONVERGED = 5  # the optimizer ran out of iterations
+
+
+class Reason(IntEnum):
+    """Why an event has its status, from the mildest to the gravest."""
+
+    NONE = 0
+    NOISE_UNKNOWN = 1  # the position has no error bar: the noise was not given, and no measurement is spare
+    IMPRECISE = 2  # the ellipse is too large to stand for one place
+    UNCHECKED = 3  # no measurement is spare, and the waveforms do not show that the sensors heard one sound
+    SECOND_POSITION = 4  # the same arrivals fit another position too
+    OTHER_PEAKS = 5  # other peaks of the same pairs point elsewhere
+    ITERATIONS = 6  # the optimizer stopped short of the minimum
+    FAR_SOURCE = 7  # a plane wave fits as well
+    CHANCE_FIT = 8  # so many sensors were left out that unrelated arrivals would fit as well
+    GEOMETRY = 9  # the sensors cannot see a move of the source in some direction
+    MISFIT = 10  # the residuals are more than noise can explain
+    OPEN_LOOPS = 11  # the delays do not add up round loops of sensors
+    TOO_FEW_SENSORS = 12  # fewer heard the event than it has unknowns
+    NO_SIGNAL = 13  # the channels share no more than chance would give
+
+
+STATUS = {
+    **dict.fromkeys([Reason.NONE, Reason.NOISE_UNKNOWN], Status.OK),
+    **dict.fromkeys([Reason.IMPRECISE, Reason.UNCHECKED, Reason.SECOND_POSITION, Reason.OTHER_PEAKS], Status.AMBIGUOUS),
+    Reason.ITERATIONS: Status.NOT_CONVERGED,
+    Reason.FAR_SOURCE: Status.DIRECTION_ONLY,
+    **dict.fromkeys([Reason.CHANCE_FIT, Reason.MISFIT, Reason.OPEN_LOOPS], Status.INCONSISTENT),
+    **dict.fromkeys([Reason.GEOMETRY, Reason.TOO_FEW_SENSORS, Reason.NO_SIGNAL], Status.UNDERDETERMINED),
+}
+_STATUSES = [STATUS[reason].value for reason in Reason]
+
+
+class FitTests(NamedTuple):
+    """What a fit to arrivals shows. Each is a mask, named after its `Reason`, or None if no event fails it."""
+
+    noise_unknown: Tensor | None
+    second_position: Tensor | None
+    iterations: Tensor | None
+    far_source: Tensor | None
+    geometry: Tensor | None
+    misfit: Tensor | None
+    open_loops: Tensor | None
+    too_few_sensors: Tensor
+
+
+class SearchTests(NamedTuple):
+    """What only the search over the recordings shows."""
+
+    imprecise: Tensor
+    unchecked: Tensor
+    other_peaks: Tensor
+    chance_fit: Tensor
+    no_signal: Tensor
+
+
+def decide(tests: FitTests | SearchTests, reason: Tensor) -> tuple[Tensor, Tensor]:
+    """The status and reason of events that had ``reason`` before these tests."""
+    for name, failed in zip(tests._fields, tests, strict=True):
+        if failed is not None:
+            reason = torch.maximum(reason, failed * Reason[name.upper()].value)
+    return reason.new_tensor(_STATUSES)[reason], reason
+
+
+def after_descent(searched: Tensor, reached: Tensor, arrived: Tensor) -> tuple[Tensor, Tensor]:
+    """The status and reason after an optimizer's run, from the global search's reason and that of where it ended."""
+    reason = reached.where(arrived, Reason.ITERATIONS.value)
+    reason = reason.where(searched <= Reason.ITERATIONS.value, searched)  # no number of iterations mends these
+    return reason.new_tensor(_STATUSES)[reason], reason
+
+
+def has_position(status: Tensor) -> Tensor:
+    return (status != Status.DIRECTION_ONLY.value) & (status != Status.UNDERDETERMINED.value)
