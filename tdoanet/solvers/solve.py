@@ -55,6 +55,7 @@ def solve(
 
     >>> sensors = torch.tensor([[0.0, 0, 0], [100, 0, 0], [0, 100, 0], [0, 0, 100], [90, 80, 70]])
     >>> arrivals = (sensors - torch.tensor([30.0, 40, 20])).norm(dim=-1) / 1500
+    >>> from tdoanet import Status
     >>> fix = solve(sensors, speed=1500, arrivals=arrivals, std=1e-5)
     >>> fix.position.round(decimals=3).tolist(), Status(int(fix.status)).name
     ([30.0, 40.0, 20.0], 'OK')
