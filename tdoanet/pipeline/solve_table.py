@@ -53,7 +53,7 @@ def solve(
             # A correlation peak's width knows nothing of wind or echoes, so it is only the least that the noise can be.
             noise = {"std": arrivals.std, "std_dof": None if arrivals.pairs is None else 0}
         else:
-            noise = {} if no_pool else _pooled(site, measured, ids, arrivals.names)
+            noise = {} if no_pool else _pooled(site, measured, ids, arrivals)
         fix = site.fit(partial(solvers.solve, **measured, **noise, method=method))
         rows = fix_rows(fix, site.frame, arrivals.names, arrivals.slots)
         rows = rows.with_columns(arrivals.on_clock(fix.time.cpu().numpy()).alias("time"))
@@ -66,21 +66,13 @@ def solve(
     return out.table
 
 
-def _pooled(site: Site, measured: dict[str, Any], ids: np.ndarray, names: list[str]) -> dict[str, Any]:
-    pooled = solvers.pool_noise(site.deployment, **measured, ids=ids)
+def _pooled(site: Site, measured: dict[str, Any], ids: np.ndarray, arrivals: Arrivals) -> dict[str, Any]:
+    times = arrivals.origin_seconds
+    pooled = solvers.pool_noise(site.deployment, **measured, ids=ids, times=times)
     if pooled is None:
         return {}
-    offsets = ""
-    if pooled.offset_std:
-        worst = int(pooled.offsets.abs().argmax())
-        offsets = (
-            f" Each sensor's steady offset is taken off; the largest is {pooled.offsets[worst]:+.3g} s, "
-            f"at {names[worst]}."
-        )
-    log.info(
-        f"The noise, pooled over the events, is {pooled.std:.3g} s.{offsets} --std or --no-pool turns pooling off."
-    )
-    return pooled.arguments(ids)
+    log.info(f"{pooled.describe(arrivals.names)} --std or --no-pool turns pooling off.")
+    return pooled.arguments(ids, times)
 
 
 def _draw(out: Output, rows: pl.DataFrame, arrivals: Arrivals, site: Site) -> None:

@@ -1,28 +1,31 @@
 """One event says little about its noise; a table of events from the same sensors says much."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 
-from tdoanet.inputs import Array, as_tensor
-from tdoanet.model import Deployment
-from tdoanet.solvers.algebra import dot, eliminate, pick, take, times, where_true
-from tdoanet.solvers.assessment import assess
-from tdoanet.solvers.measurements import Measurements, check_measurements
-from tdoanet.solvers.noise import DECISIVE
-from tdoanet.solvers.normalisation import normalise
-from tdoanet.solvers.search import search
+from tdoanet.inputs import Array, as_real, as_tensor
+from tdoanet.model import Deployment, Knowledge
+from tdoanet.solvers.fix import Fix
+from tdoanet.solvers.joint.adjustment import MEDIAN_DEVIATE, group_medians
+from tdoanet.solvers.joint.steady import steady_errors
+from tdoanet.solvers.joint.table import Table, repeats
+from tdoanet.solvers.solve import solve
 from tdoanet.solvers.status import Status
 
-FEWEST_EVENTS = 5
-MOST_EVENTS = 2000  # more change nothing that matters
-MOST_VALUES = 2**22  # events times sensors squared, which bounds the memory
+FEWEST_EVENTS = 5  # independent ones: repeats from one spot count for less
+MOST_EVENTS, MOST_ARRIVALS = 2000, 20_000  # more change nothing that matters
 MOST_SENSORS = 500  # in one event, which by then measures its own noise well
-MOST_OFFSETS = 2000  # sensors in a table, past which their offsets are left at 0
 MOST_DOF = 50.0  # real events are never all alike
+FAR = 30.0  # radii: where the fit of an event that has only a direction starts
+UNTRUSTED = 2 / 3  # of its events, each spot counted once: a sensor that is rejected in more hears only echoes
+# A wrong survey shows as offsets, and as residuals that repeat at each spot, of about a third of the offsets' size.
+# Fitting the offsets does not mend it, so offsets up to this many times those residuals count as an error of position.
+SURVEY_LIKE = 3.0
 
 
 @dataclass(frozen=True)
@@ -31,136 +34,201 @@ class PooledNoise:
 
     Attributes:
         std: seconds, the noise of one measurement (an arrival or a pair, as given), less its steady part.
-        std_dof: the degrees of freedom that ``std`` is worth. It is small where events differ widely in their noise.
-        offsets: ``(sensors,)`` or ``(largest id + 1,)`` seconds by which each sensor is steadily late. All 0 unless the
-            evidence for them is decisive.
-        offset_std: seconds, how far off those may be. Offsets that a move of the sources could mimic leave no trace.
+        std_dof: the degrees of freedom that ``std`` is worth. It is small where events differ widely in their noise,
+            and 1 where they only repeat each other's errors.
+        offsets: ``(sensors,)`` or ``(largest id + 1,)`` seconds by which each sensor is late at the time ``epoch``.
+            All 0 unless the evidence for them is decisive.
+        offset_std: seconds, how far off those may be, in so far as that moves the sources.
+        drifts: like ``offsets``, in seconds a second; None unless decisive.
+        speed_factor: what the speed must be multiplied by; 1 unless decisive.
+        speed, speed_std: metres a second, the mean speed after that, and its error if it was fitted.
+        extra_std: like ``offsets``, the further noise of each sensor that most events reject, such as one that hears
+            only an echo. Its usual lateness is among the offsets. None if there is no such sensor.
     """
 
     std: float
     std_dof: float
     offsets: Tensor
-    offset_std: float
+    offset_std: float = 0.0
+    drifts: Tensor | None = None
+    epoch: float = 0.0
+    speed_factor: float = 1.0
+    speed: float = math.nan
+    speed_std: float | None = None
+    extra_std: Tensor | None = None
+    stated_offsets: Tensor | None = field(default=None, repr=False)
+    pairs: Tensor | None = field(default=None, repr=False)
 
-    def arguments(self, ids: Array | None = None) -> dict[str, Any]:
-        """For ``solve(..., **pooled.arguments(ids))``, with the ``ids`` of the events to be solved."""
-        offsets = self.offsets if ids is None else self.offsets[as_tensor(ids, "ids").to(self.offsets.device).long()]
-        return {"std": self.std, "std_dof": self.std_dof, "offsets": offsets, "offset_std": self.offset_std}
+    def arguments(self, ids: Array | None = None, times: Array | None = None) -> dict[str, Any]:
+        """For ``solve(..., **pooled.arguments(ids, times))``, with the ``ids`` and ``times`` of the events to solve."""
+        device = self.offsets.device
+        sensor = slice(None) if ids is None else as_tensor(ids, "ids").to(device).long()
+        offsets = self.offsets[sensor] if self.stated_offsets is None else self.offsets[sensor] + self.stated_offsets
+        if self.drifts is not None:
+            if times is None:
+                raise ValueError("The clocks drift, so their offsets need a time. Pass times to arguments() as well.")
+            elapsed = as_real(times, "times").to(device, torch.float64) - self.epoch
+            offsets = offsets + self.drifts[sensor] * elapsed.unsqueeze(-1)
+        speed = {} if self.speed_std is None else {"speed_factor": self.speed_factor, "speed_std": self.speed_std}
+        std: Tensor | float = self.std
+        if self.extra_std is not None:
+            extra = (
+                self.extra_std[sensor] if self.pairs is None else self.extra_std[sensor][..., self.pairs].norm(dim=-1)
+            )
+            std = (extra**2 + self.std**2).sqrt()
+        return {"std": std, "std_dof": self.std_dof, "offsets": offsets, "offset_std": self.offset_std} | speed
+
+    def describe(self, names: Sequence[str]) -> str:
+        """What was found, in sentences. ``names`` are the sensors'."""
+        parts = [f"The noise, pooled over the events, is {self.std:.3g} s."]
+        if self.speed_std is not None:
+            parts.append(
+                f"The events show a speed of {self.speed:.6g} ± {self.speed_std:.2g} m/s, which is used in place of "
+                f"{self.speed / self.speed_factor:.6g}."
+            )
+        if self.offsets.any():
+            worst = int(self.offsets.abs().argmax())
+            parts.append(
+                f"Each sensor's steady offset is taken off; the largest is {self.offsets[worst]:+.3g} s, "
+                f"at {names[worst]}."
+            )
+        if self.drifts is not None:
+            fast, slow = int(self.drifts.argmax()), int(self.drifts.argmin())
+            parts.append(
+                f"The clocks drift apart: {names[fast]} gains {1e6 * (self.drifts[fast] - self.drifts[slow]):.3g} ppm "
+                f"on {names[slow]}. A steady drift is taken off; `tdoanet calibrate` also follows wander and jumps."
+            )
+        if self.extra_std is not None:
+            echoes = ", ".join(names[sensor] for sensor in self.extra_std.nonzero()[:, 0].tolist())
+            parts.append(f"Far off in most events, and so given less weight: {echoes}. Check their lines of sight.")
+        return " ".join(parts)
 
 
-class _Residuals(NamedTuple):
-    """The fitted events, in seconds, with every arrival's variance taken as 1."""
-
-    ids: Tensor  # (sensors, events)
-    cost: Tensor
-    spare: Tensor
-    pull: Tensor  # (sensors, events): the residuals
-    visible: Tensor  # (sensors, sensors, events): projects timing errors onto the residuals that they leave
-
-
+@torch.no_grad()
 def pool_noise(
     sensors: Array | Deployment,
     *,
-    speed: Array | None = None,
     arrivals: Array | None = None,
     delays: Any = None,
     pairs: Array | None = None,
-    height: Array | None = None,
-    bounds: tuple[Array, Array] | Array | None = None,
     ids: Array | None = None,
+    times: Array | None = None,
+    **known: Unpack[Knowledge],
 ) -> PooledNoise | None:
-    """Measure the noise that a batch of events share, or return None if fewer than five have a measurement to spare.
+    """Measure what a batch of events share, or return None if fewer than five have a measurement to spare.
 
     It also returns None for events of over 500 sensors, which need no help. At most 2,000 evenly spaced events are
-    read. The arguments are those of `solve`. Where a column is not the same sensor in every event, ``ids``
-    ``(..., sensors)`` numbers the sensors from 0.
+    read. The arguments are those of `solve`; ``speed_std=0`` holds the speed. Where a column is not the same sensor in
+    every event, ``ids`` ``(..., sensors)`` numbers the sensors from 0. ``times`` ``(...)`` says when each event
+    happened, in seconds, and lets clocks that drift apart be found.
 
     >>> sensors, sources = torch.rand(8, 3) * 100, torch.rand(500, 1, 3) * 100
     >>> arrivals = (sources - sensors).norm(dim=-1) / 343 + 1e-4 * torch.randn(500, 8)
-    >>> pooled = pool_noise(sensors, speed=343, arrivals=arrivals)
-    >>> round(pooled.std, 4)
-    0.0001
+    >>> pooled = pool_noise(sensors, speed=350, arrivals=arrivals)
+    >>> round(pooled.std, 4), round(pooled.speed)
+    (0.0001, 343)
     """
-    deployment = Deployment.of(sensors, speed=speed, height=height, bounds=bounds)
-    deployment, measured, batch = check_measurements(deployment, arrivals, delays, pairs)
-    count, width = measured.events, deployment.count
-    names = _ids(ids, batch, width, deployment.sensors.device)
-    if count < FEWEST_EVENTS or measured.values.shape[0] == 0 or width > MOST_SENSORS:
+    given = Deployment.of(sensors, **known)
+    table = Table.of(given, ids, times, arrivals=arrivals, delays=delays, pairs=pairs)
+    if len(table) < FEWEST_EVENTS or table.values.shape[1] == 0 or given.count > MOST_SENSORS:
         return None
-    every = slice(None, None, math.ceil(count / min(MOST_EVENTS, MOST_VALUES // width**2)))
-    offsets, names = deployment.sensors.new_zeros(int(names.max()) + 1), names[:, every]
-    noise, values = measured.noise._replace(stated=False), measured.values[:, every]
-    confidence = None if measured.confidence is None else measured.confidence[:, every]
-    measured = measured._replace(values=values, std=None, confidence=confidence, noise=noise, events=names.shape[1])
+    table = table[table.sample(MOST_EVENTS, MOST_ARRIVALS)]
+    # Stated errors would weigh the arrivals, and the noise is to be that of a plain one.
+    untied = None if (std := table.deployment.clock_std) is None else std.where(std.isinf(), 0)
+    table = replace(table, deployment=replace(table.deployment, position_std=None, clock_std=untied), std=None)
+    fix = solve(table.deployment, **table.measured)
+    usable = ((fix.noise > 0) & fix.direction.isfinite().all(1)).nonzero()[:, 0]
+    if len(usable) < FEWEST_EVENTS:
+        return None
+    table, fix = table[usable], fix.map(lambda values: values[usable])
+    positions = fix.position.where(fix.position.isfinite(), table.centres + FAR * table.radius * fix.direction)
+    spots = table.spots(positions)
+    weights, steady = 1 / repeats(spots), None
+    pooled = PooledNoise(1.0, 1.0, positions.new_zeros(table.sensors), pairs=table.pairs)
 
-    with torch.no_grad():
-        fitted = _fit(deployment[every], measured, names)
-        if fitted.cost.shape[0] < FEWEST_EVENTS:
-            return None
-        variance, dof = _spread(fitted.cost, fitted.spare)
-        offset_std = 0.0
-        if offsets.shape[0] <= MOST_OFFSETS:
-            offsets, offset_std = _offsets(fitted, offsets.shape[0], variance, dof)
-        if offset_std:
-            late = offsets[fitted.ids]
-            rest = fitted.cost + dot(late, times(fitted.visible, late) - 2 * fitted.pull)
-            variance, dof = _spread(rest.clamp(min=1e-6 * variance), fitted.spare)
-    return PooledNoise(math.sqrt(variance * (1 if measured.pairs is None else 2)), dof, offsets, offset_std)
+    if weights.sum().round() >= FEWEST_EVENTS:
+        variance, dof = _spread(fix, weights)
+        own = ((dof * variance + fix.spare * fix.noise**2) / (dof + fix.spare)).sqrt()
+        steady = steady_errors(table.as_arrivals(), positions, own, weights)
+    if steady is not None:
+        offsets = pooled.offsets if steady.offsets is None else steady.offsets
+        factor = steady.speed_factor or 1.0
+        pooled = replace(pooled, offsets=offsets, drifts=steady.drifts, epoch=steady.epoch, speed_factor=factor)
+        late = replace(pooled, stated_offsets=table.deployment.offsets).arguments(table.ids, table.times)["offsets"]
+        table = replace(table, deployment=Deployment.of(table.deployment, offsets=late, speed_factor=factor))
+        fix = solve(table.deployment, **table.measured)
+    if (untrusted := _untrusted(table, fix, weights)).any():
+        without = table.deployment.sensors.where(~untrusted[table.ids].unsqueeze(2), math.nan)
+        fix = solve(replace(table.deployment, sensors=without), **table.measured)
+        late, scatter = _lateness(table.as_arrivals(), fix, untrusted)
+        pooled = replace(pooled, offsets=pooled.offsets + late, extra_std=scatter)
+
+    correlation, overall = _correlation(table, fix, spots[0])
+    weights = ((fix.noise > 0) & (fix.status != Status.INCONSISTENT.value)) / (1 + (repeats(spots) - 1) * correlation)
+    if not weights.any():
+        return None
+    variance, dof = _spread(fix, weights)
+    speed = float(table.deployment.speed.mean())
+    if steady is not None:
+        variance /= max(1 - steady.determined / float(fix.spare.sum()), 0.5)
+        survey = min(steady.offset_spread, SURVEY_LIKE * steady.noise * math.sqrt(overall))
+        speed_std = None if steady.speed_factor is None else speed * steady.speed_error
+        pooled = replace(pooled, offset_std=math.hypot(steady.offset_error, survey), speed_std=speed_std)
+    tensors: Any = {
+        name: value.to(given.sensors.device) for name, value in vars(pooled).items() if isinstance(value, Tensor)
+    }
+    std, dof = (
+        math.sqrt(variance * (1 if table.pairs is None else 2)),
+        dof if weights.sum().round() >= FEWEST_EVENTS else 1.0,
+    )
+    return replace(pooled, **tensors, std=std, std_dof=dof, speed=speed, stated_offsets=given.offsets)
 
 
-def _ids(ids: Array | None, batch: tuple[int, ...], width: int, device: torch.device) -> Tensor:
-    names = torch.arange(width) if ids is None else as_tensor(ids, "ids")
-    shape = (*batch, width)
-    fits = names.ndim <= len(shape) and all(a in (1, b) for a, b in zip(names.shape[::-1], shape[::-1], strict=False))
-    if names.is_floating_point() or not fits or (names < 0).any() or (names > 10**7).any():
-        raise ValueError(f"ids must number the sensors from 0 and have shape {shape}, got {ids!r:.80}.")
-    return names.to(device, torch.int64).expand(shape).reshape(-1, width).T
+def _untrusted(table: Table, fix: Fix, weights: Tensor) -> Tensor:
+    """``(sensors,)``. Only events that reject some sensor, or could have, get a say."""
+    able = table.heard & ((fix.spare + fix.rejected.sum(1) > 1) & fix.ok).unsqueeze(1)
+    ids, say = table.ids[able], weights.unsqueeze(1).expand_as(able)[able]
+    rejected, heard = (ids.bincount(votes, table.sensors) for votes in (say * fix.rejected[able], say))
+    return (rejected > UNTRUSTED * heard) & (ids.bincount(minlength=table.sensors) >= 2 * FEWEST_EVENTS)
 
 
-def _fit(deployment: Deployment, measured: Measurements, ids: Tensor) -> _Residuals:
-    problem, frame, *_ = normalise(deployment, measured)
-    found = search(problem, measured.noise, None)
-    status, best = assess(problem, measured.noise, found).status, found.best
-    usable = where_true((status <= Status.DIRECTION_ONLY.value) & (best.spare > 0) & (best.cost > 0))
-    best = take(best, usable)
-    kept, rate = take(problem, usable).without(best.rejected), frame.rate[usable]
-    local, variance = kept.linearise(best.position), kept.variance()
-    solved = eliminate(torch.cat([local.gram, local.weighted], 1), kept.dims)[:, 1:]
-    visible = kept.matrix() - torch.einsum("aib,ajb->ijb", local.weighted[:-1], solved[:-1])
-    pull = solved[-1] * variance / rate
-    return _Residuals(pick(ids, usable), best.cost * variance / rate**2, best.spare, pull, visible * variance)
+def _lateness(table: Table, fix: Fix, untrusted: Tensor) -> tuple[Tensor, Tensor]:
+    """``(sensors,)``: the median residual of each of these sensors in a fit to the others, and the scatter about it.
+
+    Only the trusted sensors can say where the spot is, so the scatter is doubled, to keep an echo from leading.
+    """
+    left, out = table.values - table.deployment.travel_times(fix.position), untrusted[table.ids]
+    left = left - left.where(~out, math.nan).nanmedian(1, keepdim=True).values
+    ids, left = table.ids[out & left.isfinite()], left[out & left.isfinite()]
+    late = group_medians(left, ids, table.sensors).nan_to_num()
+    scatter = 2 * group_medians((left - late[ids]).abs(), ids, table.sensors) / MEDIAN_DEVIATE
+    return late, scatter.nan_to_num(table.crossing) * untrusted
 
 
-def _spread(cost: Tensor, spare: Tensor) -> tuple[float, float]:
+def _spread(fix: Fix, weights: Tensor) -> tuple[float, float]:
     """Each event's variance is taken to be drawn from a scaled inverse χ² distribution, so that its estimate from ν
     spare measurements is variance × F(ν, dof). Both numbers are fitted by maximum likelihood."""
-    most = min(MOST_DOF, float(spare.sum()) / 2)
-    dof = torch.logspace(0, math.log10(most), 16, dtype=cost.dtype, device=cost.device).unsqueeze(1)
-    variance, total = (cost / spare).median().expand_as(dof), spare + dof
+    noise, spare, weights = (values[weights > 0].double() for values in (fix.noise, fix.spare, weights))
+    cost, count = spare * noise**2, float(weights @ spare)
+    dof = torch.logspace(0, math.log10(min(MOST_DOF, max(count / 2, 1))), 16, dtype=torch.float64).unsqueeze(1)
+    variance, total = (noise.median() ** 2).expand_as(dof), spare + dof
     for _ in range(20):  # the likelihood's fixed point, for every dof at once
-        variance = variance * (total * cost / (cost + dof * variance)).sum(1, keepdim=True) / spare.sum()
+        variance = variance * ((total * cost / (cost + dof * variance)) @ weights).unsqueeze(1) / count
     likelihood = 2 * ((total / 2).lgamma() - (dof / 2).lgamma()) + dof * (dof * variance).log()
-    best = (likelihood - total * (cost + dof * variance).log()).sum(1).argmax()
+    best = ((likelihood - total * (cost + dof * variance).log()) @ weights).argmax()
     return float(variance[best]), float(dof[best])
 
 
-def _offsets(fitted: _Residuals, count: int, variance: float, dof: float) -> tuple[Tensor, float]:
-    """The posterior mean of offsets drawn from a normal distribution and its fitted width.
+def _correlation(table: Table, fix: Fix, spots: Tensor) -> tuple[Tensor, float]:
+    """Between the residuals that events from one spot leave on one measurement: at each event's spot, and over all.
 
-    Clock errors, cable delays, a wrong survey and a wall between a sensor and the scene all act as offsets.
+    It is 1 where there are no repeats to tell.
     """
-    weights, ids = (dof + fitted.spare) / (dof * variance + fitted.cost), fitted.ids
-    places = (ids.unsqueeze(1) * count + ids).flatten()
-    information = (
-        weights.new_zeros(count**2).index_add_(0, places, (fitted.visible * weights).flatten()).view(count, -1)
-    )
-    pull = weights.new_zeros(count).index_add_(0, ids.flatten(), (fitted.pull * weights).flatten())
-    strength, axes = torch.linalg.eigh(information)
-    strength, pull = strength.clamp(min=0), pull @ axes
-
-    widths = torch.logspace(-2, 1, 31, dtype=pull.dtype, device=pull.device) * math.sqrt(variance)
-    prior = widths.unsqueeze(1) ** 2
-    evidence, best = (pull**2 / (strength + 1 / prior) - (strength * prior).log1p()).sum(1).max(0)
-    if not evidence > DECISIVE:
-        return torch.zeros_like(pull), 0.0
-    return axes @ (pull / (strength + 1 / prior[best])), float(widths[best])
+    ids = table.ids if table.pairs is None else table.ids[:, table.pairs] @ torch.tensor([table.sensors, 1])
+    kept = fix.inliers & (fix.noise > 0).unsqueeze(1) & fix.residuals.isfinite()
+    residuals, spot = (fix.residuals / fix.noise.unsqueeze(1))[kept], spots.unsqueeze(1).expand_as(kept)[kept]
+    keys, path = (ids[kept] * len(table) + spot).unique(return_inverse=True)
+    sums, squares, counts = path.bincount(residuals), path.bincount(residuals**2), path.bincount()
+    shared, most = ((keys % len(table)).bincount(x, len(table)) for x in (sums**2 - squares, (counts - 1) * squares))
+    each, overall = ((a / b).where(b > 0, 1).clamp(0, 1) for a, b in ((shared, most), (shared.sum(), most.sum())))
+    return each[spots], float(overall)

@@ -1,0 +1,141 @@
+"""The whole fit: steps of least squares, between which the noise and the priors' widths are estimated anew.
+
+The noise follows the residuals down, so the Cauchy loss starts as wide as least squares and narrows by itself.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from tdoanet.solvers.joint.least_squares import LeastSquares, Normal
+from tdoanet.solvers.joint.terms import Arrivals, EventPrior, Prior, State, Term
+from tdoanet.solvers.noise import DECISIVE
+
+MEDIAN_DEVIATE = 0.6745  # the median of the size of a standard normal variable
+FASTEST_SHRINKING = 0.5  # of the noise in one step, so that good arrivals are not left behind as outliers
+SETTLED = 0.02  # the relative change in the noise and widths below which they have converged
+SETTLED_GAIN = 0.003  # the same for the fall in cost, for each arrival
+FINEST = 1e-6  # of the array's radius: the least noise, which keeps exact data from making the equations singular
+SOURCE_SPREAD = 2.0  # radii, along each axis: the width of the heavy-tailed prior that keeps an event from running off
+
+
+@dataclass
+class Adjustment:
+    """Arrivals, priors, and the present estimate of everything.
+
+    Attributes:
+        arrivals: its ``std`` is set from ``noise``, ``relative`` and ``least``.
+        sources: the prior on the events' positions.
+        priors: on the shared parameters, by name. Every parameter needs one.
+        solver: it knows which of the events' unknowns are held.
+        least: ``(rows,)`` or one number of seconds, the part of the noise that is known beforehand.
+        relative: likewise, each arrival's share of the rest.
+        noise: seconds, the rest. It starts as the residuals show it, unless it is given.
+        determined: how many of the shared parameters the arrivals decide.
+    """
+
+    arrivals: Arrivals
+    sources: EventPrior
+    priors: dict[str, Prior]
+    solver: LeastSquares
+    state: State
+    least: Tensor | float
+    relative: Tensor | float = 1.0
+    noise: float = 0.0
+    determined: float = 0.0
+
+    @property
+    def terms(self) -> list[Term]:
+        return [self.arrivals, self.sources, *self.priors.values()]
+
+    def normal(self) -> Normal:
+        return self.solver.normal(self.terms, self.state)
+
+    def run(self, steps: int) -> None:
+        """At most this many steps; fewer if everything settles."""
+        self.measure_noise()
+        self.state = self.solver.move_events(self.terms, self.state, 2)
+        for _ in range(steps if len(self.state.shared) else 0):
+            before = self._widths()
+            normal = self.solver.normal(self.terms, self.state, damped=True)
+            self.state, gain = self.solver.move_all(self.terms, self.state, normal)
+            covariance = normal.covariance()
+            self.determined = sum(float(p.determined(self.state, covariance).sum()) for p in self.priors.values())
+            self.priors = {name: prior.learned(self.state, covariance) for name, prior in self.priors.items()}
+            self.measure_noise()
+            change = max(abs(math.log(new / old)) for new, old in zip(self._widths(), before, strict=True))
+            if change < SETTLED and gain < SETTLED_GAIN * float(self._weights().sum()):
+                break
+
+    def search_widths(self) -> bool:
+        """Widen each estimated prior that the evidence would have far wider, and say whether any was.
+
+        The steps of `run` cannot do so: a prior that is much too narrow hides what it holds back.
+        """
+        covariance, widened = self.normal().covariance(), False
+        for name, prior in self.priors.items():
+            if prior.guess is not None:
+                rows, residuals = prior.of.dense(len(covariance)) / prior.std, prior.residuals(self.state)
+                posterior = torch.linalg.inv(rows @ covariance @ rows.T)
+                information = posterior - torch.diag(prior.precisions(residuals) * prior.std**2)
+                factors = torch.logspace(0, 5, 21, dtype=torch.float64)
+                gains = evidence(information, posterior @ (residuals / prior.std), factors)
+                if gains.max() > gains[0] + DECISIVE:
+                    self.priors[name], widened = replace(prior, std=prior.std * float(factors[gains.argmax()])), True
+        return widened
+
+    def timed(self, state: State) -> State:
+        """With the emission times that suit its positions."""
+        events = state.events.clone()
+        events[:, 0] += group_medians(self.arrivals.residuals(state), self.arrivals.event, len(events)).nan_to_num()
+        return state._replace(events=events)
+
+    def spare(self) -> float:
+        """How many more independent arrivals there are than the events need."""
+        event, free = self.arrivals.event, self.solver.free
+        needed = (free.sum(1) / event.bincount(minlength=len(free))).clamp(max=1)
+        return float((self._weights() * (1 - needed[event])).sum())
+
+    def measure_noise(self) -> None:
+        """From the median residual, leaving out as many of the smallest as the fit could have made zero."""
+        sizes, order = (self.arrivals.residuals(self.state).abs() / self.relative).sort()
+        ranks = self._weights()[order].cumsum(0)
+        middle = torch.searchsorted(ranks, ranks[-1] - max(self.spare() - self.determined, 0) / 2)
+        noise = float(sizes[middle.clamp(max=len(sizes) - 1)]) / MEDIAN_DEVIATE
+        self.noise = max(noise, FASTEST_SHRINKING * self.noise, float(torch.as_tensor(self.least).min()))
+        std = torch.as_tensor((self.noise * self.relative) ** 2 + self.least**2, dtype=torch.float64).sqrt()
+        self.arrivals = replace(self.arrivals, std=std)
+
+    def _weights(self) -> Tensor:
+        return self.arrivals.weight * torch.ones_like(self.arrivals.time)
+
+    def _widths(self) -> list[float]:
+        return [self.noise, *(float(prior.std) for prior in self.priors.values() if prior.guess is not None)]
+
+
+def evidence(information: Tensor, pull: Tensor, widths: Tensor) -> Tensor:
+    """Twice the log of the Bayes factor against zeros, for parameters drawn from a normal prior of each of ``widths``.
+
+    Without that prior, their normal equations are information · x = pull.
+    """
+    strength, axes = torch.linalg.eigh(information)
+    strength, variances = strength.clamp(min=0), widths.unsqueeze(1) ** 2
+    return ((pull @ axes) ** 2 / (strength + 1 / variances) - (strength * variances).log1p()).sum(1)
+
+
+def group_medians(values: Tensor, group: Tensor, count: int) -> Tensor:
+    """``(count,)``: the upper median of each group, which is one of its values; NaN for an empty group."""
+    sizes, order = group.bincount(minlength=count), values.argsort()
+    ordered = torch.cat([values[order[group[order].argsort(stable=True)]], values.new_full((1,), math.nan)])
+    return ordered[(sizes.cumsum(0) - sizes + sizes // 2).where(sizes > 0, -1)]
+
+
+def source_prior(centres: Tensor, radii: Tensor, weights: Tensor | float = 1.0) -> EventPrior:
+    """Sources are within a few ``radii`` of the ``centres`` of their sensors. Both are ``(events, dims)``."""
+    count, dims = centres.shape
+    event, axis = torch.cartesian_prod(*(torch.arange(n, device=centres.device) for n in (count, dims))).T.contiguous()
+    weight = weights[event] if isinstance(weights, Tensor) else weights
+    std = SOURCE_SPREAD * radii.expand_as(centres).flatten()
+    return EventPrior(event=event, unknown=axis + 1, mean=centres.flatten(), std=std, weight=weight, knee=1.0)

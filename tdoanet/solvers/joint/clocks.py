@@ -1,0 +1,93 @@
+"""A clock's parameters: offset(t) = the offset of its segment + drift · (t − middle) + wander(t).
+
+Segments are the stretches between a clock's jumps. The wander is linear between evenly spaced knots, and 0 at the
+ends. Its prior is a random walk in frequency, which is how a crystal follows the temperature.
+"""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from tdoanet.solvers.joint.terms import WIDE_CAUCHY, Linear, Prior
+
+DRIFT = 50e-6  # seconds a second: the tolerance of a common crystal
+WANDER = 2e-9  # the same, per √second: a drift that changes by about 0.1 ppm in an hour. It is only a first guess
+
+
+@dataclass(frozen=True)
+class ClockParameters:
+    """Where the clocks stand among the shared parameters: from ``first``, the drifts, the wander, then the offsets.
+
+    Attributes:
+        knots: how many lie from ``start`` to ``end`` seconds. With 2 there is no wander, and with 1 no drift.
+        jumps: for each sensor that has any, their times in rising order.
+    """
+
+    first: int
+    sensors: int
+    start: float = 0.0
+    end: float = 0.0
+    knots: int = 1
+    jumps: dict[int, Tensor] = field(default_factory=dict)
+
+    @property
+    def middle(self) -> float:
+        return (self.start + self.end) / 2
+
+    @property
+    def drifts(self) -> Tensor:
+        """``(sensors,)`` columns, or none."""
+        return self.first + torch.arange(self.sensors * (self.knots > 1))
+
+    @property
+    def offsets(self) -> Tensor:
+        """``(segments,)`` columns, sensor by sensor and in order of time."""
+        return self.first + self.sensors * (self.knots - 1) + torch.arange(len(self.owners))
+
+    @cached_property
+    def owners(self) -> Tensor:
+        """``(segments,)``, the sensor of each."""
+        counts = torch.tensor([1 + len(self.jumps.get(sensor, ())) for sensor in range(self.sensors)])
+        return torch.repeat_interleave(counts)
+
+    def segments(self, sensor: Tensor, time: Tensor) -> Tensor:
+        segment = torch.searchsorted(self.owners, sensor.contiguous())
+        for number, jumps in self.jumps.items():
+            segment += (sensor == number) * torch.searchsorted(jumps, time.contiguous())
+        return segment
+
+    def at(self, sensor: Tensor, time: Tensor) -> Linear:
+        """The offsets of these ``(rows,)`` sensors at these true times."""
+        parts = [Linear.pick(self.offsets[self.segments(sensor, time)])]
+        if self.knots > 1:
+            parts.append(Linear(self.drifts[sensor, None], (time - self.middle).unsqueeze(1)))
+        if self.knots > 2:
+            place = ((time - self.start) / self._spacing).clamp(0, self.knots - 1).unsqueeze(1)
+            knots = place.floor().long() + torch.arange(2)
+            parts.append(self._wander(sensor, knots, 1 - (place - knots).abs()))
+        return Linear.beside(parts)
+
+    def drift_priors(self, bounds: Tensor | None = None) -> dict[str, Prior]:
+        """``bounds`` ``(sensors,)`` seconds are how far the clocks may be off, if that is known."""
+        priors = {}
+        if self.knots > 1:
+            std = DRIFT if bounds is None else (2 * bounds / (self.end - self.start)).clamp(max=DRIFT)
+            priors["drift"] = Prior(of=Linear.pick(self.drifts), std=std, knee=WIDE_CAUCHY)
+        if self.knots > 2:
+            sensor, knot = torch.cartesian_prod(torch.arange(self.sensors), torch.arange(self.knots - 2)).T
+            bend = torch.tensor([1, -2, 1], dtype=torch.float64) / math.sqrt(self._spacing**3)
+            bends = self._wander(sensor, knot.unsqueeze(1) + torch.arange(3), bend)
+            priors["wander"] = Prior(of=bends, std=WANDER, guess=WANDER, spread=3.0, knee=WIDE_CAUCHY)
+        return priors
+
+    @property
+    def _spacing(self) -> float:
+        return (self.end - self.start) / (self.knots - 1)
+
+    def _wander(self, sensor: Tensor, knots: Tensor, values: Tensor) -> Linear:
+        inner = knots.clamp(1, self.knots - 2)
+        columns = self.first + self.sensors + sensor.unsqueeze(1) * (self.knots - 2) + inner - 1
+        return Linear(columns, values * (inner == knots))

@@ -1,0 +1,145 @@
+"""Calibration's simplest case: the sensors stay where they are, and their offsets, their drifts and the speed are each
+fitted only if the events show them decisively.
+
+Clock errors, cable delays, a wrong survey and a wall between a sensor and the scene all act as offsets.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tdoanet.solvers.joint.adjustment import FINEST, Adjustment, evidence, source_prior
+from tdoanet.solvers.joint.clocks import ClockParameters
+from tdoanet.solvers.joint.least_squares import LeastSquares, Normal
+from tdoanet.solvers.joint.table import Table
+from tdoanet.solvers.joint.terms import WIDE_CAUCHY, Linear, Prior, State
+from tdoanet.solvers.noise import DECISIVE
+
+MOST_PARAMETERS = 2000  # offsets and drifts, past which first the drifts and then the offsets are left at 0
+LARGEST_SPEED_ERROR = 0.1  # as a share of the speed. A table that needs more has some other fault
+STEPS, ROUNDS = 15, 4  # of least squares after each choice of what to fit, and of those choices
+
+
+class SteadyErrors(NamedTuple):
+    """Each is None unless it was decisive."""
+
+    offsets: Tensor | None  # (sensors,) seconds, at the epoch
+    drifts: Tensor | None  # (sensors,) seconds a second
+    epoch: float
+    speed_factor: float | None
+    speed_error: float  # as a share of the speed
+    offset_error: float  # seconds: independent errors of this size move the sources as far as those of the fit do
+    offset_spread: float  # seconds, of the typical offset
+    noise: float  # seconds, of the typical arrival
+    determined: float  # how many numbers were fitted
+
+
+class _Candidate(NamedTuple):
+    columns: Tensor
+    widest: float  # that its prior may be
+    narrowest: float = 0.0  # as a multiple of the noise, below which it is not taken however decisive
+
+
+def steady_errors(table: Table, positions: Tensor, noise: Tensor, weights: Tensor) -> SteadyErrors | None:
+    """From arrivals, and for each event a first position, a noise and a weight. None if nothing is decisive."""
+    fit, clocks = _adjustment(table, positions, noise, weights)
+    span, stated = clocks.end - clocks.start, table.deployment.speed_std
+    widest = LARGEST_SPEED_ERROR if stated is None else float((stated / table.deployment.speed).max())
+    candidates = {"speed": _Candidate(torch.tensor([0]), widest), "offsets": _Candidate(clocks.offsets, table.crossing)}
+    if clocks.knots > 1:
+        # A source that moves turns errors of place into errors of time, so a drift must outgrow the noise.
+        candidates["drifts"] = _Candidate(clocks.drifts, table.crossing / span, math.sqrt(12) / span)
+    candidates = {name: one for name, one in candidates.items() if len(one.columns) and one.widest}
+
+    chosen: dict[str, Prior] = {}
+    for _ in range(ROUNDS):
+        if chosen.keys() == (chosen := _choose(fit, candidates)).keys():
+            break
+        held = torch.ones_like(fit.state.shared, dtype=torch.bool)
+        for prior in chosen.values():
+            held[prior.of.columns] = False
+        hold = Prior(of=Linear.pick(held.nonzero()), std=FINEST * fit.noise / max(span, table.crossing, 1))
+        fit.priors, fit.state = chosen | {"held": hold}, fit.state._replace(shared=fit.state.shared * ~held)
+        fit.run(STEPS)
+    if not chosen or fit.spare() < 2 * fit.determined:  # too few spots to tell a sensor's fault from a path's
+        return None
+
+    normal, shared = fit.normal(), fit.state.shared
+    covariance = normal.covariance()
+    offsets, drifts = (
+        shared[candidates[name].columns] - shared[candidates[name].columns].median() if name in chosen else None
+        for name in ("offsets", "drifts")
+    )
+    return SteadyErrors(
+        offsets,
+        drifts,
+        clocks.middle,
+        1 / float(1 + shared[0]) if "speed" in chosen else None,
+        float(covariance[0, 0].sqrt()),
+        0.0 if chosen.keys() == {"speed"} else _offset_error(normal, covariance, clocks, table.deployment.unknowns),
+        float(fit.priors["offsets"].std) if "offsets" in chosen else 0.0,
+        fit.noise,
+        fit.determined,
+    )
+
+
+def _adjustment(table: Table, positions: Tensor, noise: Tensor, weights: Tensor) -> tuple[Adjustment, ClockParameters]:
+    """The fit, with nothing shared yet. The first shared parameter is the change in slowness."""
+    start, end, sensors = float(table.times.min()), float(table.times.max()), table.sensors
+    drift = end > start and 2 * sensors <= MOST_PARAMETERS
+    clocks = ClockParameters(1, sensors if sensors <= MOST_PARAMETERS else 0, start, end, 1 + drift)
+    event = table.heard.nonzero()[:, 0]
+    clock = clocks.at(table.ids[table.heard], table.times[event]) if clocks.sensors else None
+    arrivals = table.term(clock=clock, speed=0, weight=weights[event])
+
+    state = State(torch.nn.functional.pad(positions, (1, 0)), positions.new_zeros(1 + clocks.sensors * clocks.knots))
+    free = torch.ones_like(state.events, dtype=torch.bool)
+    free[:, table.deployment.unknowns :] = False
+    reach = (positions - table.centres).norm(dim=1, keepdim=True).nan_to_num().clamp(min=table.radius)
+    sources, relative = source_prior(positions, reach, weights), (noise / noise.median())[event]
+    fit = Adjustment(arrivals, sources, {}, LeastSquares(free), state, FINEST * table.crossing, relative)
+    fit.state = fit.timed(state)
+    fit.measure_noise()
+    return fit, clocks
+
+
+def _choose(fit: Adjustment, candidates: dict[str, _Candidate]) -> dict[str, Prior]:
+    """The kinds of error whose evidence, in the linearised problem, is decisive beside that of the stronger ones.
+
+    Each is drawn from a normal distribution, of the width that makes the arrivals likeliest. A speed is one number and
+    offsets are many, so of two that explain the same, the speed has more evidence.
+    """
+    normal = fit.solver.normal([fit.arrivals, fit.sources], fit.state)
+    information, chosen, waiting = normal.information, {}, dict(candidates)
+    pull = normal.pull + information @ fit.state.shared
+
+    def best(candidate: _Candidate) -> tuple[float, float]:
+        widths, columns = candidate.widest * torch.logspace(-6, 0, 49, dtype=torch.float64), candidate.columns
+        odds, index = evidence(information[columns][:, columns], pull[columns], widths).max(0)
+        return float(odds * (widths[index] > candidate.narrowest * fit.noise)), float(widths[index])
+
+    while waiting:
+        (odds, width), name = max((best(candidate), name) for name, candidate in waiting.items())
+        if not odds > DECISIVE:
+            break
+        columns = waiting.pop(name).columns
+        guess = width if len(columns) > 1 else None
+        chosen[name] = Prior(of=Linear.pick(columns), std=width, guess=guess, knee=WIDE_CAUCHY)
+        posterior = information[columns][:, columns] + torch.eye(len(columns), dtype=torch.float64) / width**2
+        gain = torch.linalg.solve(posterior, information[columns]).T
+        information, pull = information - gain @ information[columns], pull - gain @ pull[columns]
+    return chosen
+
+
+def _offset_error(normal: Normal, covariance: Tensor, clocks: ClockParameters, unknowns: int) -> float:
+    """From tr(covariance · absorbed), the part of the clocks' errors that the events take up. An error that all clocks
+    share is left out, since it only moves the emission times."""
+    moved = 0.0
+    for columns in (clocks.offsets, clocks.drifts):
+        own, absorbed = covariance[columns][:, columns], normal.absorbed[columns][:, columns]
+        share = absorbed.diagonal() / absorbed.trace()
+        moved += float(((own - own @ share - (own @ share).unsqueeze(1) + share @ own @ share) * absorbed).sum())
+    unit = float(normal.absorbed.diagonal()[clocks.offsets].sum()) * (unknowns - 1) / unknowns
+    return math.sqrt(max(moved, 0) / unit)

@@ -1,0 +1,216 @@
+"""The terms of the cost. Each is a set of residuals, measured minus modelled, with their noise and a loss."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tdoanet.model.propagation import rays
+
+CAUCHY = 2.385  # standard deviations: the scale at which a Cauchy loss is 95% efficient on normal noise
+WIDE_CAUCHY = 4.0  # the same for a prior that is nearly normal, but lets one member be far off alone
+
+
+class State(NamedTuple):
+    """The unknowns."""
+
+    events: Tensor  # (events, 1 + dims or more): the emission time, the position, then any that other terms add
+    shared: Tensor  # (parameters,): what the events have in common
+
+
+class Linear(NamedTuple):
+    """A sparse matrix over the shared parameters, with equally many entries in each row."""
+
+    columns: Tensor  # (rows, entries)
+    values: Tensor
+
+    def __call__(self, shared: Tensor) -> Tensor:
+        return (shared[self.columns] * self.values).sum(1)
+
+    @classmethod
+    def pick(cls, columns: Tensor) -> "Linear":
+        """Rows that each read one parameter."""
+        columns = columns.reshape(-1, 1)
+        return cls(columns, torch.ones_like(columns, dtype=torch.float64))
+
+    @classmethod
+    def beside(cls, parts: list["Linear"]) -> "Linear":
+        """The sum of matrices that have the same rows."""
+        return cls(torch.cat([part.columns for part in parts], 1), torch.cat([part.values for part in parts], 1))
+
+    def dense(self, parameters: int) -> Tensor:
+        return self.values.new_zeros(len(self.values), parameters).scatter_add_(1, self.columns, self.values)
+
+    def variance(self, covariance: Tensor) -> Tensor:
+        """Of each row's value, given the parameters' covariance."""
+        blocks = covariance[self.columns.unsqueeze(2), self.columns.unsqueeze(1)]
+        return torch.einsum("ri,rij,rj->r", self.values, blocks, self.values)
+
+
+class Rows(NamedTuple):
+    """Residuals, and the derivatives of the model. None stands for zeros."""
+
+    residuals: Tensor  # (rows,)
+    local: Tensor | None  # (rows, unknowns of an event): in the unknowns of each row's own event
+    shared: Linear | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Term:
+    """Its cost is Σ weight · k² log(1 + (residual / (k · std))²), a Cauchy loss; for k = inf, the sum of squares.
+
+    Attributes:
+        std: a number or ``(rows,)``, in the residuals' unit.
+        event: ``(rows,)`` in rising order, the event that each row depends on. None if only on shared parameters.
+        weight: a number or ``(rows,)``: below 1 where rows repeat each other's errors.
+        knee: k.
+    """
+
+    std: Tensor | float
+    event: Tensor | None = None
+    weight: Tensor | float = 1.0
+    knee: float = math.inf
+
+    def residuals(self, state: State) -> Tensor:
+        return self.linearise(state).residuals
+
+    def linearise(self, state: State, shared: bool = True) -> Rows:
+        """With ``shared`` false, the derivatives in the shared parameters may be left out."""
+        raise NotImplementedError
+
+    def costs(self, residuals: Tensor) -> Tensor:
+        squares = (residuals / self.std).square()
+        return self.weight * (squares if self.knee == math.inf else self.knee**2 * (squares / self.knee**2).log1p())
+
+    def precisions(self, residuals: Tensor) -> Tensor:
+        """The weights of iteratively reweighted least squares."""
+        return self.weight / (self.std**2 + (residuals / self.knee).square())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arrivals(Term):
+    """time = emission + |source − sensor| · slowness · (1 + s) + clock offset. Fields are ``(rows, ...)``.
+
+    Attributes:
+        time: seconds from an origin of each event's own, less what is known of the sensor's lateness.
+        sensor: ``(rows, dims)``, the surveyed position.
+        slowness: a number or ``(rows,)``, seconds a metre.
+        clock: the offsets, if they are unknown.
+        speed: the column of s, if the speed is unknown.
+        moves: ``(rows, axes)``, the columns of the sensor's move from its surveyed position along the first axes.
+        source_moves: likewise for a source at a surveyed place, or -1. The event's own position should be held.
+    """
+
+    event: Tensor
+    time: Tensor
+    sensor: Tensor
+    slowness: Tensor | float
+    clock: Linear | None = None
+    speed: int | None = None
+    moves: Tensor | None = None
+    source_moves: Tensor | None = None
+    knee: float = CAUCHY
+
+    def travel(self, state: State) -> tuple[Tensor, Tensor]:
+        """Each row's travel time, and its gradient ``(rows, dims)`` in the source's position."""
+        source = state.events[self.event, 1 : 1 + self.sensor.shape[1]]
+        if self.moves is not None:
+            source[:, : self.moves.shape[1]] -= state.shared[self.moves]
+        if self.source_moves is not None:
+            source[:, : self.source_moves.shape[1]] += state.shared[self.source_moves] * (self.source_moves >= 0)
+        vectors, lengths = rays(source, self.sensor)
+        slowness = self.slowness if self.speed is None else self.slowness * (1 + state.shared[self.speed])
+        return lengths * slowness, vectors * (slowness / lengths).unsqueeze(1)
+
+    def residuals(self, state: State) -> Tensor:
+        return self._residuals(state, self.travel(state)[0])
+
+    def linearise(self, state: State, shared: bool = True) -> Rows:
+        travel, gradient = self.travel(state)
+        local = travel.new_zeros(len(travel), state.events.shape[1])
+        local[:, 0], local[:, 1 : 1 + gradient.shape[1]] = 1, gradient
+        parts = [self.clock] if shared and self.clock is not None else []
+        if shared and self.speed is not None:
+            slope = travel / (1 + state.shared[self.speed])
+            parts.append(Linear(torch.full_like(self.event, self.speed).unsqueeze(1), slope.unsqueeze(1)))
+        if shared and self.moves is not None:
+            parts.append(Linear(self.moves, -gradient[:, : self.moves.shape[1]]))
+        if shared and (columns := self.source_moves) is not None:
+            parts.append(Linear(columns.clamp(min=0), gradient[:, : columns.shape[1]] * (columns >= 0)))
+        return Rows(self._residuals(state, travel), local, Linear.beside(parts) if parts else None)
+
+    def _residuals(self, state: State, travel: Tensor) -> Tensor:
+        time = self.time if self.clock is None else self.time - self.clock(state.shared)
+        return time - state.events[:, 0][self.event] - travel
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pairs(Term):
+    """Delays ``t_i - t_j`` whose errors are independent: the difference of two `Arrivals` with the same events.
+
+    The delays are the ``time`` of ``first``, and that of ``second`` is 0. The emission time drops out, so hold it.
+    """
+
+    event: Tensor
+    first: Arrivals
+    second: Arrivals
+    knee: float = CAUCHY
+
+    def linearise(self, state: State, shared: bool = True) -> Rows:
+        first, second = self.first.linearise(state, shared), self.second.linearise(state, shared)
+        assert first.local is not None
+        assert second.local is not None
+        both = None
+        if first.shared is not None and second.shared is not None:
+            both = Linear.beside([first.shared, second.shared._replace(values=-second.shared.values)])
+        return Rows(first.residuals - second.residuals, first.local - second.local, both)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EventPrior(Term):
+    """Each row says that the unknown numbered ``unknown`` of its event is near ``mean``. Both are ``(rows,)``."""
+
+    event: Tensor
+    unknown: Tensor
+    mean: Tensor
+
+    def linearise(self, state: State, shared: bool = True) -> Rows:
+        local = torch.eye(state.events.shape[1]).to(state.events)[self.unknown]
+        return Rows(self.mean - state.events[self.event, self.unknown], local, None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prior(Term):
+    """Each row says that a linear function of the shared parameters is near ``mean``.
+
+    Attributes:
+        guess: given, ``std`` is one number that is itself estimated, and this is what was expected of it.
+        spread: the standard deviation of the logarithm of that guess.
+    """
+
+    of: Linear
+    mean: Tensor | float = 0.0
+    guess: float | None = None
+    spread: float = 2.0
+
+    def linearise(self, state: State, shared: bool = True) -> Rows:
+        return Rows(self.mean - self.of(state.shared), None, self.of)
+
+    def determined(self, state: State, covariance: Tensor) -> Tensor:
+        """For each row, the share of its variance that the other terms took away: MacKay's γ."""
+        return (1 - self.precisions(self.residuals(state)) * self.of.variance(covariance)).clamp(0, 1)
+
+    def learned(self, state: State, covariance: Tensor) -> "Prior":
+        """After one step of MacKay's evidence maximisation, std² = Σ residual² / Σ γ, drawn toward the guess."""
+        if self.guess is None:
+            return self
+        residuals = self.residuals(state)
+        squares = float((self.precisions(residuals) * (residuals * self.std).square()).sum()) / self.guess**2
+        determined, (low, high) = float(self.determined(state, covariance).sum()), (-20.0, 20.0)
+        while high - low > 1e-3:  # the slope of the log evidence in log(std / guess) falls steadily
+            middle = (low + high) / 2
+            rising = squares * math.exp(-2 * middle) > determined + middle / self.spread**2
+            low, high = (middle, high) if rising else (low, middle)
+        return replace(self, std=self.guess * math.exp(low))
