@@ -64,24 +64,21 @@ def fit_from(
 
 def fit_without(problem: Problem, noise: Noise, event: Tensor, rejected: Tensor, best: Candidates) -> Candidates | None:
     """Fit events without their rejected sensors, from those starts that could compete with each event's best."""
-    starts, scores, hopes = [], [], []
+    starts, scores, bounds = [], [], []
     for part in pieces(problem, event.shape[0]):
         whole = take(problem, event[part])
         kept = whole.without(rejected[:, part])
-        roots, before = kept.confine(closed_form(kept)), pick(best.position, event[part])
-        costs = kept.cost(torch.cat([roots, before.unsqueeze(0)]))
-        roots = torch.where(costs[1] < costs[0], roots.flip(0), roots)
-        least, most = costs[:2].amin(0), costs[:2].amax(0)
-        # The best position so far takes the worse root's place where it beats both, or where they mean nothing.
-        stay = (costs[2] < least) | (kept.precision is not None)
-        roots[1] = torch.where(stay, before, roots[1])
-        costs = torch.stack([least, torch.where(stay, costs[2], most)])
-        price = _penalty(whole, noise, rejected[:, part], kept, roots[0], lower_bound(kept, least))
+        roots = kept.confine(closed_form(kept))
+        costs = kept.cost(roots)
+        roots, costs = torch.where(costs[1] < costs[0], roots.flip(0), roots), costs.sort(0).values
+        if kept.precision is not None:  # the closed form knows nothing of correlations or of separate clocks
+            roots[1] = pick(best.position, event[part])
+        penalty = _penalty(whole, noise, rejected[:, part], kept, roots[0], lower_bound(kept, costs[0]))
         starts.append(roots)
-        scores.append(noise.score(costs.amin(0), kept.spare) + price)
-        hopes.append(noise.score(lower_bound(kept, costs), kept.spare) + price)
+        scores.append(noise.score(costs[0], kept.spare) + penalty)
+        bounds.append(noise.score(lower_bound(kept, costs), kept.spare) + penalty)
     bar = best.score.scatter_reduce(0, event, torch.cat(scores).nan_to_num_(NO_FIT), "amin") + DECISIVE
-    chosen = where_true(((torch.cat(hopes, -1) < bar[event]) | (problem.precision is not None)).flatten())
+    chosen = where_true(((torch.cat(bounds, -1) < bar[event]) | (problem.precision is not None)).flatten())
     if chosen.shape[0] == 0:
         return None
     index, start = chosen % event.shape[0], pick(torch.cat(list(torch.cat(starts, -1)), -1), chosen)

@@ -21,7 +21,7 @@ from tdoanet.solvers.algebra import (
     unit,
 )
 from tdoanet.solvers.candidates import Candidates
-from tdoanet.solvers.noise import DECISIVE, POSSIBLE, Noise
+from tdoanet.solvers.noise import DECISIVE, Noise
 from tdoanet.solvers.problem import Problem, gram
 
 SEPARATE = 10.0  # standard deviations between two minima at which the ridge between them passes the 95% level
@@ -102,9 +102,8 @@ def second_modes(
 ) -> tuple[Tensor, Tensor]:
     """The covariance widened for likely minima nearby, and the likeliest separate one."""
     count, event = best.event.shape[0], pool.event
-    behind = (pool.score - best.score[event]) * (1 + 1 / dof[event])
-    # Sensors can always be dropped to fit somewhere else, so that needs better odds to count.
-    close = behind < torch.where(pool.spare == best.spare[event], DECISIVE, POSSIBLE)
+    # A score integrates over the noise's scale. The factor makes a gap between two of them a likelihood ratio.
+    close = (pool.score - best.score[event]) * (1 + 1 / dof[event]) < DECISIVE
     close &= (pool.cost == best.cost[event]) | ~noise.misfit(pool.cost, pool.spare, problem.variance()[event])
 
     offset = pool.position - pick(best.position, event)
@@ -118,7 +117,7 @@ def second_modes(
     alternative = torch.where(score < torch.inf, pick(pool.position, index), torch.nan)
 
     share = torch.sigmoid((best.score[event] - pool.score) / 2)
-    merged = close & ~separate & (pool.score < best.score[event] + POSSIBLE)
+    merged = close & ~separate & (share > 0.05)  # what a 95% ellipse must allow for
     reach, index = lowest(torch.where(merged, -share * apart, 0.0).nan_to_num(), event, count)
     # Rejecting a sensor that was only unlucky also makes the rest look quieter than they are.
     louder = -lowest(torch.where(merged, share * (1 - breadth), 0.0).nan_to_num(), event, count)[0].clamp(max=0)

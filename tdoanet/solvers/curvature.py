@@ -9,9 +9,7 @@ from tdoanet.solvers.candidates import Candidates
 from tdoanet.solvers.noise import Noise, far_allowance
 from tdoanet.solvers.problem import Local, Problem
 
-CURVED = 0.05  # second-order change in the residuals across the ellipse, in standard deviations, that is ignored
-OUTSIDE = 2.0  # radii
-RANGE_MARGIN = 4.0  # on the linear model's variance of the range, before a plane wave is ruled out unseen
+NONLINEAR = 0.05  # second-order change in the residuals across the ellipse, in standard deviations, that is ignored
 
 
 class Curvature(NamedTuple):
@@ -34,11 +32,15 @@ def describe(kept: Problem, noise: Noise, best: Candidates, local: Local, covari
     # Over the error ellipse, a range's second-order term averages half of tr((I − uuᵀ) covariance) / ρ.
     along = dot(bearings, (covariance.unsqueeze(2) * bearings).sum(1))
     bend = kept.centred((trace(covariance) - along) / local.ranges)
-    nonlinear = ~(scale * dot(bend, kept.weighted(bend)) < (2 * CURVED) ** 2)
-    distance = dot(best.position, best.position)
-    radial = dot(best.position, times(covariance, best.position)) * far_allowance(scale, dof, distance)
-    remote = (radial * RANGE_MARGIN > distance * distance) & (distance > OUTSIDE**2)
+    nonlinear = ~(scale * dot(bend, kept.weighted(bend)) < (2 * NONLINEAR) ** 2)
+    remote = may_be_far(best.position, covariance, far_allowance(scale, dof, dot(best.position, best.position)))
     return Curvature(local.gram[:-1, :-1], covariance, nonlinear, remote)
+
+
+def may_be_far(position: Tensor, covariance: Tensor, allowance: Tensor) -> Tensor:
+    """Whether the inverse range is within the square root of ``allowance`` standard deviations of 0."""
+    distance = dot(position, position)
+    return dot(position, times(covariance, position)) * allowance > distance * (1 + distance)
 
 
 def conclude(problem: Problem, noise: Noise, pool: Candidates, best: Candidates) -> Minima:

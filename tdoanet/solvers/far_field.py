@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from tdoanet.solvers.algebra import dot, pick, take, times, trace, unit, where_true
+from tdoanet.solvers.algebra import dot, pick, take, trace, unit, where_true
 from tdoanet.solvers.candidates import Candidates, lower_bound
-from tdoanet.solvers.curvature import RANGE_MARGIN
+from tdoanet.solvers.curvature import may_be_far
 from tdoanet.solvers.initial_guesses import plane, plane_waves
 from tdoanet.solvers.newton import refine
 from tdoanet.solvers.noise import far_allowance
@@ -31,8 +31,7 @@ def far_field_test(
     far = torch.zeros_like(blind)
 
     allowance = far_allowance(scale, dof, distance)
-    radial = dot(position, times(covariance, position)) * allowance * RANGE_MARGIN
-    remote = unchecked | (radial > distance * (1 + distance))
+    remote = unchecked | may_be_far(position, covariance, allowance)
     # Much noise can turn a plane wave into a fit close to the array, whose own covariance gives no sign of it.
     remote |= noisy & (lower_bound(kept, kept.cost(plane_waves(kept) * FAR).amin(0)) < best.cost + allowance)
     if kept.box is not None:

@@ -13,15 +13,12 @@ from torch import Tensor
 
 KNOWN = 1e8  # degrees of freedom that stand for noise known exactly
 DECISIVE = 12.0  # twice the log odds (400 to 1) past which an explanation is dropped
-POSSIBLE = 6.0  # the same for 20 to 1: an explanation that a 95% ellipse must allow for
-LENIENCE = 5.0  # off DECISIVE with one spare measurement, where it would discard ranges known to a few percent
 
 # Before an event is seen, one arrival in twenty is taken to be a gross error. Its size is equally likely in each of
 # three decades above the noise, and echoes and detours make it late three times as often as early.
 OUTLIER_RATE = 0.05
 OUTLIER_PENALTY = -2 * math.log(OUTLIER_RATE * 0.75 / math.log(1000))
 EARLY_PENALTY = 2 * math.log(3)
-SMALLEST_OUTLIER = 3.0  # standard deviations
 
 MISFIT_LEVEL = 4.0  # normal deviates: honest noise is called inconsistent once in 30,000 events
 LARGEST_NOISE = 0.04  # radii, for one spare measurement; unrelated times leave more, and real arrays less
@@ -48,7 +45,7 @@ class Noise(NamedTuple):
     def penalty(self, errors: Tensor, weights: Tensor, cost: Tensor, spare: Tensor) -> Tensor:
         """−2 log of the probability that an arrival is off by ``errors``, given a fit to the other arrivals."""
         squares, dof = self.posterior(cost, spare)
-        size = torch.maximum(errors * errors * weights, squares / dof * SMALLEST_OUTLIER**2)
+        size = torch.maximum(errors * errors * weights, squares / dof)
         return size.log_().add_(errors < 0, alpha=EARLY_PENALTY) + OUTLIER_PENALTY
 
     def exceeded(self, cost: Tensor, spare: Tensor, level: float = MISFIT_LEVEL) -> Tensor:
@@ -90,5 +87,5 @@ def far_allowance(scale: Tensor, dof: Tensor, distance: Tensor) -> Tensor:
     so a fit at the centre needs only a third of `DECISIVE`.
     """
     outside = (distance + 1).div_(distance + 3)
-    level = dof.reciprocal().mul_(-LENIENCE).add_(DECISIVE).mul_(outside).add_(distance.log1p())
+    level = outside.mul_(DECISIVE).add_(distance.log1p())
     return scale * dof * (level / (dof + 1)).expm1_()

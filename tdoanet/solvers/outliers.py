@@ -1,4 +1,4 @@
-"""Which sensors might be wrong. These are only proposals: each is fitted in full, and the scores decide.
+"""The outlier test: which sensors might be wrong. Each proposal is fitted in full, and the scores decide.
 
 An event may lose at most half of its spare measurements. Past that, two different sets of sensors can both be blamed.
 """
@@ -14,19 +14,14 @@ from torch import Tensor
 from tdoanet.solvers.algebra import dot, pick, take, times, where_true
 from tdoanet.solvers.candidates import Candidates, pieces
 from tdoanet.solvers.initial_guesses import closed_form
-from tdoanet.solvers.noise import DECISIVE, Noise
+from tdoanet.solvers.noise import OUTLIER_PENALTY, Noise
 from tdoanet.solvers.problem import Local, Problem
 
-LOOK_AHEAD = 5  # removals tried in the linear model, because outliers of like size hide each other from a single test
-SUSPICION = 2.0  # a removal is fitted in full if the linear model scores it at most this much worse than none
-QUIET = 6.0  # a cost from which no removal can save its own price
-RIVAL_GAIN = 0.5  # so is any other that gains this share of what the best one does
-BENT = 0.02  # radii of noise, past which the linear model may blame the wrong sensor
-SUSPECTS = 8  # single sensors tried in one round
-CROWD = 10  # spare measurements from which residuals can be judged against their own median
+LOOK_AHEAD = 5  # removals tried in the linear model, because outliers of like size mask each other from a single test
+RUNNER_UP = 0.5  # of the best removal's gain: others that gain this much are fitted in full too
+SUSPECTS = 8  # single sensors tried in one round, at most
 CONSENSUS = 5.5  # times the median absolute residual, which is 3.7 standard deviations
 SUBSETS = 64  # with a third of the sensors wrong, all of these hold a wrong one in 1 event of 8,000
-BEST_SUBSETS = 4
 
 
 class Screening(NamedTuple):
@@ -46,7 +41,7 @@ def screen(kept: Problem, noise: Noise, best: Candidates, local: Local, covarian
     The residuals are R times the arrivals, where R = W − WJ (JᵀWJ)⁻¹ JᵀW. Leaving out sensor k takes the outer
     product of R's k-th column, over its k-th element, off R.
     """
-    room, weights, design = allowed(best) * (best.cost > QUIET), kept.weights, local.weighted[:-1]
+    room, weights, design = allowed(best) * (best.cost > OUTLIER_PENALTY), kept.weights, local.weighted[:-1]
     steps = min(LOOK_AHEAD, int(room.max()))
     if steps < 1:
         return Screening(room > 0, torch.zeros_like(weights), torch.zeros_like(best.rejected))
@@ -78,17 +73,17 @@ def screen(kept: Problem, noise: Noise, best: Candidates, local: Local, covarian
     )
     scores = noise.score(cost, spare) + noise.penalty(error, weight, cost, spare).cumsum(0)
     score, last = scores.where((depth <= room) & (gain > 0), torch.inf).min(0)
-    doubtful = score < noise.score(best.cost, best.spare) + SUSPICION - _chance(best.spare)
+    # The largest of n squared normal residuals grows as 2 log n, so among many sensors a removal must gain more.
+    doubtful = score < noise.score(best.cost, best.spare) - 2 * (best.spare / SUSPECTS).clamp_(min=1).log_()
     group = (torch.stack(removed) * (depth <= (last + 1) * doubtful).unsqueeze(1)).any(0)
     return Screening(doubtful, first, group)
 
 
 def removals(problem: Problem, best: Candidates, screening: Screening, gross: Tensor) -> tuple[Tensor, Tensor]:
     """Events, and for each a set of sensors to reject. The linear model is not trusted with a ``gross`` misfit."""
-    gross = gross & (best.cost * problem.variance() > best.spare * BENT**2)
     event = where_true(screening.doubtful | (gross & (allowed(best) > 0)))
     rejected, gains, group = (pick(values, event) for values in (best.rejected, screening.gains, screening.group))
-    tried = (pick(problem.weights, event) > 0) & ~rejected & (gross[event] | (gains > gains.amax(0) * RIVAL_GAIN))
+    tried = (pick(problem.weights, event) > 0) & ~rejected & (gross[event] | (gains > gains.amax(0) * RUNNER_UP))
     if gains.shape[0] > SUSPECTS:
         tried &= torch.zeros_like(tried).scatter_(0, gains.masked_fill(~tried, -1).topk(SUSPECTS, 0).indices, True)
     sensor, single = tried.nonzero().unbind(1)
@@ -97,19 +92,8 @@ def removals(problem: Problem, best: Candidates, screening: Screening, gross: Te
     return event[torch.cat([single, several])], torch.cat(masks, 1)
 
 
-def reconsidered(problem: Problem, best: Candidates) -> tuple[Tensor, Tensor]:
-    """Events whose residuals point to other sensors than those rejected, and those sensors."""
-    event = where_true(best.rejected.any(0) | (best.spare >= CROWD))
-    if event.shape[0] == 0:
-        return event, best.rejected[:, :0]
-    some = take(problem, event)
-    rejected, _ = consensus(some, pick(best.position, event))
-    changed = where_true((rejected != pick(best.rejected, event)).any(0))
-    return event[changed], pick(rejected, changed)
-
-
-def sampled(problem: Problem, event: Tensor) -> tuple[Tensor, Tensor]:
-    """For each event, the sensors that disagree with the best few closed forms from small subsets of its sensors."""
+def least_median(problem: Problem, event: Tensor) -> Tensor:
+    """The sensors that disagree with the best closed form from small subsets of each event's: RANSAC, by the median."""
     sensors, size = problem.times.shape[0], problem.dims + 2
     some = take(problem, event)
     # Subsets are drawn in order of arrival, which does not depend on how the sensors are numbered.
@@ -129,9 +113,8 @@ def sampled(problem: Problem, event: Tensor) -> tuple[Tensor, Tensor]:
         mask, spread = consensus(whole, torch.where(costs[1] < costs[0], roots[1], roots[0]))
         masks.append(mask)
         spreads.append(spread.nan_to_num(torch.inf))
-    chosen = torch.cat(spreads).view(SUBSETS, -1).topk(BEST_SUBSETS, 0, largest=False).indices
-    rejected = torch.cat(masks, 1).view(sensors, SUBSETS, -1).gather(1, chosen.expand(sensors, -1, -1))
-    return event.repeat(BEST_SUBSETS), rejected.flatten(1)
+    chosen = torch.cat(spreads).view(SUBSETS, -1).argmin(0)
+    return torch.cat(masks, 1).view(sensors, SUBSETS, -1).gather(1, chosen.expand(sensors, 1, -1))[:, 0]
 
 
 def consensus(problem: Problem, position: Tensor) -> tuple[Tensor, Tensor]:
@@ -143,12 +126,7 @@ def consensus(problem: Problem, position: Tensor) -> tuple[Tensor, Tensor]:
     sizes = ((residuals - middle).abs() * problem.weights.sqrt()).nan_to_num(torch.inf)
     majority = (used.sum(0) - (problem.spare / 2).floor().long() - 1).clamp(0, used.shape[0] - 1)
     spread = sizes.sort(0).values.gather(0, majority.unsqueeze(0))[0]
-    return used & (sizes > (CONSENSUS * spread).clamp(min=3) * (1 + _chance(problem.spare) / DECISIVE).sqrt()), spread
-
-
-def _chance(spare: Tensor) -> Tensor:
-    """How much larger the largest of many squared normal residuals is than the largest of a few."""
-    return (spare / CROWD).clamp_(min=1).log_().mul_(2)
+    return used & (sizes > (CONSENSUS * spread).clamp(min=3)), spread
 
 
 @cache

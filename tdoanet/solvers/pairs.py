@@ -14,7 +14,6 @@ from tdoanet.solvers.algebra import where_true
 
 REWEIGHTINGS = 12
 WRONG_PAIR = 6.0  # times the pair's std, or the typical misclosure if that is larger
-LOOSE_PAIR = 3.0  # standard deviations of misclosure that start a search for wrong pairs
 
 
 class Graph(NamedTuple):
@@ -75,7 +74,7 @@ def join_pairs(graph: Graph, delays: Tensor, variances: Tensor, used: Tensor, tr
     """``trust`` weights the pairs at the start of the search for wrong ones."""
     joined = _fit(graph, delays, variances, used)
     with torch.no_grad():
-        loose = ((delays - graph.differences(joined.times)) ** 2 > LOOSE_PAIR**2 * variances) & used
+        loose = ((delays - graph.differences(joined.times)) ** 2 > WRONG_PAIR**2 * variances) & used
         doubtful = where_true(loose.any(1) & (joined.loops > 1))
         if doubtful.shape[0] == 0:
             return joined

@@ -1,4 +1,4 @@
-"""The global search. Every event gets a closed form and two steps; only doubtful ones go on to an `Restarts`."""
+"""The global search. Every event gets a closed form and two steps; only doubtful ones go on to `Restarts`."""
 
 from typing import NamedTuple
 
@@ -22,16 +22,16 @@ LAST_STEP = 1e-3  # radii: where the cost is flat, a step that gains nothing can
 class _InitialFit(NamedTuple):
     plain: Tensor  # whether the first fit is all that the event needs
     other_root: Tensor
-    hope: Tensor  # the best score that the other root might reach
+    its_bound: Tensor  # a lower bound on the score that the other root could reach
 
 
 def search(problem: Problem, noise: Noise, start: Tensor | None) -> Minima:
     parts = pieces(problem, problem.rank.shape[0])
-    glances = [_initial_fit(take(problem, part) if len(parts) > 1 else problem, noise) for part in parts]
-    first, curvature, screening, glance = (join(records) for records in zip(*glances, strict=True))
+    fits = [_initial_fit(take(problem, part) if len(parts) > 1 else problem, noise) for part in parts]
+    first, curvature, screening, initial = (join(records) for records in zip(*fits, strict=True))
     if len(parts) > 1:
         first = first.renumbered()
-    plain = glance.plain
+    plain = initial.plain
     if start is not None:  # one that lies in the first fit's bowl has nothing to add
         offset = start - first.position
         bowl = dot(offset, times(curvature.information, offset))
@@ -43,9 +43,9 @@ def search(problem: Problem, noise: Noise, start: Tensor | None) -> Minima:
     pools = []
     for part in pieces(problem, hard.shape[0]):  # an event may gather dozens of candidates
         event = hard[part]
-        inquiry, seen = Restarts(take(problem, event), noise, take(first, event).renumbered()), take(glance, event)
+        restarts, seen = Restarts(take(problem, event), noise, take(first, event).renumbered()), take(initial, event)
         hint = None if start is None else pick(start, event)
-        pool, best, final = inquiry.run(take(screening, event), seen.other_root, seen.hope, hint)
+        pool, best, final = restarts.run(take(screening, event), seen.other_root, seen.its_bound, hint)
         assert pool is not None
         pools.append(pool._replace(event=event[pool.event]))
         first, curvature = put(first, event, best._replace(event=event)), put(curvature, event, final)
@@ -65,7 +65,7 @@ def _initial_fit(problem: Problem, noise: Noise) -> tuple[Candidates, Curvature,
     step = times(covariance, downhill)
     converged = settled(problem, position, cost, dot(step, downhill), TOLERANCE) & (dot(step, step) < LAST_STEP**2)
     position = problem.confine(position + step).where(converged, position)
-    score, hope = noise.score(torch.stack([cost, lower_bound(problem, costs.amax(0))]), spare).nan_to_num_(
+    score, its_bound = noise.score(torch.stack([cost, lower_bound(problem, costs.amax(0))]), spare).nan_to_num_(
         NO_FIT, NO_FIT
     )
     event, rejected = torch.arange(cost.shape[0], device=cost.device), torch.zeros_like(problem.times, dtype=torch.bool)
@@ -75,8 +75,11 @@ def _initial_fit(problem: Problem, noise: Noise) -> tuple[Candidates, Curvature,
     screening = outliers.screen(problem, noise, first, local, covariance)
     doubtful = screening.doubtful | curvature.nonlinear | at_an_edge(problem, first, curvature)
     doubtful |= noise.misfit(cost, spare, problem.variance(), GROSS)
-    if problem.times.shape[0] > outliers.CROWD + problem.dims:
-        doubtful[outliers.reconsidered(problem, first)[0]] = True
     if problem.precision is not None:
         doubtful |= problem.has_several_clocks()
-    return first, curvature, screening, _InitialFit(converged & (hope > score + DECISIVE) & ~doubtful, other_root, hope)
+    return (
+        first,
+        curvature,
+        screening,
+        _InitialFit(converged & (its_bound > score + DECISIVE) & ~doubtful, other_root, its_bound),
+    )

@@ -39,6 +39,7 @@ class Reason(IntEnum):
     OPEN_LOOPS = 11  # the delays do not add up round loops of sensors
     TOO_FEW_SENSORS = 12  # fewer heard the event than it has unknowns
     NO_SIGNAL = 13  # the channels share no more than chance would give
+    NO_TRACK = 14  # the event fits no track, and too few like it follow to start one
 
 
 STATUS = {
@@ -47,7 +48,9 @@ STATUS = {
     Reason.ITERATIONS: Status.NOT_CONVERGED,
     Reason.FAR_SOURCE: Status.DIRECTION_ONLY,
     **dict.fromkeys([Reason.CHANCE_FIT, Reason.MISFIT, Reason.OPEN_LOOPS], Status.INCONSISTENT),
-    **dict.fromkeys([Reason.GEOMETRY, Reason.TOO_FEW_SENSORS, Reason.NO_SIGNAL], Status.UNDERDETERMINED),
+    **dict.fromkeys(
+        [Reason.GEOMETRY, Reason.TOO_FEW_SENSORS, Reason.NO_SIGNAL, Reason.NO_TRACK], Status.UNDERDETERMINED
+    ),
 }
 _STATUSES = [STATUS[reason].value for reason in Reason]
 
