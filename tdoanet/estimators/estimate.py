@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tdoanet.estimators import aed, auto, checks, gcc, neural
+from tdoanet.estimators.common_mode import remove_common_mode
 from tdoanet.estimators.delays import Delays
 from tdoanet.estimators.envelope import correlate_onsets
 from tdoanet.estimators.response import Job, Response
@@ -37,6 +38,7 @@ def estimate_delays(
     band: Sequence[float] | None = None,
     pairs: Array | None = None,
     response: bool = False,
+    keep_common: bool = False,
 ) -> Delays:
     """Estimate the delay ``t_i - t_j`` between pairs of sensors, to below one sample.
 
@@ -48,6 +50,7 @@ def estimate_delays(
         band: ``(low, high)`` in hertz. For IQ either may be negative.
         pairs: ``(pairs, 2)`` sensor indices; by default all ``i < j``.
         response: Whether to keep the response over lags as well.
+        keep_common: Whether ``"auto"`` leaves in what reaches three or more channels by wire and hides a source.
 
     >>> sound = torch.randn(4111, generator=torch.Generator().manual_seed(0))
     >>> delays = estimate_delays([sound[:4096], sound[15:]], 16_000, max_delay=0.01)
@@ -77,6 +80,9 @@ def estimate_delays(
     )
     if not limits.numel():
         return _no_delays(shape, pairs, response)
+    if method == "auto" and sensors > 2 and not keep_common:
+        crossing = limits.amax(-1) / sample_rate
+        whole = replace(whole, signals=remove_common_mode(whole.signals, sample_rate, crossing, True, copies=False))
 
     # Inference mode spares every operation autograd's bookkeeping. The result is assembled outside it, to be usable.
     tracked = signals.requires_grad or (
