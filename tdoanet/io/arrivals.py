@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import polars as pl
 
 from tdoanet.io import positions, speeds
 from tdoanet.io.frames import Frame
-from tdoanet.io.names import channel_names, find_name, listed, match_channels
+from tdoanet.io.names import NameFinder, channel_names, listed, match_channels
 from tdoanet.io.sensors import NAME_HEADINGS, Sensors, factorize, first_of_each, read_sensors, require_one_position
 from tdoanet.io.tables import Column, FilePath, Table, read_table
 from tdoanet.io.times import TimeForm, counter_form, is_dated, to_seconds, to_ticks
@@ -21,11 +22,14 @@ from tdoanet.model.clocks import Clocks
 log = logging.getLogger(__name__)
 
 _EVENTS = ("event", "shot", "call", "click", "ping", "pulse", "message", "detection", "emission")
+_LOGGED = ("ticks", "dateandtime", "dateandtimeutc", "detectiontime", "epo")  # by counters and tag receivers
 ROLES = {
     "event": [kind + suffix for kind in _EVENTS for suffix in ("", "id", "name", "number", "no")] + ["id"],
     "sensor": [*NAME_HEADINGS, "channel", "name"],
-    "time": ["arrivaltime", "arrival", "toa", "timeofarrival", "time", "timestamp", "datetime", "t", "ticks"],
+    "time": ["arrivaltime", "arrival", "toa", "timeofarrival", "time", "timestamp", "datetime", "t", *_LOGGED],
+    "tag": ["tag", "tagid", "transmitter", "transmitterid", "fish", "animal", "track"],
     "start": ["start"],
+    "end": ["end"],
     "corrected": ["clockcorrected"],
     "first": ["first", "sensor1", "sensora", "sensori"],
     "second": ["second", "sensor2", "sensorb", "sensorj"],
@@ -35,6 +39,8 @@ ROLES = {
     **positions.ROLES,
     **speeds.ROLES,
 }
+# From each detection's tag, sensor and seconds to its ping's number from 0, or -1 for one to drop.
+Group = Callable[[np.ndarray, np.ndarray, np.ndarray, Sensors], np.ndarray]
 TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 MAX_CELLS = 10**8  # events times the most measurements that one event has
 
@@ -56,9 +62,12 @@ class Arrivals:
     pairs: np.ndarray | None  # (pairs, 2) slots
     std: np.ndarray | None  # like times or delays
     speed: np.ndarray | None  # (events,), metres a second, from a column of either table
-    origins: pl.Series | None = None  # (events,), the exact ticks of the table's clock from which times count
+    # (events,), the exact ticks of the table's clock from which times count; for pairs, their time, if they have one
+    origins: pl.Series | None = None
     form: TimeForm = field(default_factory=TimeForm)  # how the table writes a time
     clock_std: np.ndarray | None = None  # (events, slots), seconds, the error left by the sensor table's clocks
+    tags: pl.Series | None = None  # (events,), where the table has a tag column
+    single_pairs: bool = False  # whether each event is one pair, measured at a time of its own
 
     @property
     def origin_seconds(self) -> np.ndarray | None:
@@ -72,7 +81,7 @@ class Arrivals:
 
     def on_clock(self, seconds: np.ndarray) -> pl.Series:
         """A time for each event, counted as ``times`` are, written on the table's clock and in its form."""
-        if self.origins is None:  # delays tell nothing of when
+        if self.origins is None or self.times is None:  # delays tell nothing of when
             return pl.repeat(None, len(self.events), dtype=pl.Float64, eager=True).alias("time")
         return self.form.write(self.origins, seconds)
 
@@ -94,13 +103,16 @@ def read_arrivals(
     tick_rate: float | None = None,
     tick_bits: int | None = None,
     require_positions: bool = True,
+    group: Group | None = None,
+    timed: bool = False,
 ) -> Arrivals:
     """Read a table of arrival times or delays. ``sensors`` may be left out if the rows hold positions.
 
     Times keep every digit: each event's are subtracted exactly before they become floats, and are corrected by the
     clocks of a calibrated sensor table. With ``tick_rate`` in hertz they are a hardware counter's, which wraps at
     ``tick_bits`` bits. With ``speed=False``, columns of speed and temperature are not read. With
-    ``require_positions=False``, sensors that no table places are at NaN.
+    ``require_positions=False``, sensors that no table places are at NaN. ``group`` makes events of the rows of a
+    detection table, ``time,receiver,tag``. With ``timed``, pairs that have a time and no event are an event each.
     """
     counter = counter_form(tick_rate, tick_bits)
     if sensors is not None and not isinstance(sensors, Sensors):
@@ -123,11 +135,19 @@ def read_arrivals(
             "or name them as the sensor table (--sensors) names the sensors"
         )
     table.require_rows()
-    # Where rows with places have no other name, an id that differs in each names the sensor.
-    if "event" in table and not (is_long and "sensor" not in table and _is_row_id(table)):
+    # An id that differs in each row names the row or its sensor, and not an event.
+    has_events = "event" in table and not (is_long and ("sensor" not in table or "tag" in table) and _is_row_id(table))
+    single_pairs = timed and is_pairs and "time" in table and not has_events
+    if is_long and "tag" in table and "sensor" in table and not has_events:
+        if group is None:
+            raise ValueError(f"{path} holds detections. Read it with read_detections.")
+        sensors = sensors or _first_places(table, crs)
+        event = _pings(table, sensors, counter, group)
+        events = _numbered(event.max() + 1)
+    elif has_events:
         events, event = factorize(table.text("event"))
-    elif columns:
-        events, event = pl.Series(channel_names(len(table))), np.arange(len(table))
+    elif columns or single_pairs:
+        events, event = _numbered(len(table)), np.arange(len(table))
     else:
         events, event = pl.Series(["1"]), np.zeros(len(table), np.int64)
 
@@ -136,16 +156,48 @@ def read_arrivals(
         arrivals = _from_rows(table, events, event, sensors, counter, crs)
     elif is_pairs:
         arrivals = _from_pairs(table, events, event, sensors, counter)
+        if single_pairs:
+            _require_order(table)
     else:
         arrivals = _from_columns(table, events, event, sensors, counter, columns)
     if sensors is not None and sensors.clocks is not None:
-        origins = arrivals.origins
-        timed_by = next((role for role in ("time", "start") if role in table), None)
-        if is_pairs and timed_by and not sensors.clocks.steady:
-            origins = _event_origins(table.times(timed_by), event, len(events))
         # `tdoanet delays` marks what it measured on recordings that the same clocks had already corrected.
-        arrivals = _correct(arrivals, sensors.clocks, sensors.path, origins, is_pairs and "corrected" in table)
-    return replace(arrivals, speed=event_speeds)
+        arrivals = _correct(arrivals, sensors.clocks, sensors.path, is_pairs and "corrected" in table)
+    tags = table.text("tag", required=False).gather(first_of_each(event, len(events))) if "tag" in table else None
+    return replace(arrivals, speed=event_speeds, tags=tags, single_pairs=single_pairs)
+
+
+def _numbered(count: int) -> pl.Series:
+    return pl.int_range(1, count + 1, eager=True).cast(pl.String)
+
+
+def _require_order(table: Table) -> None:
+    """Each pair's times run one way. A step back is a clock that was reset, which would tangle two stretches."""
+    series = {role: table.text(role, required=False) for role in ("tag", "first", "second") if role in table}
+    steps = pl.DataFrame(series | {"time": to_seconds(table.times("time"))}).select(pl.col("time").diff().over(*series))
+    if (steps["time"] > 0).any():
+        problem = "is earlier than this pair's time in a row above. Sort the table by time or, if the clock was reset,"
+        table.refuse(steps["time"] < 0, "time", f"{problem} split it there")
+
+
+def _first_places(table: Table, crs: str | None) -> Sensors:
+    """The sensors of rows that hold their positions, which must not move."""
+    names, codes = factorize(table.text("sensor"))
+    first_rows = first_of_each(codes, len(names))
+    local, frame = positions.read_positions(table, crs, distinct_rows=first_rows)
+    require_one_position(table, "sensor", local, first_rows[codes])
+    return Sensors(names.to_list(), local[first_rows], frame, table)
+
+
+def _pings(table: Table, sensors: Sensors, counter: TimeForm | None, group: Group) -> np.ndarray:
+    """Each detection's ping. Rows that belong to none are dropped from the table."""
+    seconds = to_seconds(_read_times(table, "time", counter)[0])
+    table.keep(np.isfinite(seconds))
+    tag, sensor = factorize(table.text("tag"))[1], _sensor_indices(table, ["sensor"], sensors)
+    ping = group(tag, sensor, seconds[np.isfinite(seconds)], sensors)
+    table.keep(ping >= 0)
+    table.require_rows()
+    return ping[ping >= 0]
 
 
 def _read_times(table: Table, column: Column, counter: TimeForm | None) -> tuple[pl.Series, TimeForm]:
@@ -200,7 +252,7 @@ def _from_rows(
         placed[event, layout.slot] = local
     else:
         placed, frame = _place(layout.slots, sensors), sensors.frame
-        if positions.has_positions(table):
+        if positions.has_positions(table) and sensors.table is not table:
             log.info(f"Positions are taken from {sensors.path}, not from the columns of {table.path}.")
 
     ticks, form = _read_times(table, "time", counter)
@@ -277,11 +329,18 @@ def _from_pairs(
     delays, std = (_spread(values, event, pair, (len(events), len(codes))) for values in (seconds, std))
     frame, placed = sensors.frame.per_event(_place(layout.slots, sensors))
     pairs = np.stack(np.divmod(codes, width), -1)
-    return Arrivals(events, sensors.names, layout.slots, placed, frame, None, delays, pairs, std, None)
+    origins, form = None, TimeForm()
+    if timed_by := next((role for role in ("time", "start") if role in table), None):
+        ticks, form = table.times_and_form(timed_by, required=False)
+        if timed_by == "start" and "end" in table:
+            ticks = pl.select((pl.lit(ticks) + pl.lit(table.times("end", required=False))) // 2).to_series()
+        origins = _event_origins(ticks, event, len(events))
+    return Arrivals(events, sensors.names, layout.slots, placed, frame, None, delays, pairs, std, None, origins, form)
 
 
-def _correct(arrivals: Arrivals, clocks: Clocks, source: Path, origins: pl.Series | None, is_done: bool) -> Arrivals:
+def _correct(arrivals: Arrivals, clocks: Clocks, source: Path, is_done: bool) -> Arrivals:
     """Take each clock's offset off its times. What a clock heard while it was tied to no other is left out."""
+    origins = arrivals.origins
     if origins is not None and is_dated(origins) == clocks.dated:
         when = np.nan_to_num(to_seconds(origins))[:, None]
     elif clocks.steady or is_done:
@@ -360,7 +419,8 @@ def _sensor_indices(table: Table, roles: list[str], sensors: Sensors) -> np.ndar
             if channels := match_channels(len(used), sensors.names):
                 rows = {str(channel + 1): row for row, channel in enumerate(channels)}
         elif not rows.keys() & used:
-            found = {name: find_name(name.split("/")[::-1], sensors.names) for name in used}
+            find = NameFinder(sensors.names)
+            found = {name: find(name.split("/")[::-1]) for name in used}
             if len(set(found.values())) == len(used):
                 rows = {name: row for name, row in found.items() if row is not None}
         if rows.keys() >= set(used):

@@ -1,34 +1,41 @@
-"""Stretches of one audio file, read exactly and at any rate."""
+"""Stretches of one audio file, read exactly."""
 
 import logging
 import math
-import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 import soundfile
 
+from tdoanet.io import riff
+from tdoanet.io.mp3 import BLOCK_FRAMES as MP3_BLOCK_FRAMES
+from tdoanet.io.mp3 import Mp3Decoder
+from tdoanet.io.resampling import resample
+from tdoanet.io.samples import RawFile, SampleFile
 from tdoanet.io.tables import FilePath
 
 log = logging.getLogger(__name__)
 
 AUDIO_SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".w64", ".rf64", ".bwf", ".caf"}
 BLOCK_FRAMES = 2**14  # decoded and transposed at a time, within the cache
-MP3_RUN_IN = 2**14  # frames; an MP3 frame borrows bits from those before it, so the first after a seek are wrong
-# The resampling kernel: this many zero crossings each side of a Kaiser window. Images are some 85 dB down.
-ZERO_CROSSINGS, KAISER_BETA = 32, 8.6
-# What libsndfile logs on opening a WAV, AIFF or Ogg file that ends before its header says.
-_CUT_OFF = re.compile(r"(data|SSND) : \d+ \(should be|lacks an end-of-stream")
+MAX_CHUNK_BYTES = 2**20  # of metadata
+# What libsndfile logs on opening a W64, AIFF or Ogg file that ends before its header says.
+_CUT_OFF = re.compile(r"(riff|SSND) : \d+ \(should be|lacks an end-of-stream")
+# A triggered AudioMoth replaces silence by one block of the file, whose first samples are the bits, as ±1 and lowest
+# first, of how many blocks it stands for. The rest are zeros. Its names end in T, and its comment gives the trigger.
+AUDIOMOTH_BLOCK, AUDIOMOTH_BITS = 256, 32  # samples of 16 bits
+_TRIGGERED = re.compile(r"\d{6}T(?![^\W_])|(Amplitude threshold|Frequency trigger)")
 
 
-def audio_files(folder: FilePath) -> list[Path]:
+def audio_files(folder: FilePath, suffixes: Collection[str] = AUDIO_SUFFIXES) -> list[Path]:
     """The audio files in a folder and its subfolders, in order of name, without hidden ones."""
-    found = (path for path in Path(folder).rglob("*") if path.suffix.lower() in AUDIO_SUFFIXES and path.is_file())
-    return sorted(path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts))
+    found = (path for path in Path(folder).rglob("*") if path.suffix.lower() in suffixes and path.is_file())
+    depth = len(Path(folder).parts)
+    return sorted(path for path in found if not any(part.startswith(".") for part in path.parts[depth:]))
 
 
 def read_audio(path: FilePath, sample_rate: int | None = None) -> tuple[np.ndarray, int]:
@@ -36,67 +43,106 @@ def read_audio(path: FilePath, sample_rate: int | None = None) -> tuple[np.ndarr
     file = AudioFile(path)
     rate = sample_rate or file.sample_rate
     step = Fraction(file.sample_rate, rate)
-    return resample(file.read, Fraction(0), step, math.ceil(file.frames / step)), rate
+    signals = resample(file.read, step, 0, math.ceil(file.frames / step))
+    file.close()
+    return signals, rate
 
 
-class AudioFile:
-    """An audio file's header, and its samples on request. A file that is cut off is named in one warning."""
+class AudioFile(SampleFile):
+    """A file that libsndfile reads. One that is cut off is named in one warning."""
 
     def __init__(self, path: FilePath) -> None:
-        self.path = Path(path)
-        self._handle: soundfile.SoundFile | None = None
-        self._reported = False
-        if not self.path.is_file():
+        path = Path(path)
+        if not path.is_file():
             raise ValueError(f"Cannot read the recording {path}: there is no such file.")
         try:
-            with soundfile.SoundFile(self.path) as file:
-                self.sample_rate: int = file.samplerate
-                self.channels: int = file.channels
-                self.frames: int = file.frames
+            with soundfile.SoundFile(path) as file:
+                super().__init__(path, file.samplerate, file.channels, file.frames)
                 self.format: str = file.format
                 self.tags: dict[str, str] = file.copy_metadata()
-                self.has_broadcast_header = "\nbext : " in file.extra_info
-                cut_off = _CUT_OFF.search(file.extra_info)
+                is_mono_16_bit = (file.channels, file.subtype) == (1, "PCM_16")
+                is_cut_off = bool(_CUT_OFF.search(file.extra_info))
+            self._mp3 = Mp3Decoder(path) if self.format == "MP3" else None
+            if self._mp3 and not self._mp3.has_header():
+                self.frames = self._mp3.count_frames()
         except (soundfile.LibsndfileError, TypeError) as error:  # TypeError: a .raw file, which has no header
             reason = getattr(error, "error_string", "It has no header.")
-            raise ValueError(f"Cannot read the recording {path}: {reason} Use WAV, FLAC, MP3 or Ogg.") from error
+            raise ValueError(
+                f"Cannot read the recording {path}: {reason} Use WAV, FLAC, MP3 or Ogg; "
+                "raw IQ must end in .cu8, .cs8, .cs16 or .cf32."
+            ) from error
         if not 0 < self.frames < 2**62:  # libsndfile gives the largest count for a length that it cannot tell
             raise ValueError(f"Cannot read the recording {path}: its header gives no length. Export it again.")
-        if cut_off:
+
+        self._chunks = {chunk.name: chunk for chunk in riff.chunks(path)}
+        self._expanded: RawFile | None = None
+        self._reported = False
+        if data := self._chunks.get("data"):
+            size = path.stat().st_size
+            is_cut_off = data.offset + data.size > size and data.size != riff.UNKNOWN_SIZE
+            self._warn_of_unlisted_samples(max(chunk.offset + chunk.size for chunk in self._chunks.values()), size)
+            if is_mono_16_bit and _TRIGGERED.search(f"{path.stem} {self.tags.get('comment')}"):
+                self._expanded = _expand(self, data.offset)
+                self.frames = self._expanded.frames
+        if is_cut_off:
             self._report_damage(self.frames)
         elif self.format == "FLAC":
             self.read(self.frames - 1, self.frames)
 
+    def chunk(self, name: str) -> bytes:
+        """The content of a WAV file's chunk of metadata, or nothing."""
+        if name not in self._chunks:
+            return b""
+        with self.path.open("rb") as file:
+            file.seek(self._chunks[name].offset)
+            return file.read(min(self._chunks[name].size, MAX_CHUNK_BYTES))
+
+    def pair_channels(self) -> None:
+        """Take each two channels as the I and Q of one."""
+        if self.channels % 2:
+            raise ValueError(f"{self.path} has {self.channels} channel(s), which cannot be I and Q. Leave out --iq.")
+        self.is_iq, self.channels = True, self.channels // 2
+
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Frames ``start`` to ``stop`` as float32 ``(channels, samples)``; zeros where the file has none."""
-        signals = np.zeros((self.channels, stop - start), np.float32)
+        if self._expanded:
+            return self._expanded.read(start, stop)
+        signals = np.zeros((self.channels, stop - start), self.dtype)
         position, end = max(start, 0), min(stop, self.frames)
-        if position >= end:
-            return signals
-        # Vorbis seeks exactly only in a file just opened. MP3 finds its place quickly only in one kept open.
-        is_mp3 = self.format == "MP3"
-        run_in = min(position, MP3_RUN_IN) if is_mp3 else 0
-        # soundfile seeks after every read, so those two are read in one piece.
-        block_frames = end - position if is_mp3 or self.format == "OGG" else BLOCK_FRAMES
-        with suppress(soundfile.LibsndfileError), _quiet_decoder() if is_mp3 else nullcontext():
-            file = self._handle = self._handle or soundfile.SoundFile(self.path)
-            file.seek(position - run_in)
-            while position < end:
-                block = file.read(run_in + min(block_frames, end - position), "float32", always_2d=True)[run_in:]
+        with suppress(soundfile.LibsndfileError):
+            for block in self._blocks(position, end) if position < end else ():
                 if not len(block):
                     break
-                signals[:, position - start : position - start + len(block)] = block.T
-                position, run_in = position + len(block), 0
-        if position < end or not is_mp3:
-            self.close()
+                signals[:, position - start : position - start + len(block)] = block.view(self.dtype).T
+                position += len(block)
         if position < end:
             self._report_damage(position)
         return signals
 
     def close(self) -> None:
-        if self._handle is not None:
-            self._handle.close()
-            self._handle = None
+        if self._mp3:
+            self._mp3.close()
+
+    def _blocks(self, start: int, stop: int) -> Iterator[np.ndarray]:
+        if self._mp3:
+            for index in range(start // MP3_BLOCK_FRAMES, (stop - 1) // MP3_BLOCK_FRAMES + 1):
+                first = index * MP3_BLOCK_FRAMES
+                yield self._mp3.block(index)[max(start - first, 0) : stop - first]
+            return
+        # A handle cannot be shared between threads, so each read has its own. Vorbis seeks exactly only in a file just
+        # opened, and soundfile seeks after every read, so it is read in one piece.
+        size = stop - start if self.format == "OGG" else BLOCK_FRAMES
+        with soundfile.SoundFile(self.path) as file:
+            file.seek(start)
+            for first in range(start, stop, size):
+                yield file.read(min(size, stop - first), "float32", always_2d=True)
+
+    def _warn_of_unlisted_samples(self, listed: int, size: int) -> None:
+        """A recorder that loses power, or writes past 4 GB, leaves a header that tells of too few samples."""
+        if size - listed > max(self.sample_rate, MAX_CHUNK_BYTES // 256):
+            log.warning(
+                f"{self.path} holds {size - listed:,} bytes beyond the {self.frames / self.sample_rate:.2f} s that its "
+                "header tells of, which are not read. `sox --ignore-length IN OUT` mends such a header."
+            )
 
     def _report_damage(self, frame: int) -> None:
         if not self._reported:
@@ -107,38 +153,18 @@ class AudioFile:
             )
 
 
-@contextmanager
-def _quiet_decoder() -> Iterator[None]:
-    """libmpg123 prints errors about the frames that follow a seek, which are thrown away, and cannot be told not to."""
-    errors, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    try:
-        os.dup2(nowhere, 2)
-        yield
-    finally:
-        os.dup2(errors, 2)
-        os.close(errors)
-        os.close(nowhere)
-
-
-def resample(read: Callable[[int, int], np.ndarray], first: Fraction, step: Fraction, count: int) -> np.ndarray:
-    """The signal at the frames ``first + k * step``, for ``k < count``, which need not be whole.
-
-    ``read(start, stop)`` gives ``(channels, samples)``. One kernel changes the rate and makes the shift, so
-    neighbouring stretches join exactly and nothing moves in time.
-    """
-    if step == 1 and first.denominator == 1:
-        return read(int(first), int(first) + count)
-    from scipy.signal import upfirdn  # takes half a second to import, and most recordings never need it
-
-    up, down = step.denominator, step.numerator
-    stretch = max(step, Fraction(1))
-    reach = math.ceil(ZERO_CROSSINGS * stretch)
-    start = math.floor(first) - reach
-    signals = read(start, math.ceil(first + count * step) + reach)
-    # upfirdn gives y[m] = Σ x[j] h[m·down - j·up]. The kernel's centre is put where y[skip] falls on `first`.
-    skip = math.ceil((first - start + reach) / step)
-    centre = float(skip * down - (first - start) * up)
-    crossings = (np.arange(math.ceil(centre) + reach * up + 1) - centre) / float(up * stretch)
-    taper = np.i0(KAISER_BETA * np.sqrt(np.maximum(1 - (crossings / ZERO_CROSSINGS) ** 2, 0))) / np.i0(KAISER_BETA)
-    kernel = np.sinc(crossings) * taper * (np.abs(crossings) < ZERO_CROSSINGS) / float(stretch)
-    return upfirdn(kernel.astype(np.float32), signals, up, down)[:, skip : skip + count]
+def _expand(file: AudioFile, offset: int) -> RawFile:
+    """A triggered AudioMoth's samples with its silences put back. Blocks count from the start of the file."""
+    lead = -(offset // 2) % AUDIOMOTH_BLOCK
+    count = max(file.frames - lead, 0) // AUDIOMOTH_BLOCK
+    samples = np.memmap(file.path, "<i2", "r", offset, (file.frames,))
+    blocks = samples[lead : lead + count * AUDIOMOTH_BLOCK].reshape(count, AUDIOMOTH_BLOCK)
+    found = np.flatnonzero((np.abs(blocks[:, :AUDIOMOTH_BITS]) == 1).all(1))
+    found = found[~blocks[found, AUDIOMOTH_BITS:].any(1) & (blocks[found, :AUDIOMOTH_BITS] == 1).any(1)]
+    silent = (blocks[found, :AUDIOMOTH_BITS] == 1) @ (1 << np.arange(AUDIOMOTH_BITS, dtype=np.int64))
+    ends = np.append(lead + found * AUDIOMOTH_BLOCK, file.frames)
+    starts = np.append(0, ends[:-1] + AUDIOMOTH_BLOCK)
+    added = np.append(0, np.cumsum(silent - 1)) * AUDIOMOTH_BLOCK
+    segments = np.stack([starts + added, offset + 2 * starts, ends - starts], -1)
+    frames = file.frames + int(added[-1])
+    return RawFile(file.path, file.sample_rate, 1, frames, number=np.dtype("<i2"), segments=segments)

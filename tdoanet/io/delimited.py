@@ -33,6 +33,14 @@ class Grid(NamedTuple):
     cells: pl.DataFrame  # stripped text or null; a column a heading, and one more for what overflows them
     first_line: int  # of the first row of cells, counted from 1
     separator: str
+    row_word: str = "line"  # what a message calls a row
+
+    @classmethod
+    def of(cls, columns: pl.DataFrame, row_word: str) -> "Grid":
+        """From columns that did not come from delimited text."""
+        cells = columns.select(pl.all().cast(pl.String).str.strip_chars().replace("", None))
+        cells.columns = list(map(str, range(cells.width)))
+        return cls(columns.columns, cells.with_columns(overflow=pl.lit(None, pl.String)), 1, ",", row_word)
 
 
 def read_text(path: Path) -> str:

@@ -1,18 +1,16 @@
-"""Event tables, as Raven, BirdNET, Audacity and locaR write them."""
+"""Event tables, as Raven, BirdNET, Kaleidoscope, Audacity and locaR write them."""
 
 import re
 from dataclasses import dataclass, field
-from fractions import Fraction
 
 import numpy as np
 import polars as pl
 
-from tdoanet.io import cells, speeds
-from tdoanet.io.matching import files_called
+from tdoanet.io import cells, marks, speeds
 from tdoanet.io.names import channel_names, listed
 from tdoanet.io.recordings import Recordings
 from tdoanet.io.tables import FilePath, Table, read_table
-from tdoanet.io.times import TICKS
+from tdoanet.io.times import TICKS, is_dated, to_seconds
 from tdoanet.io.units import HERTZ
 
 ROLES = {
@@ -23,12 +21,15 @@ ROLES = {
     "low": ["lowfreq", "lowfrequency", "flow", "fmin", "minfreq", "freqlow", "low"],
     "high": ["highfreq", "highfrequency", "fhigh", "fmax", "maxfreq", "freqhigh", "high"],
     "view": ["view"],
-    "file": ["beginpath", "beginfile", "file", "filename", "filepath"],
+    "file": ["beginpath", "beginfile", "file", "filename", "filepath", "infile"],
+    "folder": ["folder"],
+    "channel": ["channel"],
+    "code": ["speciescode"],
     "file offset": ["fileoffset"],
     **speeds.ROLES,
 }
-AUDACITY_HEADINGS = ("start", "end", "label")
-SECONDS_A_DAY = 86_400
+_PASSED_ON = ("file", "folder", "channel", "code", "low", "high")  # read, and yet kept among the other columns
+AUDACITY_HEADINGS = ("start", "end", "label", "confidence")  # the last is BirdNET's own
 
 
 @dataclass(frozen=True)
@@ -42,45 +43,50 @@ class Events:
     sensors: list[list[str]]  # those that the table lists for each event; empty means all
     columns: pl.DataFrame  # the table's other columns, as text
     table: Table = field(repr=False)  # a row an event, to name a line in messages
+    recorder: list[str | None] = field(default_factory=list)  # the sensor on whose file each was marked, if known
 
 
 def read_events(path: FilePath, recordings: Recordings | None = None) -> Events:
-    """Read a Raven selection table, a BirdNET table, Audacity labels, a locaR table, or any with ``start,end``.
+    """Read a table of Raven, BirdNET, Kaleidoscope, Audacity or locaR, or any with ``start,end``. It may be empty.
 
     Given ``recordings``, the events are checked against them and put on their time axis. Times count from the start
     of the file that a row or the table's own name names, and otherwise from the start of the earliest recording.
     """
     table = read_table(path, ROLES, implied=AUDACITY_HEADINGS)
-    table.index("start")
-    audacity_bands = _take_audacity_bands(table)
+    # An offset is where a sound ends if there is an onset, and in Kaleidoscope's tables where it starts.
+    is_kaleidoscope = "start" not in table and "duration" in table and "end" in table
+    start = "end" if is_kaleidoscope and table.heading("end").name == "offset" else "start"
+    table.index(start)
+    audacity_bands = _take_audacity_bands(table, start)
     # locaR tables have rows that hold only a comment. A row with a station or a frequency is more than that.
     stations = [index for index, heading in enumerate(table.headings) if re.fullmatch(r"station\d+", heading.name)]
     telling = [*(role for role in ("start", "end", "low", "high") if role in table), *stations]
     is_event = ~np.all([cells.is_missing(table.text(column, required=False)).to_numpy() for column in telling], 0)
+    if "code" in table:  # BirdNET writes this row for a recording in which it found nothing
+        is_event &= table.text("code", required=False).ne_missing("nocall").to_numpy()
     table.keep(is_event)
     if "view" in table and "event" in table:
         table.keep(_one_row_a_selection(table))
-    table.require_rows()
 
-    starts, ends = _times(table, recordings)
+    starts, ends, recorder = _times(table, start, recordings)
     bands = audacity_bands[is_event] if audacity_bands is not None else _bands(table)
     listings = [_listed_sensors(table, index, recordings) for index in stations]
     sensors = [list(dict.fromkeys(filter(None, row))) for row in zip(*listings, strict=True)] or [[]] * len(table)
     names = table.text("event").to_list() if "event" in table else channel_names(len(table))
 
     columns: dict[str, pl.Series] = {}
-    for index in sorted({*table.unread(), *(table.index(role) for role in ("file", "low", "high") if role in table)}):
+    for index in sorted({*table.unread(), *(table.index(role) for role in _PASSED_ON if role in table)}):
         heading = table.headings[index].text or "column"
         columns[heading if heading not in columns else f"{heading}_{index + 1}"] = table.text(index, required=False)
-    events = Events(names, starts, ends, bands, sensors, pl.DataFrame(columns), table)
+    events = Events(names, starts, ends, bands, sensors, pl.DataFrame(columns), table, recorder)
     if recordings is not None:
-        _require_inside(events, recordings)
+        _require_inside(events, start, recordings)
     return events
 
 
-def _take_audacity_bands(table: Table) -> np.ndarray | None:
+def _take_audacity_bands(table: Table, start: str) -> np.ndarray | None:
     """Audacity puts a label's band on a line of its own: a backslash, then the two frequencies, or -1 for none."""
-    is_band = (table.text("start", required=False) == "\\").fill_null(False).to_numpy()
+    is_band = (table.text(start, required=False) == "\\").fill_null(False).to_numpy()
     if not is_band.any() or len(table.headings) < 3:
         return None
     edges = table.subset(is_band)
@@ -91,45 +97,34 @@ def _take_audacity_bands(table: Table) -> np.ndarray | None:
 
 
 def _one_row_a_selection(table: Table) -> pl.Series:
-    """Raven repeats a selection for every view and channel. A spectrogram's row is the one with the true band."""
-    is_spectrogram = table.text("view", required=False).str.contains("(?i)spectrogram").fill_null(False)
-    rows = pl.DataFrame({"selection": table.text("event"), "start": table.text("start"), "best": is_spectrogram})
-    is_best = pl.int_range(pl.len()) == pl.col("best").cast(pl.Int8).arg_max()
-    return rows.select(is_best.over("selection", "start")).to_series()
+    """Raven repeats a selection for every view and channel. A spectrogram's row is the one with the true band.
+
+    In tables that were joined, a selection's number comes again in the same view, and is then another event.
+    """
+    roles = [role for role in ("event", "start", "view", "channel") if role in table]
+    rows = pl.DataFrame({role: table.text(role, required=False) for role in roles})
+    rows = rows.with_columns(again=pl.int_range(pl.len()).over(roles))
+    is_spectrogram = pl.col("view").str.contains("(?i)spectrogram").fill_null(False)
+    is_best = pl.int_range(pl.len()) == is_spectrogram.cast(pl.Int8).arg_max()
+    return rows.select(is_best.over("event", "start", "again")).to_series()
 
 
-def _times(table: Table, recordings: Recordings | None) -> tuple[np.ndarray, np.ndarray]:
-    starts = table.times("start")
-    is_duration = "end" not in table and "duration" in table
-    lengths = table.times("duration") if is_duration else table.times("end") - starts
-    table.refuse(lengths < 0, "duration" if is_duration else "end", "makes the event end before it starts")
-    offsets = np.zeros(len(table))
-    if recordings is not None and starts.cast(pl.Float64).min() > 365 * SECONDS_A_DAY * TICKS:  # type: ignore[operator]
-        if recordings.origin is None:
-            raise table.error(0, "start", "is a date, but the recordings have no start time. Give seconds instead")
-        starts = starts - pl.Series([round(recordings.origin * TICKS)], dtype=pl.Int128)
-    elif recordings is not None:
-        offsets = _file_starts(table, recordings)
-        if "file" in table and "file offset" in table:  # Raven's own times run on through a series of files
-            starts = table.times("file offset")
-    seconds = starts.cast(pl.Float64).to_numpy() / TICKS + offsets
-    return seconds, seconds + lengths.cast(pl.Float64).to_numpy() / TICKS
-
-
-def _file_starts(table: Table, recordings: Recordings) -> np.ndarray:
-    """When the file began on which each event was marked."""
-    starts = {clip.file: clip.start for clip in recordings.clips}
-    if "file" not in table or not table.text("file", required=False).count():
-        # Raven and BirdNET name a table after its recording: A3_20240501_053000.Table.1.selections.txt.
-        own = [start for file, start in starts.items() if table.path.name.startswith(f"{file.path.stem}.")]
-        return np.full(len(table), float(own[0] if len(set(own)) == 1 else 0))
-    texts = table.text("file")
-    found = {text: {starts[file] for file in files_called(text, starts)} for text in texts.unique()}
-    if len(found) == 1 and not any(starts.values()):  # such as a mixdown, on the clock that all the files share
-        return np.zeros(len(table))
-    seconds = {text: float(next(iter(times), Fraction(0))) for text, times in found.items() if len(times) == 1}
-    table.refuse(~texts.is_in(list(seconds)), "file", "is not one of the recordings. Add it, or remove its rows")
-    return texts.replace_strict(seconds).to_numpy()
+def _times(table: Table, start: str, recordings: Recordings | None) -> tuple[np.ndarray, np.ndarray, list[str | None]]:
+    ticks, form = table.times_and_form(start)
+    end = "duration" if start == "end" or ("end" not in table and "duration" in table) else "end"
+    lengths = to_seconds(table.times(end)) if end == "duration" else form.seconds(table.times(end) - ticks)
+    table.refuse(lengths < 0, end, "makes the event end before it starts")
+    starts = to_seconds(ticks)
+    if recordings is None or not len(table):
+        return starts, starts + lengths, [None] * len(table)
+    if not is_dated(ticks):
+        starts, marked_on = marks.place(table, starts, recordings)
+        return starts, starts + lengths, marked_on
+    if recordings.origin is None:
+        raise table.error(0, start, "is a date, but the recordings have no start time. Give seconds instead")
+    origin = recordings.origin + (recordings.local_zone(table.path) if form.kind == "date" and not form.zone else 0)
+    starts = to_seconds(ticks - pl.Series([round(origin * TICKS)], dtype=pl.Int128))
+    return starts, starts + lengths, [None] * len(table)
 
 
 def _bands(table: Table) -> np.ndarray:
@@ -137,6 +132,8 @@ def _bands(table: Table) -> np.ndarray:
         table.numbers(role, HERTZ, required=False) if role in table else np.full(len(table), np.nan)
         for role in ("low", "high")
     )
+    if {"infile", "fc"} <= {heading.name for heading in table.headings}:  # Kaleidoscope measures bats in kilohertz
+        low, high = 1e3 * low, 1e3 * high
     table.refuse(low < 0, "low", "is a negative frequency")
     table.refuse(high < low, "high", "is below the low frequency")
     return np.where((low == high)[:, None], np.nan, np.stack([low, high], -1))  # Raven's way to select no band
@@ -152,13 +149,13 @@ def _listed_sensors(table: Table, index: int, recordings: Recordings | None) -> 
     return names.to_list()
 
 
-def _require_inside(events: Events, recordings: Recordings) -> None:
+def _require_inside(events: Events, start: str, recordings: Recordings) -> None:
     table = events.table
     starts, ends = np.array(recordings.spans).T
     following = np.minimum(np.searchsorted(ends, events.starts, "right"), len(ends) - 1)
     outside = (events.starts >= ends[following]) | (events.ends < starts[following])
-    table.refuse(outside, "start", f"lies outside the recordings, which run from {starts[0]:.10g} to {ends[-1]:.10g} s")
-    nyquist = recordings.sample_rate / 2
+    table.refuse(outside, start, f"lies outside the recordings, which run from {starts[0]:.10g} to {ends[-1]:.10g} s")
+    nyquist = np.inf if recordings.is_iq else recordings.sample_rate / 2
     too_high = np.flatnonzero(events.bands[:, 0] >= nyquist)
     if len(too_high):
         raise ValueError(

@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from tdoanet.io.units import METRES
+
 WGS84 = "EPSG:4326"
 LEVELLING_STEPS = 3  # each cuts the error in height by (distance / Earth's radius)² / 2: a thousandfold at 300 km
 # Over a network wider than this, in metres, "up" turns by more than half a degree.
@@ -20,6 +22,14 @@ class Frame:
     crs: str | None = None
     axes: tuple[str, str, str] = ("x", "y", "z")
     is_depth: bool = False  # whether heights were given as depths, so that height 0 is the surface
+    # The table's units of length, across and up. Coordinates here are in metres, until `results.in_own_units`.
+    units: tuple[str, str] = ("m", "m")
+
+    @property
+    def scales(self) -> np.ndarray:
+        """``(3,)``: what turns the table's coordinates, in the order of ``axes``, to metres or leaves them degrees."""
+        across, up = (METRES[unit] for unit in self.units)
+        return np.array([across, across, up])
 
     def to_local(self, coordinates: np.ndarray) -> np.ndarray:
         """``(..., dims)`` in the order of ``axes``, to metres."""
@@ -113,7 +123,7 @@ class EarthFrame(Frame):
         return frame, frame._from_geocentric(geocentric)[..., : sensors.shape[-1]]
 
     def centred_on(self, coordinates: np.ndarray) -> Frame:
-        return self if self.origin.ndim == 1 else self.around(coordinates, str(self.crs))
+        return self if self.origin.ndim == 1 else replace(self, origin=self.around(coordinates, str(self.crs)).origin)
 
     def box(self, corners: np.ndarray) -> np.ndarray:
         # The box's faces are curved in local metres, so points all over it are taken. Open heights stay open.
@@ -156,6 +166,25 @@ def is_geographic(crs: str) -> bool:
     if system.is_geocentric or system.is_vertical or system.axis_info[0].unit_name not in ("metre", "degree"):
         raise ValueError(f"{crs!r} is not a map in metres or degrees. Convert the positions to UTM or WGS 84.")
     return system.is_geographic
+
+
+def may_swap_axes(crs: str, coordinates: np.ndarray) -> bool:
+    """Whether ``x`` and ``y`` ``(points, 2)`` on a map may be north and east, although GIS programs mean the reverse.
+
+    They may if the grid's own X points north; or if its northing comes first, and only so are the points on the grid.
+    """
+    import pyproj
+
+    system = pyproj.CRS(crs)
+    first, second = system.axis_info[:2]
+    if first.direction not in ("north", "south") or second.direction not in ("east", "west"):
+        return False
+    if first.abbrev.upper() == "X" or system.area_of_use is None:
+        return True
+    low, high = np.reshape(system.area_of_use.bounds, (2, 2))
+    places = _convert(crs, WGS84, np.stack([coordinates.mean(0), coordinates.mean(0)[::-1]]))
+    as_given, swapped = ((places >= low) & (places <= high)).all(1)
+    return bool(swapped and not as_given)
 
 
 def _east_north_up(geodetic: np.ndarray) -> np.ndarray:

@@ -1,28 +1,32 @@
 """Which channel of which file each sensor recorded."""
 
 import logging
-import operator
 import os
-from collections.abc import Collection
-from itertools import accumulate
-from pathlib import Path, PureWindowsPath
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from tdoanet.io.audio import AudioFile
-from tdoanet.io.names import channel_names, find_name, listed, match_channels
+from tdoanet.io.names import NameFinder, PathFinder, channel_names, listed, match_channels, name_numbers
+from tdoanet.io.samples import SampleFile
 from tdoanet.io.sensors import Sensors
 
 log = logging.getLogger(__name__)
 
+# How field recorders name their mix in an iXML track list: MixL (Sound Devices), TrL (Zoom), or the function L-MIX.
+_MIX = re.compile(r"(?i)(?<![a-z])(down)?mix[ _-]?[lr12]?(?![a-z])|^Tr[LR]$")
+
 
 class Source(NamedTuple):
     sensor: int
-    file: AudioFile
+    file: SampleFile
     channel: int
 
 
 def match_sources(
-    files: list[AudioFile], sensors: Sensors | None, named: Collection[Path], unreadable: list[Path]
+    files: Sequence[SampleFile], sensors: Sensors | None, named: Collection[Path], unreadable: list[Path]
 ) -> tuple[list[str], list[Source]]:
     """The sensors that have a recording, in the table's order, and their channels.
 
@@ -30,21 +34,25 @@ def match_sources(
     """
     if sensors is None:
         if len(files) == 1 and not unreadable:
-            sources = [Source(channel, files[0], channel) for channel in range(files[0].channels)]
+            sources = [Source(sensor, files[0], channel) for sensor, channel in enumerate(_tracks(files[0]))]
             return channel_names(len(sources)), sources
-        return _own_names(files), [Source(index, file, 0) for index, file in enumerate(files)]
+        return _own_names(files), [Source(index, file, min(_tracks(file))) for index, file in enumerate(files)]
 
+    find, channels = NameFinder(sensors.names), _stated_channels(sensors)
     if "file" in sensors.table:
-        sources = _by_column(files, sensors)
-    elif _is_one_recorder(files, sensors, unreadable):
-        sources = [source for file in files for source in _by_channel(file, sensors)]
+        sources = _by_column(files, sensors, channels)
+    elif _is_one_recorder(files, owners := [find(_labels(file.path)) for file in files], sensors, unreadable):
+        sources = _by_channel(files, sensors, channels)
     else:
-        owners = ((find_name(_labels(file.path), sensors.names), file) for file in files)
-        sources = [Source(owner, file, _channel(file, sensors, owner)) for owner, file in owners if owner is not None]
+        sources = [
+            Source(owner, file, _channel(file, sensors, owner, channels if file.channels > 1 else None))
+            for owner, file in zip(owners, files, strict=True)
+            if owner is not None
+        ]
 
     used, heard = {source.file for source in sources}, sorted({source.sensor for source in sources})
     spare = [file.path for file in files if file not in used]
-    excused = {find_name(_labels(path), sensors.names) for path in unreadable}.union(heard)
+    excused = {find(_labels(path)) for path in unreadable}.union(heard)
     silent = [name for sensor, name in enumerate(sensors.names) if sensor not in excused]
     if spare and (silent or any(path in named for path in spare)):
         raise ValueError(
@@ -57,16 +65,16 @@ def match_sources(
     if silent:
         log.warning(f"No recording was found for these sensors of {sensors.path}: {listed(silent)}.")
     renumbered = {sensor: index for index, sensor in enumerate(heard)}
-    sources = [source._replace(sensor=renumbered[source.sensor]) for source in sources]
+    sources = [Source(renumbered[sensor], file, channel) for sensor, file, channel in sources]
     return [sensors.names[sensor] for sensor in heard], sources
 
 
 def _labels(path: Path) -> list[str]:
     """Where a sensor's name may stand: AudioMoths name files by time alone, so people name the folders."""
-    return [path.stem, *[folder.name for folder in path.parents][:2]]
+    return [path.stem, *path.parts[-2:-4:-1]]
 
 
-def _own_names(files: list[AudioFile]) -> list[str]:
+def _own_names(files: Sequence[SampleFile]) -> list[str]:
     stems = [file.path.stem for file in files]
     if len(set(stems)) == len(stems):
         return stems
@@ -74,66 +82,100 @@ def _own_names(files: list[AudioFile]) -> list[str]:
     return [file.path.absolute().relative_to(common).as_posix() for file in files]
 
 
-def _is_one_recorder(files: list[AudioFile], sensors: Sensors, unreadable: list[Path]) -> bool:
+def _is_one_recorder(
+    files: Sequence[SampleFile], owners: list[int | None], sensors: Sensors, unreadable: list[Path]
+) -> bool:
     """Whether the sensors are the channels of one file, or of a series of such files."""
     if len(files) == 1 and not unreadable:
         return True
-    owners = {find_name(_labels(file.path), sensors.names) for file in files}
-    if owners >= set(range(len(sensors.names))) or (unreadable and owners != {None}):
+    if set(owners) >= set(range(len(sensors.names))) or (unreadable and set(owners) != {None}):
         return False
     return all(file.channels >= len(sensors.names) for file in files)
 
 
-def _by_channel(file: AudioFile, sensors: Sensors) -> list[Source]:
-    rows = range(len(sensors.names))
-    if "channel" in sensors.table:
-        return [Source(sensor, file, _channel(file, sensors, sensor)) for sensor in rows]
-    channels = match_channels(file.channels, sensors.names)
-    if channels is None:
-        raise ValueError(
-            f"{file.path} has {file.channels} channel(s), but {sensors.path} has {len(rows)} sensors: "
-            f"{listed(sensors.names)}. Give the table a row for each channel, or name the rows by channel number."
-        )
-    if len(channels) < file.channels:
-        unused = [str(channel + 1) for channel in range(file.channels) if channel not in channels]
-        log.warning(f"{file.path}: {sensors.path} has no sensor for channel {listed(unused)}, which is not used.")
-    return [Source(sensor, file, channel) for sensor, channel in enumerate(channels)]
+def _tracks(file: SampleFile) -> dict[int, str]:
+    """Each channel that is not part of a mix, and its name in the file's iXML track list, if it has one."""
+    tracks = dict.fromkeys(range(file.channels), "")
+    if file.channels < 2 or not isinstance(file, AudioFile) or b"<TRACK_LIST>" not in (xml := file.chunk("iXML")):
+        return tracks
+    from wavinfo.wave_ixml_reader import WavIXMLFormat
+
+    try:
+        entries = list(WavIXMLFormat(xml.strip(b"\0 \r\n")).track_list)
+    except (SyntaxError, AttributeError):  # XML that lxml cannot recover, or only as far as before the list
+        return tracks
+    mix = set()
+    for position, track in enumerate(entries):
+        channel = int(track.interleave_index) - 1 if track.interleave_index.strip().isdecimal() else position
+        if channel in tracks:
+            tracks[channel] = track.name.strip()
+            if _MIX.search(tracks[channel]) or _MIX.search(track.function):
+                mix.add(channel)
+    return {channel: name for channel, name in tracks.items() if channel not in mix} or tracks
 
 
-def _by_column(files: list[AudioFile], sensors: Sensors) -> list[Source]:
-    sources: list[Source] = []
-    for sensor, cell in enumerate(sensors.table.text("file", required=False)):
-        for file in files_called(cell, files) if cell else []:
-            # Rows that name the same file take its channels in order.
-            following = sum(source.file is file for source in sources)
-            sources.append(Source(sensor, file, _channel(file, sensors, sensor, following)))
+def _by_channel(files: Sequence[SampleFile], sensors: Sensors, stated: list[float] | None) -> list[Source]:
+    layouts: dict[tuple[object, ...], list[int]] = {}
+    sources = []
+    for file in files:
+        tracks = _tracks(file)
+        if (layout := (file.channels, *tracks.items())) not in layouts:
+            given = [_channel(file, sensors, row, stated) for row in range(len(stated or ()))]
+            layouts[layout] = given or _match_tracks(file, tracks, sensors)
+        sources += [Source(sensor, file, channel) for sensor, channel in enumerate(layouts[layout])]
     return sources
 
 
-def files_called(text: str, files: Collection[AudioFile]) -> list[AudioFile]:
-    """The files that a table's cell means: those whose paths end most like it, with or without the suffix."""
-    wanted = [part.casefold() for part in reversed(PureWindowsPath(text).parts)]
+def _match_tracks(file: SampleFile, tracks: dict[int, str], sensors: Sensors) -> list[int]:
+    """Each sensor's channel: by the track's name, by its number, or in order."""
+    names, usable = sensors.names, list(tracks)
+    by_name = {name.casefold(): channel for channel, name in tracks.items()}
+    by_number = dict(zip(name_numbers(list(tracks.values())) or [], usable, strict=False))
+    numbers = name_numbers(names) or []
+    if len(by_name) == len(tracks) and all(name.casefold() in by_name for name in names):
+        channels = [by_name[name.casefold()] for name in names]
+    elif numbers and set(numbers) <= set(by_number):  # an input that was not armed has no channel
+        channels = [by_number[number] for number in numbers]
+    elif numbers and max(numbers) > len(usable) and {number - 1 for number in numbers} <= set(usable):
+        channels = [number - 1 for number in numbers]  # counted with the mix
+    elif (places := match_channels(len(usable), names)) is not None:
+        channels = [usable[place] for place in places]
+    else:
+        raise ValueError(
+            f"{file.path} has {len(usable)} channel(s){' beside its mix' if len(usable) < file.channels else ''}, but "
+            f"{sensors.path} has {len(names)} sensors: {listed(names)}. Give the table a row for each channel, or a "
+            "channel column."
+        )
+    if unused := [str(channel + 1) for channel in usable if channel not in channels]:
+        log.warning(f"{file.path}: {sensors.path} has no sensor for channel {listed(unused)}, which is not used.")
+    return channels
 
-    def likeness(file: AudioFile) -> int:
-        parts = [part.casefold() for part in reversed(file.path.absolute().parts)]
-        if wanted[:1] == [file.path.stem.casefold()]:
-            parts[0] = wanted[0]
-        return sum(accumulate(map(operator.eq, wanted, parts), operator.and_))
 
-    scores = {file: likeness(file) for file in files}
-    best = max(scores.values())
-    return [file for file, score in scores.items() if score == best > 0]
+def _by_column(files: Sequence[SampleFile], sensors: Sensors, stated: list[float] | None) -> list[Source]:
+    find, taken = PathFinder(file.path for file in files), Counter[int]()
+    sources = []
+    for sensor, cell in enumerate(sensors.table.text("file", required=False)):
+        for index in find(cell, beginning=True) if cell else []:
+            sources.append(Source(sensor, files[index], _channel(files[index], sensors, sensor, stated, taken[index])))
+            taken[index] += 1  # rows that name the same file take its channels in order
+    return sources
 
 
-def _channel(file: AudioFile, sensors: Sensors, sensor: int, default: int = 0) -> int:
-    """The channel that the table's column gives, counted there from 1, or from 0 if one of them is 0."""
-    table = sensors.table
-    if "channel" not in table or (file.channels == 1 and "file" not in table):
-        if default >= file.channels:
-            raise table.error(sensor, "file", f"has only {file.channels} channel(s), which earlier rows take")
-        return default
-    numbers = table.numbers("channel")
-    channel = numbers[sensor] - (numbers.min() > 0)
-    if channel not in range(file.channels):
-        raise table.error(sensor, "channel", f"is not one of the {file.channels} channel(s) of {file.path}")
-    return int(channel)
+def _stated_channels(sensors: Sensors) -> list[float] | None:
+    """The channels, from 0, that the table's column gives. It counts from 1, or from 0 if one of them is 0."""
+    if "channel" not in sensors.table:
+        return None
+    numbers = name_numbers(sensors.table.text("channel").to_list()) or sensors.table.numbers("channel").tolist()
+    first = min(*numbers, 1)
+    return [number - first for number in numbers]
+
+
+def _channel(file: SampleFile, sensors: Sensors, sensor: int, stated: list[float] | None, taken: int = 0) -> int:
+    """The channel that the table states, or else the first that earlier rows have not ``taken``."""
+    if stated is None:
+        if taken >= len(tracks := list(_tracks(file))):
+            raise sensors.table.error(sensor, "file", f"has only {len(tracks)} channel(s), which earlier rows take")
+        return tracks[taken]
+    if stated[sensor] not in range(file.channels):
+        raise sensors.table.error(sensor, "channel", f"is not one of the {file.channels} channel(s) of {file.path}")
+    return int(stated[sensor])

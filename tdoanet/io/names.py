@@ -1,55 +1,117 @@
-"""Which sensor a channel, a file or a column belongs to."""
+"""Which sensor a channel, a file or a column belongs to, by its name."""
 
 import re
 import unicodedata
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
+from pathlib import Path, PureWindowsPath
 
-# A date and time as recorders put them in names: 20240501_053000, 20200617$090000, 2024-05-01T05-30-00.250+0100.
-STAMP = re.compile(
-    r"(?<!\d)((?:19|20)\d\d)[-_.]?(0[1-9]|1[0-2])[-_.]?([0-2]\d|3[01])[T_$ -]{0,2}"
-    r"([01]\d|2[0-3])[-_:.h]?([0-5]\d)[-_:.m]?([0-5]\d)(\.\d+)?(?!\d)(Z|[+-](?:0\d|1[0-4]):?(?:00|30|45)(?!\d))?"
-)
+from tdoanet.io.stamps import find_in_name
 
 
 def channel_names(count: int) -> list[str]:
     return [str(number) for number in range(1, count + 1)]
 
 
+def name_numbers(names: Sequence[str]) -> list[int] | None:
+    """The numbers in names that differ by nothing else, if they do.
+
+    >>> name_numbers(["Mic 3", "mic 01"]), name_numbers(["N1", "S2"])
+    ([3, 1], None)
+    """
+    matches = [re.fullmatch(r"(.*?)[\W_]*(\d{1,4})(\D*)", name.casefold()) for name in names]
+    numbers = [int(match[2]) for match in matches if match]
+    is_alike = len({match and (match[1], match[3]) for match in matches}) == 1
+    return numbers if is_alike and len(set(numbers)) == len(names) else None
+
+
 def match_channels(channels: int, names: Sequence[str]) -> list[int] | None:
-    """The channel, from 0, of each sensor in ``names``: by number, or else in order. None if neither fits."""
-    numbers = channel_names(channels)
-    if set(names) <= set(numbers):
-        return [int(name) - 1 for name in names]
+    """The channel, from 0, of each sensor in ``names``: by number, or else in order. None if neither fits.
+
+    Numbers count from 1, or from 0 if one of them is 0.
+    """
+    if numbers := name_numbers(names):
+        first = min(*numbers, 1)
+        if max(numbers) - first < channels:
+            return [number - first for number in numbers]
     return list(range(channels)) if len(names) == channels else None
 
 
-def find_name(texts: Iterable[str], names: Sequence[str]) -> int | None:
-    """The index of the name that stands in one of ``texts`` as a whole word: the earliest, and there the longest.
+class NameFinder:
+    """Finds which of some sensors' names a file's name holds, at a cost that does not grow with their number."""
 
-    >>> find_name(["Ex-10_0+1_20200617$090000"], ["Ex-1", "Ex-10", "1"])
-    1
+    def __init__(self, names: Sequence[str]) -> None:
+        self._exact = {name: index for index, name in enumerate(names)}
+        self._folded = {_fold(name): index for name, index in reversed(self._exact.items())}
 
-    Failing that, a number may follow a word directly, as in ``mic3``.
-    """
-    exact = list(texts)
-    if whole := [names.index(text) for text in exact if text in names][:1]:
-        return whole[0]
-    folded = [_fold(STAMP.sub("/", text)) for text in exact]
-    for boundary in (r"(?<![^\W_])", r"(?<=[^\W\d_])(?=\d)"):
-        for text in folded:
-            found = [
-                (match.start(), -len(name), index)
-                for index, name in enumerate(map(_fold, names))
-                if name in text and (match := re.search(rf"{boundary}{re.escape(name)}(?![^\W_])", text))
-            ]
-            if found:
-                return min(found)[2]
-    return None
+    def __call__(self, texts: Sequence[str]) -> int | None:
+        """The index of the name that stands in one of ``texts`` as a whole word: the earliest, and there the longest.
+
+        >>> NameFinder(["Ex-1", "Ex-10", "1"])(["Ex-10_0+1_20200617$090000"])
+        1
+
+        Failing that, a number may follow a word directly, as in ``mic3``.
+        """
+        if whole := [self._exact[text] for text in texts if text in self._exact]:
+            return whole[0]
+        folded = [_fold(part) for text in texts for part in _without_stamp(text)]
+        for boundary in (r"(?<![^\W_])", r"(?<=[^\W\d_])(?=\d)"):
+            for text in folded:
+                ends = [match.start() for match in re.finditer(r"(?![^\W_])", text)][::-1]
+                for start in re.finditer(boundary, text):
+                    for end in ends:
+                        if (index := self._folded.get(text[start.start() : end])) is not None:
+                            return index
+        return None
+
+
+class PathFinder:
+    """Finds which of some files a table's cell means, at a cost that hardly grows with their number."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._parts = [[_fold(part) for part in reversed(path.absolute().parts)] for path in paths]
+        self._names = sorted((parts[0], index) for index, parts in enumerate(self._parts))
+
+    def __call__(self, text: str, *, beginning: bool = False) -> list[int]:
+        """The indices of the files of that name, with any suffix or none, whose folders are most like the text's.
+
+        With ``beginning``, a name that no file has may be how the names of several begin, up to the end of a word.
+        """
+        name, *folders = [_fold(part) for part in reversed(PureWindowsPath(text).parts)] or [""]
+        stem = re.sub(r"\.[a-z][\w-]*$", "", name)
+        after = range(bisect_left(self._names, (stem,)), len(self._names))
+        near = list(takewhile(lambda entry: entry[0].startswith(stem), map(self._names.__getitem__, after)))
+        found = [index for own, index in near if own == name] or [
+            index for own, index in near if own.rpartition(".")[0] in (name, stem)
+        ]
+        if beginning and not found:
+            found = [index for own, index in near if own.startswith(name) and _is_word_end(own, len(name))]
+        scores = [
+            len(list(takewhile(lambda pair: pair[0] == pair[1], zip(folders, self._parts[index][1:], strict=False))))
+            for index in found
+        ]
+        best = max(scores, default=0)
+        return [index for index, score in zip(found, scores, strict=True) if score == best]
 
 
 def listed(names: Sequence[str], limit: int = 8) -> str:
     """Names for a message."""
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def _without_stamp(text: str) -> list[str]:
+    """A name without its date and time; and then with the digits that follow those, which may be no fraction."""
+    if (match := find_in_name(text)) is None:
+        return [text]
+    before = text[: match.start()]
+    rest = _without_stamp(text[match.end() :])[0]
+    return [f"{before}/{rest}", *([f"{before}/{text[match.start('tail') :]}"] if match["tail"] else [])]
+
+
+def _is_word_end(text: str, index: int) -> bool:
+    pair = text[index - 1 : index + 1]
+    return not (pair.isdigit() or pair.isalpha())
 
 
 def _fold(text: str) -> str:

@@ -2,11 +2,12 @@
 
 import logging
 import re
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
 
-from tdoanet.io.frames import WGS84, EarthFrame, Frame, is_geographic
+from tdoanet.io.frames import WGS84, EarthFrame, Frame, is_geographic, may_swap_axes
 from tdoanet.io.tables import Table
 from tdoanet.io.units import DEGREES, METRES
 
@@ -70,11 +71,19 @@ def read_positions(
     if vertical and table.text(vertical, required=False).count():
         columns.append(_metres(table, vertical) if vertical == "height" else -_metres(table, vertical))
     coordinates = np.stack(columns, -1)
+    across = _unit(table, roles[0])
+    units = across, _unit(table, vertical) if vertical and len(columns) == 3 else across
+    is_depth = vertical == "depth" and len(columns) == 3
 
     if crs is None:
         _warn_of_degrees(table, coordinates)
-        return coordinates, Frame(is_map=roles[0] == "easting")
-    frame = EarthFrame.around(coordinates[distinct_rows], crs)
+        return coordinates, Frame(is_map=roles[0] == "easting", is_depth=is_depth, units=units)
+    if roles == ("x", "y") and may_swap_axes(crs, coordinates[:, :2]):
+        raise ValueError(
+            f"{table.path}: on the grid {crs}, surveyors' x points north and GIS programs' x east. "
+            "Head the columns easting and northing."
+        )
+    frame = replace(EarthFrame.around(coordinates[distinct_rows], crs), is_depth=is_depth, units=units)
     positions = frame.to_local(coordinates)
     if not np.isfinite(positions).all():
         raise ValueError(f"{table.path} has positions that lie outside {crs}. Check the coordinate system.")
@@ -83,6 +92,11 @@ def read_positions(
 
 _DEGREES = ("latitude", "longitude")
 _HORIZONTAL = (("easting", "northing"), ("x", "y"), _DEGREES)
+
+
+def _unit(table: Table, role: str) -> str:
+    unit = table.heading(role).unit
+    return unit if METRES.get(unit, 1) != 1 else "m"
 
 
 def _metres(table: Table, role: str) -> np.ndarray:

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from tdoanet.io.frames import Frame
+from tdoanet.io.units import METRES
 from tdoanet.solvers import Fix, Reason, Status
 
 ELLIPSE_SCALE = math.sqrt(-2 * math.log(1 - 0.95))  # standard deviations along each axis of a 95% ellipse
@@ -49,6 +50,25 @@ def fix_rows(fix: Fix, frame: Frame, names: list[str], slots: np.ndarray | None 
             "elevation_std": _known(fix.elevation_std.cpu().numpy().ravel()).round_sig_figs(4),
         }
     )
+
+
+def in_own_units(rows: pl.DataFrame, frame: Frame | None) -> pl.DataFrame:
+    """Rows as they leave the program: lengths in the sensor table's units, under headings like ``x (ft)``.
+
+    Until then they are in metres, under plain headings, and that is how a table in metres stays.
+    """
+    if frame is None:
+        return rows
+    units = dict.fromkeys(("ellipse_major", "ellipse_minor"), frame.units[0])
+    for own, axis, unit in zip(frame.axes, "xyz", (frame.units[0], *frame.units), strict=True):
+        units |= dict.fromkeys((own, f"alternative_{own}", f"std_{axis}"), unit) | {f"velocity_{axis}": f"{unit}/s"}
+    units = {name: unit for name, unit in units.items() if name in rows.columns and unit not in ("m", "m/s")}
+
+    def converted(name: str) -> pl.Expr:
+        values = pl.col(name) / METRES[units[name].removesuffix("/s")]
+        return values.round(6) if name.removeprefix("alternative_") in frame.axes else values.round_sig_figs(5)
+
+    return rows.with_columns(map(converted, units)).rename({name: f"{name} ({unit})" for name, unit in units.items()})
 
 
 def position_columns(points: np.ndarray, frame: Frame, prefix: str = "") -> dict[str, pl.Series]:

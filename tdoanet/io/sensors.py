@@ -1,16 +1,18 @@
 """Sensor tables."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
-from tdoanet.io import positions, speeds
+from tdoanet.io import positions, speeds, waypoints
+from tdoanet.io.delimited import Grid
 from tdoanet.io.frames import Frame
 from tdoanet.io.names import channel_names
 from tdoanet.io.tables import FilePath, Table, read_table
-from tdoanet.io.times import is_dated, to_seconds
+from tdoanet.io.times import TimeForm, is_dated, to_seconds
 from tdoanet.io.units import METRES, METRES_A_SECOND, SECONDS
 from tdoanet.model.clocks import Clocks
 
@@ -47,6 +49,7 @@ class Sensors:
     position_std: np.ndarray | None = None
     speed_std: float | None = None
     clocks: Clocks | None = None
+    has_local_times: bool = False  # whether the clocks' dates state no time zone
 
     @property
     def path(self) -> Path:
@@ -63,17 +66,32 @@ def read_sensors(path: FilePath, *, crs: str | None = None) -> Sensors:
     """Read a table of sensors' names and positions: ``x,y,z``, ``easting,northing,elevation`` or ``lat,lon,alt``.
 
     Heights may be left out. Without a column of names the sensors are 1, 2, ... ``crs`` names the map projection of
-    eastings and northings, as in ``"EPSG:32612"``.
+    eastings and northings, as in ``"EPSG:32612"``. A GPX or KML file gives its waypoints.
     """
-    table = read_table(path, ROLES)
+    if Path(path).suffix.lower() in waypoints.SUFFIXES:
+        return sensors_at(Path(path), *waypoints.read_waypoints(Path(path)))
+    return _sensors_of(read_table(path, ROLES), crs)
+
+
+def sensors_at(path: Path, names: Sequence[str | None], places: Sequence[Sequence[str | float]]) -> Sensors:
+    """Sensors at longitudes, latitudes and heights. The heights count if all have one, and not all are zero."""
+    columns = {"name": list(names)} if any(names) else {}
+    for axis, heading in enumerate(("longitude", "latitude", "height")):
+        columns[heading] = [str(place[axis]).strip() if axis < len(place) else "" for place in places]
+    if not all(columns["height"]) or not any(str(text).strip("0.") for text in columns["height"]):
+        del columns["height"]
+    return _sensors_of(Table(path, Grid.of(pl.DataFrame(columns), "point"), ROLES), None)
+
+
+def _sensors_of(table: Table, crs: str | None) -> Sensors:
     if positions.has_positions(table):
         table.require_rows()
     column = _name_column(table)
     names = pl.Series(channel_names(len(table))) if column is None else table.text(column)
     distinct, codes = factorize(names)
     if len(distinct) > MAX_SENSORS:
-        raise ValueError(f"{path} has {len(distinct):,} sensors; a table may have {MAX_SENSORS:,}.")
-    clocks = _clocks(table, codes)
+        raise ValueError(f"{table.path} has {len(distinct):,} sensors; a table may have {MAX_SENSORS:,}.")
+    clocks, is_local = _clocks(table, codes)
 
     # The further rows of a sensor's clock may repeat its position or leave it out.
     is_placed = (names.is_first_distinct() | positions.is_placed(table)).to_numpy()
@@ -86,22 +104,24 @@ def read_sensors(path: FilePath, *, crs: str | None = None) -> Sensors:
     if position_std is not None:
         position_std = np.where(np.isnan(position_std), np.nanmax(position_std), position_std)
     speed_error = None if speed_std is None else float(np.nanmean(speed_std))
-    return Sensors(distinct.to_list(), local[first_rows], frame, table, position_std, speed_error, clocks)
+    return Sensors(distinct.to_list(), local[first_rows], frame, table, position_std, speed_error, clocks, is_local)
 
 
-def _clocks(table: Table, sensor: np.ndarray) -> Clocks | None:
+def _clocks(table: Table, sensor: np.ndarray) -> tuple[Clocks | None, bool]:
+    """The clocks, if the table gives any, and whether their times are dates without a zone."""
     std = _std(table, "clock_std", SECONDS)
     offset = table.numbers("clock_offset", SECONDS, required=False) if "clock_offset" in table else np.array([np.nan])
     if std is None and np.isnan(offset).all():
-        return None
-    time, dated = np.full(len(table), np.nan), False
+        return None, False
+    time, dated, form = np.full(len(table), np.nan), False, TimeForm()
     has_several = (np.bincount(sensor) > 1)[sensor]
     if has_several.any():
         table.subset(has_several).text("clock_offset")
-        ticks = table.subset(has_several).times("time")
+        ticks, form = table.subset(has_several).times_and_form("time")
         time[has_several], dated = to_seconds(ticks), is_dated(ticks)
     std = np.nan_to_num(0.0 if std is None else std, posinf=np.inf)
-    return Clocks.of(sensor=sensor, offset=np.nan_to_num(offset), time=time, std=std, dated=dated)
+    clocks = Clocks.of(sensor=sensor, offset=np.nan_to_num(offset), time=time, std=std, dated=dated)
+    return clocks, form == TimeForm("date")
 
 
 def _std(table: Table, role: str, units: dict[str, float]) -> np.ndarray | None:

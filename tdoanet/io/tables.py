@@ -31,12 +31,17 @@ _SHORTENED = r"^\d[.,]\d{1,5}E\+1[1-9]$"
 
 
 def read_table(path: FilePath, roles: Roles, *, implied: Sequence[str] = ()) -> "Table":
-    """Read a table of delimited text, whatever its separator, decimal mark, encoding and title lines.
+    """Read Parquet, or delimited text whatever its separator, decimal mark, encoding and title lines.
 
     ``roles`` maps each thing that the caller may ask for to the headings that mean it, for example
     ``{"file": ["file", "filename"], "delay": ["delay"]}``. ``implied`` gives headings for a file that has none.
     """
     path = Path(path)
+    if path.suffix.lower() == ".parquet":
+        try:
+            return Table(path, delimited.Grid.of(pl.read_parquet(path, glob=False), "row"), roles)
+        except (OSError, pl.exceptions.PolarsError) as error:
+            raise ValueError(f"Cannot read the table {path}: {error}. Save it as CSV.") from error
     names = {name for headings in roles.values() for name in headings}
     return Table(path, delimited.split(delimited.read_text(path), path, names, implied), roles)
 
@@ -54,7 +59,9 @@ class Table:
         first, others = pl.nth(0), pl.nth(range(1, grid.cells.width))
         # A spreadsheet pads a remark with empty cells. An event called #3 that nobody heard has them too.
         is_remark = first.str.contains(r"^(#|```)").fill_null(True) & ~first.str.contains(r"^# ?\d+$").fill_null(False)
-        self.keep(self._cells.select(~(pl.all_horizontal(others.is_null()) & is_remark)).to_series())
+        # Tables that were joined end to end repeat their headings.
+        is_repeat = pl.all_horizontal(pl.nth(index).eq_missing(text) for index, text in enumerate(grid.headings[:3]))
+        self.keep(self._cells.select(~(is_repeat | (pl.all_horizontal(others.is_null()) & is_remark))).to_series())
         self._take_units_row()
         if len(self) and {"total", "totals", "sum"} & {str(cell).lower() for cell in self._cells.row(-1)[:1]}:
             log.info(f"{self.place(len(self) - 1)} is skipped as a row of totals.")
@@ -199,7 +206,7 @@ class Table:
         return self._grid.first_line + record + sum(breaks.row(0))
 
     def place(self, row: int) -> str:
-        return f"{self.path}, line {self.line(row)}"
+        return f"{self.path}, {self._grid.row_word} {self.line(row)}"
 
     def _matches(self, role: str) -> list[int]:
         names = self._roles[role]

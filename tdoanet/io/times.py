@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from datetime import datetime
 from fractions import Fraction
 from typing import Literal
 
@@ -28,6 +29,11 @@ class TimeForm:
     zone: str = ""  # of dates: "Z", "+01:00", or nothing
     period: int | None = None  # ticks after which the clock starts again from zero
 
+    @property
+    def east(self) -> int | None:
+        """The zone in seconds east of UTC, if there is one."""
+        return int(datetime.strptime(self.zone, "%z").utcoffset().total_seconds()) if self.zone else None  # type: ignore[union-attr]
+
     def seconds(self, ticks: pl.Series) -> np.ndarray:
         """Differences between times as float64 seconds, the shorter way round if the clock wraps. Null is NaN."""
         if self.period:
@@ -47,8 +53,7 @@ class TimeForm:
         if self.period:
             ticks = ticks % _exact(self.period)
         if self.kind in ("date", "day"):
-            east = int(self.zone[0] + "1") * (int(self.zone[1:3]) * 60 + int(self.zone[4:])) if self.zone[1:] else 0
-            nanoseconds = (ticks + NANOSECOND // 2) // NANOSECOND + east * 60 * 10**9
+            nanoseconds = (ticks + NANOSECOND // 2) // NANOSECOND + (self.east or 0) * 10**9
             pattern = f"{'%Y-%m-%dT' if self.kind == 'date' else ''}%H:%M:%S%.9f{self.zone}"
             column = nanoseconds.cast(pl.Int64, strict=False).cast(pl.Datetime("ns")).dt.to_string(pattern)
         elif self.kind == "count":

@@ -2,23 +2,27 @@
 
 import io
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from stat import S_ISREG
 from typing import TextIO
 
 import polars as pl
+from filelock import FileLock, Timeout
 
 from tdoanet.atomic import replacing
 from tdoanet.io import geojson
-from tdoanet.io.audio import AUDIO_SUFFIXES
 from tdoanet.io.frames import EarthFrame, Frame
+from tdoanet.io.recordings import SUFFIXES
+from tdoanet.io.results import in_own_units
 
 log = logging.getLogger(__name__)
 
 GEOJSON_SUFFIXES = {".geojson", ".json"}
-FOREIGN_SUFFIXES = AUDIO_SUFFIXES | {".xlsx", ".xls", ".ods", ".kml", ".kmz", ".gpx", ".shp", ".gpkg", ".parquet"}
+FOREIGN_SUFFIXES = SUFFIXES | {".xlsx", ".xls", ".ods", ".kml", ".kmz", ".gpx", ".shp", ".gpkg", ".parquet"}
 ROWS_AT_ONCE = 20_000
 # What a spreadsheet would run as a formula, unless it is a plain number.
 _FORMULA, _NUMBER = r"^[=+\-@\t\r]", r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
@@ -28,17 +32,28 @@ WriteRows = Callable[[pl.DataFrame], None]
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | None]) -> None:
     """Refuse, before any work is done, to write over an input or a folder, or two results to one file."""
-    sources = [path for path in inputs if path is not None and Path(path).exists()]
+    sources = {_identity(sys.stdin if str(path) == "-" else Path(path)) for path in inputs if path is not None} - {None}
     targets = [path for path in outputs if path is not None]
+    if _identity(sys.stdout) in sources:
+        raise ValueError("Standard output goes to one of the inputs, which is never written to. Use -o FILE.")
     for path in targets:
-        if path.is_dir():
+        if Path(os.path.realpath(path)).is_dir():
             raise ValueError(f"{path} is a folder. Give the name of a file to write.")
-        if path.is_file() and any(path.samefile(source) for source in sources):
+        if _identity(path) in sources:
             raise ValueError(f"{path} is one of the inputs, and is never overwritten. Write to another file.")
         if path.suffix.lower() in FOREIGN_SUFFIXES:
             raise ValueError(f"Cannot write {path} in that format. Tables are written as .csv, .tsv or .geojson.")
     if len({path.resolve() for path in targets}) < len(targets):
         raise ValueError(f"{targets[0]} is given for both the table and the plot. Give each a file of its own.")
+
+
+def _identity(file: Path | TextIO) -> tuple[int, int] | None:
+    """What all names of a regular file share: links, other cases, and paths through folders that do not exist yet."""
+    try:
+        facts = Path(os.path.realpath(file)).stat() if isinstance(file, Path) else os.fstat(file.fileno())
+    except (OSError, ValueError, AttributeError):  # no such file, or a stream that is none
+        return None
+    return (facts.st_dev, facts.st_ino) if S_ISREG(facts.st_mode) else None
 
 
 @contextmanager
@@ -47,7 +62,7 @@ def open_results(path: Path | None, frame: Frame | None = None, *, keep_partial:
     if path is None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")
-        yield _csv_writer(sys.stdout, ",")
+        yield _csv_writer(sys.stdout, ",", frame)
         return
     is_geojson = path.suffix.lower() in GEOJSON_SUFFIXES
     if is_geojson and not isinstance(frame, EarthFrame):
@@ -61,7 +76,7 @@ def open_results(path: Path | None, frame: Frame | None = None, *, keep_partial:
             with _geojson_writer(file, frame) as write:
                 yield write
         else:
-            yield _csv_writer(file, "\t" if path.suffix.lower() == ".tsv" else ",")
+            yield _csv_writer(file, "\t" if path.suffix.lower() == ".tsv" else ",", frame)
 
 
 @contextmanager
@@ -76,22 +91,45 @@ def _output(path: Path, keep_partial: bool, is_document: bool) -> Iterator[TextI
         kept = partial.replace(path) if is_whole and not path.exists() else partial
         log.warning(f"The run did not finish. The rows so far are in {kept}.")
 
+    def keep_in_place(failure: object, *_: object) -> None:
+        if failure and path.exists():
+            keep(path) if path.stat().st_size else path.unlink()
+
     with ExitStack() as stack:
+        if path.is_file() or not path.exists():
+            stack.enter_context(sole_writer(path))
         if keep_partial and not is_document and not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stack.push(lambda kind, *_: kind and (keep(path) if path.stat().st_size else path.unlink()))
+            stack.push(keep_in_place)
             target = path
         else:
             target = stack.enter_context(replacing(path, unfinished=keep if keep_partial else None))
         yield stack.enter_context(target.open("w", encoding="utf-8", newline=""))
 
 
-def _csv_writer(file: TextIO, separator: str) -> WriteRows:
+@contextmanager
+def sole_writer(path: Path) -> Iterator[None]:
+    """Refuse to go on while another run writes to ``path``. The system frees the lock of a run that is killed."""
+    real = Path(os.path.realpath(path))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(real.with_name(f".{real.name}.lock"), timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise ValueError(f"Another run is writing {path}. Wait for it, or write to another file.") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows deletes no open file, and filelock deletes it there
+            Path(lock.lock_file).unlink()
+        lock.release()
+
+
+def _csv_writer(file: TextIO, separator: str, frame: Frame | None) -> WriteRows:
     is_first = True
 
     def write(rows: pl.DataFrame) -> None:
         nonlocal is_first
-        rows = rows.with_columns(_keep_as_text(pl.col(pl.String)))
+        rows = in_own_units(rows, frame).with_columns(_keep_as_text(pl.col(pl.String)))
         rows.columns = pl.select(_keep_as_text(pl.lit(pl.Series(rows.columns)))).to_series().to_list()
         for start in range(0, max(len(rows), 1), ROWS_AT_ONCE):
             file.write(rows.slice(start, ROWS_AT_ONCE).write_csv(include_header=is_first, separator=separator))

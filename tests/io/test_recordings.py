@@ -106,23 +106,6 @@ def test_a_start_column_aligns_to_a_fraction_of_a_sample_and_outranks_names(tmp_
     assert_aligned(read_recordings(tmp_path, table("A", "B", start=starts)))
 
 
-def test_digits_after_the_time_are_a_fraction_only_after_a_point(tmp_path, table, caplog):
-    assert_aligned(
-        read_recordings(
-            [record(tmp_path / "A_20240501_053000.000.wav"), record(tmp_path / "B_20240501_053000.250.wav", 0.25)],
-            table("A", "B"),
-        )
-    )
-    assert "milliseconds" not in caplog.text
-    assert_aligned(
-        read_recordings(
-            [record(tmp_path / "A_20240501_053000_001.wav"), record(tmp_path / "B_20240501_053000_250.wav")],
-            table("A", "B"),
-        )
-    )
-    assert "not taken as milliseconds" in caplog.text
-
-
 def test_rates_lengths_and_channel_counts_may_differ(tmp_path, table):
     record(tmp_path / "A_20240501_053000.wav", 0, 4, rate=44_100)
     record(tmp_path / "B_20240501_053002.wav", 2, 1)

@@ -1,0 +1,185 @@
+"""Receivers' own files: raw IQ, SigMF, KiwiSDR WAV, and what SDR programs put in a WAV file of I and Q."""
+
+import logging
+import math
+import re
+import struct
+from fractions import Fraction
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from tdoanet.io import riff
+from tdoanet.io.audio import AudioFile
+from tdoanet.io.samples import RawFile
+from tdoanet.io.stamps import find_stamp
+
+log = logging.getLogger(__name__)
+
+RAW_NUMBERS = {".cu8": "u1", ".cs8": "i1", ".cs16": "<i2", ".cf32": "<f4", ".cfile": "<f4"}
+SIGMF_META, SIGMF_DATA, SIGMF_ARCHIVE = ".sigmf-meta", ".sigmf-data", ".sigmf"
+RADIO_SUFFIXES = {*RAW_NUMBERS, SIGMF_META, SIGMF_DATA, SIGMF_ARCHIVE}
+# The times of SigMF captures are often a computer's. Within this many seconds, one follows the last with no gap.
+CAPTURE_JITTER = 0.01
+
+WEEK = 604_800  # seconds
+GPS_EPOCH = 315_964_800 - 18  # Unix time at which GPS weeks start: 6 January 1980, less the leap seconds up to 2017
+KIWI_STALE_STAMPS = 2  # the first stamps are empty, or left from an earlier connection
+KIWI_OLDEST_FIX = 252  # seconds; the age stops counting here, and is 255 where there has never been a fix
+KIWI_FIT_SECONDS = 30  # of stamps in one straight line: long against their 0.1 µs of noise, short for a crystal
+_FREQUENCY = re.compile(r"(?i)(?<![\d.])(\d+(?:\.\d+)?)([kMG]?)Hz|\d{8}T\d{6}Z_(\d+)_")  # the second is kiwirecorder's
+
+
+def is_kiwi(path: Path) -> bool:
+    return path.suffix.lower() == ".wav" and any(chunk.name == "kiwi" for chunk in islice(riff.chunks(path), 3))
+
+
+def open_radio(path: Path, rate: float | None) -> RawFile:
+    """Open a file that has one of `RADIO_SUFFIXES`, or is a KiwiSDR's."""
+    if path.suffix.lower() in RAW_NUMBERS:
+        return _raw(path, rate)
+    return _sigmf(path, rate) if path.suffix.lower() in RADIO_SUFFIXES else _kiwi(path)
+
+
+def says_iq(file: AudioFile) -> bool:
+    """Whether an SDR program marked a WAV file as I and Q, by its header or its name."""
+    return bool(file.chunk("auxi") or re.search(r"(?i)(?<![a-z])iq(?![a-z])|baseband", file.path.stem))
+
+
+def take_as_iq(file: AudioFile) -> None:
+    file.pair_channels()
+    # SpectraVue's chunk, which HDSDR and SDRuno write too: two times of 16 bytes, then the centre frequency.
+    auxi = file.chunk("auxi")
+    stated = int.from_bytes(auxi[32:36], "little") if b"<" not in auxi[:3] else 0  # SDR Console's is XML
+    file.centre_frequency = stated or _named_frequency(file.path, file.sample_rate)
+
+
+def _named_frequency(path: Path, rate: float) -> float | None:
+    prefixes = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9}
+    found = (float(one or kiwi) * prefixes[prefix.lower()] for one, prefix, kiwi in _FREQUENCY.findall(path.stem))
+    return next((hertz for hertz in found if not math.isclose(hertz, rate)), None)
+
+
+def _with_rate(path: Path, rate: float | None, channels: int, frames: int, **fields: object) -> RawFile:
+    if rate is None:
+        raise ValueError(f"{path} does not state its sample rate. Give it with --rate HZ.")
+    if not 1 <= rate < math.inf:
+        raise ValueError(f"{path} cannot have a sample rate of {rate:g} Hz. Give --rate in hertz, as in 2.4e6.")
+    if frames <= 0:
+        raise ValueError(f"Cannot read the recording {path}: it holds no samples. Leave it out.")
+    timing = None if rate == round(rate) else (np.array([0, frames]), np.array([0, frames / rate]))
+    return RawFile(path, round(rate), channels, frames, timing=timing, **fields)  # type: ignore[arg-type]
+
+
+def _raw(path: Path, rate: float | None) -> RawFile:
+    number = np.dtype(RAW_NUMBERS[path.suffix.lower()])
+    frames = path.stat().st_size // (2 * number.itemsize)
+    file = _with_rate(path, rate, 1, frames, is_iq=True, number=number, segments=np.array([[0, 0, frames]]))
+    file.centre_frequency = _named_frequency(path, file.sample_rate)
+    return file
+
+
+def _sigmf(path: Path, rate: float | None) -> RawFile:
+    from sigmf import sigmffile
+
+    halves = "A SigMF recording is two files of one name. Put the missing one beside it."
+    if not path.is_file():
+        raise ValueError(f"{path.with_suffix(SIGMF_DATA)} has no {path.name}. {halves}")
+    try:
+        recording = sigmffile.fromfile(str(path), skip_checksum=True)
+        about, captures = recording.get_global_info(), recording.get_captures() or [{}]
+        kind = sigmffile.dtype_info(about.get("core:datatype"))
+    except Exception as error:  # sigmf passes on whatever JSON, NumPy and tarfile raise
+        raise ValueError(f"Cannot read {path} as SigMF: {str(error).rstrip('.')}. Mend it, or leave it out.") from error
+    if recording.data_file is None:
+        raise ValueError(f"{path} has no {path.with_suffix(SIGMF_DATA).name}. {halves}")
+    rate, channels = about.get("core:sample_rate", rate), about.get("core:num_channels", 1)
+
+    # Each capture is a segment. Its index in the receiver's own count, or else its time, tells of a gap before it.
+    firsts = [max(capture.get("core:sample_start", 0) - about.get("core:offset", 0), 0) for capture in captures]
+    offset = recording.data_offset - captures[0].get("core:header_bytes", 0)
+    start, gap, segments = None, 0, []
+    for capture, first, stop in zip(captures, firsts, [*firsts[1:], recording.sample_count], strict=True):
+        stamp = find_stamp(capture.get("core:datetime", ""))
+        if "core:global_index" in capture and "core:global_index" in captures[0]:
+            gap = capture["core:global_index"] - captures[0]["core:global_index"] - (first - firsts[0])
+        elif stamp and rate and start is not None:
+            late = stamp.utc - start - (first + gap) / Fraction(rate)
+            gap += round(late * rate) if late > CAPTURE_JITTER else 0
+        if stamp and rate and start is None:
+            start = stamp.utc - (first + gap) / Fraction(rate)
+        offset += capture.get("core:header_bytes", 0)
+        count = min(stop, recording.sample_count) - first
+        segments.append((first + gap, max(offset, 0) + first * channels * kind["sample_size"], count))
+
+    frequencies = {capture["core:frequency"] for capture in captures if "core:frequency" in capture}
+    if len(frequencies) > 1:
+        log.info(f"{path} is retuned midway. The other receivers are taken to be retuned with it.")
+    place = captures[0].get("core:geolocation") or about.get("core:geolocation")
+    return _with_rate(
+        path,
+        rate,
+        channels,
+        recording.sample_count + gap,
+        is_iq=kind["is_complex"],
+        start=start,
+        centre_frequency=float(frequencies.pop()) if len(frequencies) == 1 else None,
+        location=tuple(place["coordinates"]) if place and "coordinates" in place else None,
+        number=kind["component_dtype"],
+        segments=np.array(segments),
+        data_path=Path(recording.data_file),
+    )
+
+
+def _kiwi(path: Path) -> RawFile:
+    """A WAV file in which each short ``data`` chunk follows a ``kiwi`` chunk with its first sample's GPS time."""
+    size, rows, stamp = path.stat().st_size, [], (KIWI_OLDEST_FIX, 0, 0)
+    with path.open("rb") as file:
+        channels, rate = struct.unpack("<22xHI", file.read(28))
+        for chunk in riff.chunks(path):
+            if chunk.name == "kiwi" and chunk.offset + 10 <= size:
+                file.seek(chunk.offset)
+                stamp = struct.unpack("<BxII", file.read(10))
+            elif chunk.name == "data":
+                rows.append((chunk.offset, min(chunk.size, size - chunk.offset) // (2 * channels), *stamp))
+    offsets, counts, ages, whole, nanoseconds = np.array(rows, np.int64).reshape(-1, 5)[KIWI_STALE_STAMPS:].T
+    is_timed = (ages < KIWI_OLDEST_FIX) & (whole + nanoseconds > 0)
+    if is_timed.sum() < 2:
+        raise ValueError(
+            f"{path} has no GPS fix, so its samples have no exact times. "
+            "Record again when the receiver has one, or leave the file out."
+        )
+    offsets, counts, whole, nanoseconds = (column[is_timed] for column in (offsets, counts, whole, nanoseconds))
+    seconds = (whole - whole[0] + WEEK // 2) % WEEK - WEEK // 2 + nanoseconds * 1e-9
+
+    # Blocks that the network dropped, or that have no time, leave gaps of whole blocks.
+    steps = np.diff(seconds)
+    firsts = np.append(0, np.cumsum(np.rint(steps / np.median(steps)).astype(np.int64) * counts[0]))
+    if (np.diff(firsts) <= 0).any():
+        raise ValueError(f"The GPS stamps of {path} run backwards. Record again, or leave the file out.")
+    frames = int(firsts[-1] + counts[-1])
+    knots = np.linspace(0, frames, math.ceil(frames / rate / KIWI_FIT_SECONDS * 2) + 1)
+    times = np.array([_fitted(firsts - knot, seconds, KIWI_FIT_SECONDS * rate // counts[0]) for knot in knots])
+
+    start = int(whole[0]) + Fraction(times[0])
+    if named := find_stamp(path.stem):  # the name tells which week it was
+        start += GPS_EPOCH + round((named.utc - GPS_EPOCH - start) / WEEK) * WEEK
+    return RawFile(
+        path,
+        rate,
+        1,
+        frames,
+        is_iq=channels == 2,
+        start=start,
+        timing=(knots, times - times[0]),
+        centre_frequency=_named_frequency(path, rate) if channels == 2 else None,
+        number=np.dtype("<i2"),
+        segments=np.stack([firsts, offsets, counts], -1),
+    )
+
+
+def _fitted(distances: np.ndarray, values: np.ndarray, count: int) -> float:
+    """The value at distance zero, on a line through the ``count`` nearest points."""
+    near = np.argsort(np.abs(distances))[:count]
+    return float(np.polyfit(distances[near], values[near], 1)[1])
