@@ -237,7 +237,12 @@ def _from_rows(
     crs: str | None,
 ) -> Arrivals:
     named_by = "sensor" if "sensor" in table else "event" if "event" in table and _is_row_id(table) else "time"
+    ticks, form = _read_times(table, "time", counter)
     if sensors is not None:
+        # A sensor that heard nothing need not be in the sensor table.
+        is_kept = (ticks.is_not_null() | table.text("sensor").is_in(sensors.names)).to_numpy()
+        if ticks.count() and not is_kept.all():
+            table, ticks, event = table.subset(is_kept), ticks.filter(is_kept), event[is_kept]
         names, sensor = sensors.names, _sensor_indices(table, ["sensor"], sensors)
     else:
         local, frame = positions.read_positions(table, crs)
@@ -252,10 +257,9 @@ def _from_rows(
         placed[event, layout.slot] = local
     else:
         placed, frame = _place(layout.slots, sensors), sensors.frame
-        if positions.has_positions(table) and sensors.table is not table:
+        if positions.has_positions(table) and sensors.path != table.path:
             log.info(f"Positions are taken from {sensors.path}, not from the columns of {table.path}.")
 
-    ticks, form = _read_times(table, "time", counter)
     origins = _event_origins(ticks, event, len(events))
     seconds = form.seconds(ticks - origins.gather(event))
     _require_one_value(table, named_by, seconds, layout.earlier, "time")

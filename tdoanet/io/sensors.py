@@ -26,6 +26,7 @@ ROLES = {
     "position_std": ["positionstd"],
     "speed_std": ["speedstd"],
     "time": ["time"],
+    "clock_time": ["clocktime"],
     "clock_offset": ["clockoffset"],
     "clock_std": ["clockstd"],
     **positions.ROLES,
@@ -117,7 +118,9 @@ def _clocks(table: Table, sensor: np.ndarray) -> tuple[Clocks | None, bool]:
     has_several = (np.bincount(sensor) > 1)[sensor]
     if has_several.any():
         table.subset(has_several).text("clock_offset")
-        ticks, form = table.subset(has_several).times_and_form("time")
+        # Dates hold for any of a deployment's files, and seconds only if the earliest is among them.
+        has_dates = "clock_time" in table and table.text("clock_time", required=False).count()
+        ticks, form = table.subset(has_several).times_and_form("clock_time" if has_dates else "time")
         time[has_several], dated = to_seconds(ticks), is_dated(ticks)
     std = np.nan_to_num(0.0 if std is None else std, posinf=np.inf)
     clocks = Clocks.of(sensor=sensor, offset=np.nan_to_num(offset), time=time, std=std, dated=dated)

@@ -191,3 +191,24 @@ def test_delays_are_corrected_once(save, heading, cell, delay):
 def test_sensors_may_be_left_unplaced_for_a_calibration(save, text):
     table = read_arrivals(save(text), require_positions=False)
     assert (table.names, table.times.tolist(), np.isnan(table.sensors).all()) == (["P", "Q"], [[0, 2]], True)
+
+
+def test_a_sensor_that_heard_nothing_need_not_be_listed(save, sensors):
+    table = read_arrivals(save("event,sensor,time\n1,C,NA\n1,A,1\n1,B,3\n2,C,\n"), sensors)
+    np.testing.assert_equal(table.times, [[0, 2], [np.nan, np.nan]])
+
+
+def test_detections_are_grouped_by_the_caller_and_keep_their_tags(save):
+    text = "id,time,receiver,tag,x,y\n1,5,A,eel,0,0\n2,5.5,B,eel,9,0\n3,5.7,B,eel,9,0\n4,,A,eel,0,0\n5,6,A,cod,0,0\n"
+    table = read_arrivals(save(text), group=lambda tag, sensor, seconds, _: np.where(seconds == 5.7, -1, tag))
+    assert (table.tags.to_list(), table.origin_seconds.tolist()) == (["eel", "cod"], [5, 6])
+    np.testing.assert_equal(table.times, [[0, 0.5], [0, np.nan]])
+
+
+def test_pairs_with_times_of_their_own_are_an_event_each(save, sensors):
+    text = "time,first,second,delay\n1,A,B,0.1\n0.5,Ridge_N,A,0.2\n2,A,B,0.3\n"
+    table = read_arrivals(save(text), sensors, timed=True)
+    assert (table.single_pairs, table.origin_seconds.tolist()) == (True, [1, 0.5, 2])
+    assert np.nanmax(table.delays, 1).tolist() == [0.1, 0.2, 0.3]
+    with pytest.raises(ValueError, match=r"line 5: time '1\.5' is earlier"):
+        read_arrivals(save(text + "1.5,A,B,0.4\n"), sensors, timed=True)
