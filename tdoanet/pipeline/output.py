@@ -12,6 +12,7 @@ from tdoanet.io.tables import FilePath
 from tdoanet.io.writers import GEOJSON_SUFFIXES, WriteRows, check_outputs, open_results
 
 PICTURE_SUFFIXES = (".png", ".pdf", ".svg", ".jpg", ".jpeg", ".tif", ".tiff")
+PAGE_SUFFIXES = (".html", ".htm")
 
 
 @dataclass
@@ -26,8 +27,8 @@ class Output:
     @classmethod
     def of(cls, output: FilePath | None, plot: FilePath | None = None, collect: bool = True) -> "Output":
         path, picture = (None if name is None else Path(name) for name in (output, plot))
-        if picture is not None and picture.suffix.lower() not in PICTURE_SUFFIXES:
-            raise ValueError(f"Cannot draw {plot} in that format. End the name with .png, .pdf, .svg or .jpg.")
+        if picture is not None and picture.suffix.lower() not in PICTURE_SUFFIXES + PAGE_SUFFIXES:
+            raise ValueError(f"Cannot draw {plot} in that format. End the name with .html, .png, .pdf, .svg or .jpg.")
         return cls(path, picture, collect)
 
     @property

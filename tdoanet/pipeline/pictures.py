@@ -8,10 +8,13 @@ import polars as pl
 from matplotlib.figure import Figure
 
 from tdoanet.atomic import replacing
+from tdoanet.io import Recordings
 from tdoanet.io.frames import EarthFrame, Frame
+from tdoanet.model import Deployment
+from tdoanet.pipeline.output import PAGE_SUFFIXES
 from tdoanet.plots import save_figure
 from tdoanet.plots.directions import direction_plot, sky
-from tdoanet.plots.maps import Marks, Network, View, bound_map, position_map
+from tdoanet.plots.maps import NO_GROUP, Marks, Network, View, bound_map, extent, mark_colours, position_map
 
 GRID_POINTS = 241  # along each side of a likelihood map
 FAR = 1000  # array widths: where a point stands for a direction
@@ -23,45 +26,78 @@ FINEST_SHARE = 0.001  # the likelihood allows for bent paths, so it is flat over
 Likelihood = Callable[[np.ndarray], np.ndarray]
 
 
+def is_page(path: Path) -> bool:
+    return path.suffix.lower() in PAGE_SUFFIXES
+
+
 def draw_results(
     path: Path,
-    rows: pl.DataFrame,
+    rows: pl.DataFrame | None,
     frame: Frame,
     names: list[str],
     sensors: np.ndarray,
     likelihoods: Mapping[str, Likelihood] | None = None,
+    *,
+    label: str | None = None,
+    sound: tuple[Recordings, Deployment] | None = None,
+    survey: np.ndarray | None = None,
+    sensor_std: np.ndarray | None = None,
 ) -> None:
-    """Draw ``rows`` as a map or, if most have only a direction, as a polar plot. ``likelihoods`` are by event."""
+    """Draw ``rows`` among ``sensors`` ``(sensors, dims)``, in local metres, coloured by the column ``label``.
+
+    A static plot is a map or, if most rows have only a direction, polar, over the ``likelihoods`` of some events. The
+    interactive map has each row's ``sound``, and each sensor's move from its ``survey``, with its error.
+    """
+    rows = pl.DataFrame(schema={"status": pl.String}) if rows is None else rows
+    label = next((name for name in (label, "track", "tag") if name in rows.columns), None)
+    network = _network(frame, names, sensors)
+    if is_page(path):
+        from tdoanet.pipeline.map_page import write_page
+
+        write_page(path, rows, _marks(rows, frame, sensors, label), frame, network, label, sound, survey, sensor_std)
+        return
     rows, likelihoods = rows.filter(pl.col("status") != "underdetermined"), likelihoods or {}
-    label = pl.col("event")
-    if "source" in rows.columns and (rows["source"] > 1).any():
-        label = (
-            pl.format("source {}", "source") if rows["event"].n_unique() == 1 else pl.format("{}.{}", label, "source")
-        )
-    labels = rows.select(label).to_series().to_numpy()
+    marks = _marks(rows, frame, sensors, label)
     if 2 * (rows["status"] == "direction_only").sum() > len(rows):
-        _save(_directions(rows, labels, frame, sensors, likelihoods.values()), path)
+        _save(_directions(rows, marks, frame, sensors, likelihoods.values()), path)
     else:
-        _save(_positions(rows, labels, frame, _network(frame, names, sensors), likelihoods), path)
+        _save(_positions(_column(rows, "event", pl.String), marks, network, likelihoods), path)
 
 
 def draw_plan(
     path: Path, frame: Frame, names: list[str], sensors: np.ndarray, points: np.ndarray, error: np.ndarray
 ) -> None:
+    if is_page(path):
+        raise ValueError(f"Cannot draw {path}: a plan has no interactive map. End the name with .png, .pdf or .svg.")
     _save(bound_map(_network(frame, names, sensors), points, error), path)
 
 
-def _positions(
-    rows: pl.DataFrame, labels: np.ndarray, frame: Frame, network: Network, likelihoods: Mapping[str, Likelihood]
-) -> Figure:
-    dims = network.positions.shape[1]
+def _marks(rows: pl.DataFrame, frame: Frame, sensors: np.ndarray, label: str | None) -> Marks:
+    def numbers(headings: Iterable[str]) -> np.ndarray:
+        return np.column_stack([_column(rows, heading, pl.Float64) for heading in headings])
+
+    labels = _column(rows, "event", pl.String, "")
+    if "source" in rows.columns and (rows["source"] > 1).any():
+        stem = "source " if len(set(labels)) == 1 else labels + "."
+        labels = stem + _column(rows, "source", pl.String)
     positions, alternatives = (
-        frame.to_local(rows.select(prefix + axis for axis in frame.axes[:dims]).to_numpy())
+        frame.to_local(numbers(prefix + axis for axis in frame.axes[: sensors.shape[1]]))
         for prefix in ("", "alternative_")
     )
-    statuses, events = rows["status"].cast(pl.String).to_numpy(), rows["event"].to_numpy()
-    ellipses = rows.select("ellipse_major", "ellipse_minor", "ellipse_azimuth").to_numpy()
-    marks = Marks(labels, statuses, positions[:, :2], ellipses, alternatives[:, :2], rows["azimuth"].to_numpy())
+    ellipses = numbers(["ellipse_major", "ellipse_minor", "ellipse_azimuth"])
+    groups = None if label is None else _column(rows, label, pl.String, NO_GROUP)
+    statuses = _column(rows, "status", pl.String, "ok")
+    return Marks(labels, statuses, positions, ellipses, alternatives, numbers(["azimuth"])[:, 0], groups)
+
+
+def _column(rows: pl.DataFrame, heading: str, kind: type[pl.DataType], empty: str | None = None) -> np.ndarray:
+    """A column that a table may lack, with ``empty`` in its empty cells."""
+    cells = rows.get_column(heading, default=pl.Series([None] * len(rows))).cast(kind)
+    return (cells if empty is None else cells.fill_null(empty)).to_numpy()
+
+
+def _positions(events: np.ndarray, marks: Marks, network: Network, likelihoods: Mapping[str, Likelihood]) -> Figure:
+    dims, positions, ellipses = network.positions.shape[1], marks.positions, marks.ellipses
 
     def view(corners: np.ndarray, shown: Iterable[str]) -> View:
         grid = np.stack(np.meshgrid(*np.linspace(corners[0], corners[1], GRID_POINTS).T), -1)
@@ -73,8 +109,8 @@ def _positions(
             slices.append(likelihoods[event](np.concatenate([grid, level], -1)[..., :dims]))
         return View(corners, _overlay(slices))
 
-    is_sure = (statuses == "ok") | (statuses == "ambiguous")
-    corners = _extent(network.positions[:, :2], np.concatenate([positions[is_sure], alternatives])[:, :2])
+    is_sure = np.isin(marks.statuses, ["ok", "ambiguous"])
+    corners = extent(network.positions, marks)
     # The close-up is of an event with a likelihood map whose ellipse is of middling size among them.
     candidates = np.flatnonzero(is_sure & np.isin(events, list(likelihoods)) & (ellipses[:, 0] > 0))
     chosen = candidates[np.argsort(ellipses[candidates, 0])][len(candidates) // 2 :][:1]
@@ -84,11 +120,11 @@ def _positions(
     reach = CLOSE_UP_REACH * ellipses[row, 0]
     is_resolved = reach > FINEST_SHARE * np.ptp(corners[:, 0])
     close_up = view(positions[row, :2] + [[-reach], [reach]], [events[row]] if is_resolved else [])
-    return position_map(network, marks, view(corners, likelihoods), (close_up, f"Event {labels[row]}"))
+    return position_map(network, marks, view(corners, likelihoods), (close_up, f"Event {marks.labels[row]}"))
 
 
 def _directions(
-    rows: pl.DataFrame, labels: np.ndarray, frame: Frame, sensors: np.ndarray, likelihoods: Iterable[Likelihood]
+    rows: pl.DataFrame, marks: Marks, frame: Frame, sensors: np.ndarray, likelihoods: Iterable[Likelihood]
 ) -> Figure:
     directions, dims = rows.select("azimuth", "elevation").to_numpy(), sensors.shape[1]
     lowest = None if dims == 2 else float(np.floor(np.fmin.reduce(directions[:, 1], initial=0) / 30) * 30)
@@ -96,7 +132,8 @@ def _directions(
     units = np.stack([np.cos(azimuth) * np.cos(elevation), np.sin(azimuth) * np.cos(elevation), np.sin(elevation)], -1)
     points = sensors.mean(0) + FAR * np.ptp(sensors, axis=0).max() * units[..., :dims]
     likelihood = _overlay([likelihood(points) for likelihood in likelihoods])
-    return direction_plot(labels.tolist(), directions, lowest, likelihood, frame.is_map)
+    colours = None if marks.groups is None else mark_colours(marks)
+    return direction_plot(marks.labels.tolist(), directions, lowest, likelihood, frame.is_map, colours)
 
 
 def _overlay(maps: list[np.ndarray]) -> np.ndarray | None:
@@ -107,17 +144,6 @@ def _overlay(maps: list[np.ndarray]) -> np.ndarray | None:
         if len(finite) and finite.max() > (floor := np.quantile(finite, 0.25)):
             scaled.append(np.nan_to_num((values - floor) / (finite.max() - floor)).clip(0, 1))
     return np.max(scaled, 0) if scaled else None
-
-
-def _extent(sensors: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """The corners of a square round the sensors and the points, less any strays far beyond the rest."""
-    points = points[np.isfinite(points).all(-1)]
-    distances = np.abs(points - sensors.mean(0)).max(-1)
-    if len(points):
-        points = points[distances <= 3 * max(np.ptp(sensors, axis=0).max(), np.median(distances))]
-    shown = np.concatenate([sensors, points])
-    reach = 0.6 * np.ptp(shown, axis=0).max() or 1.0
-    return (shown.min(0) + shown.max(0)) / 2 + np.array([[-reach], [reach]])
 
 
 def _network(frame: Frame, names: list[str], sensors: np.ndarray) -> Network:

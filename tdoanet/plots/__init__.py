@@ -16,7 +16,7 @@ def new_figure(width: float = 6.4, height: float = 4.8) -> Figure:
 def save_figure(figure: Figure, path: Path, dpi: int = 150) -> None:
     """Write ``figure`` in the format that the path's suffix names, making its folder if need be."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=dpi)
+    figure.savefig(path, dpi=dpi, bbox_inches="tight")  # the layout leaves too little room round axes of fixed aspect
 
 
 def literal(text: str) -> str:

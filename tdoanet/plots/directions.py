@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from tdoanet.plots import new_figure
-from tdoanet.plots.maps import LIKELIHOOD_COLOURS, LIKELIHOOD_LABEL, MANY_POINTS, MARKS, label_points
+from tdoanet.plots.maps import LIKELIHOOD_COLOURS, LIKELIHOOD_LABEL, MANY_POINTS, MARKS, add_legend, label_points
 
 
 def sky(lowest: float | None) -> tuple[np.ndarray, np.ndarray]:
@@ -15,11 +15,17 @@ def sky(lowest: float | None) -> tuple[np.ndarray, np.ndarray]:
 
 
 def direction_plot(
-    labels: list[str], directions: np.ndarray, lowest: float | None, likelihood: np.ndarray | None, is_map: bool
+    labels: list[str],
+    directions: np.ndarray,
+    lowest: float | None,
+    likelihood: np.ndarray | None,
+    is_map: bool,
+    colours: tuple[np.ndarray, dict[str, str]] | None = None,
 ) -> Figure:
     """Events at ``directions`` ``(events, 2)``, azimuth and elevation, over a ``likelihood`` on ``sky(lowest)``.
 
-    Straight up is the centre. In two dimensions the radius is the likelihood instead.
+    Straight up is the centre. In two dimensions the radius is the likelihood instead. ``colours`` are as from
+    `mark_colours`.
     """
     figure = new_figure(6.4, 5.4)
     axes = figure.add_subplot(projection="polar")
@@ -55,10 +61,10 @@ def direction_plot(
         points[:, 0],
         radii,
         6 if is_many else 36,
-        colour,
+        colours[0] if colours else colour,
         edgecolors="white",
         linewidths=0 if is_many else 0.6,
-        label="direction",
+        label=None if colours else "direction",
         zorder=3,
         clip_on=False,
         rasterized=is_many,
@@ -68,5 +74,5 @@ def direction_plot(
     axes.set_xticks(np.radians(angles), [f"{(90 - angle) % 360 if is_map else angle}°" for angle in angles])
     meaning = "Bearing from north" if is_map else "Azimuth from +x"
     axes.set_title(meaning + ("" if lowest is None else ", and elevation"), fontsize="medium")
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    add_legend(figure, axes, colours[1] if colours else {})
     return figure

@@ -1,13 +1,15 @@
 """Maps of sensors, positions, their ellipses and the accuracy that an array can reach."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.collections import EllipseCollection, PathCollection
+from matplotlib.collections import EllipseCollection
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.patheffects import withStroke
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
@@ -23,10 +25,17 @@ LIKELIHOOD_LABEL = "log-likelihood, as a share of the event's peak"
 MARKS = {
     "ok": ("o", COLOURS[1]),
     "ambiguous": ("D", COLOURS[4]),
-    "direction_only": ("o", COLOURS[2]),
+    "direction_only": (">", COLOURS[2]),
     "inconsistent": ("X", COLOURS[3]),
-    "not_converged": ("P", "grey"),
+    "not_converged": ("P", "#808080"),
+    "underdetermined": ("P", "#B0B0B0"),
 }
+# For labels: Okabe and Ito's colours but black, which is the sensors', and yellow; then Paul Tol's muted ones.
+GROUP_COLOURS = (*COLOURS[:6], "#332288", "#882255", "#999933", "#44AA99", "#AA4499", "#117733")
+NO_GROUP, OTHER_COLOUR = "(none)", "#808080"
+LONGEST_NAME = 32  # letters of a label in a legend or a title
+# A map takes in positions this many times farther out than the array is wide, or than its typical position lies.
+STRAY_FACTOR = 3
 
 
 @dataclass(frozen=True)
@@ -41,10 +50,14 @@ class Marks(NamedTuple):
 
     labels: np.ndarray
     statuses: np.ndarray
-    positions: np.ndarray  # (events, 2)
+    positions: np.ndarray  # (events, 2 or 3)
     ellipses: np.ndarray  # (events, 3): semi-axes, and the major one's degrees anticlockwise from +x
-    alternatives: np.ndarray  # (events, 2)
+    alternatives: np.ndarray  # (events, 2 or 3)
     azimuths: np.ndarray  # degrees
+    groups: np.ndarray | None = None  # the species, tag or track to colour by
+
+    def take(self, rows: np.ndarray) -> "Marks":
+        return self._make(None if field is None else field[rows] for field in self)
 
 
 class View(NamedTuple):
@@ -52,9 +65,53 @@ class View(NamedTuple):
     likelihood: np.ndarray | None  # (rows, columns) from 0 to 1, on a grid from corner to corner
 
 
+def extent(sensors: np.ndarray, marks: Marks) -> np.ndarray:
+    """The corners of a square round the sensors and the positions, less strays and those that could be anywhere.
+
+    Ambiguous positions and their alternatives count only near the sensors, unless there is no better position.
+    """
+    sensors = sensors[np.isfinite(sensors[:, 0]), :2]
+    points, width = np.concatenate([marks.positions, marks.alternatives])[:, :2], np.ptp(sensors, axis=0).max()
+    statuses, majors = np.tile(marks.statuses, 2), np.tile(marks.ellipses[:, 0], 2)
+    distances = np.abs(points - sensors.mean(0)).max(-1)
+    is_useful = np.isfinite(distances) & ~(majors > np.fmax(width, distances) / 2)
+    is_ok, is_ambiguous = is_useful & (statuses == "ok"), is_useful & (statuses == "ambiguous")
+    is_sure = is_ok if is_ok.any() else is_ambiguous
+    reach = STRAY_FACTOR * max(width, np.median(distances[is_sure]) if is_sure.any() else 0)
+    shown = np.concatenate([sensors, points[(is_sure & (distances <= reach)) | (is_ambiguous & (distances <= width))]])
+    half = 0.6 * np.ptp(shown, axis=0).max() or 1.0
+    return (shown.min(0) + shown.max(0)) / 2 + np.array([[-half], [half]])
+
+
+def group_colours(groups: np.ndarray) -> dict[str, str]:
+    """Each group's colour, the commonest first. Colours repeat after the twelfth."""
+    names = [name for name, _ in Counter(groups.tolist()).most_common() if name != NO_GROUP]
+    colours = {name: GROUP_COLOURS[rank % len(GROUP_COLOURS)] for rank, name in enumerate(names)}
+    return colours | ({NO_GROUP: OTHER_COLOUR} if NO_GROUP in groups else {})
+
+
+def mark_colours(marks: Marks) -> tuple[np.ndarray, dict[str, str]]:
+    """Each mark's colour, by its group or else its status, and the groups' for a legend. Rare groups share grey."""
+    if marks.groups is None:
+        return np.array([MARKS[status][1] for status in marks.statuses], str), {}
+    everyone = group_colours(marks.groups)
+    keys = dict(list(everyone.items())[: len(GROUP_COLOURS)])
+    others = {f"{len(everyone) - len(keys)} more": OTHER_COLOUR} if len(everyone) > len(keys) else {}
+    return np.array([keys.get(group, OTHER_COLOUR) for group in marks.groups], str), keys | others
+
+
+def add_legend(figure: Figure, axes: Axes, groups: dict[str, str]) -> None:
+    """Below the figure: what ``axes`` has labelled, then the groups' colours."""
+    handles, names = axes.get_legend_handles_labels()
+    handles += [Line2D([], [], color=colour, marker="s", linestyle="") for colour in groups.values()]
+    names += [literal(_short(name)) for name in groups]
+    figure.legend(handles, names, loc="outside lower center", ncols=4, frameon=False, fontsize="small")
+
+
 def position_map(network: Network, marks: Marks, overview: View, close_up: tuple[View, str] | None = None) -> Figure:
     """The sensors and events from above and, beside them, a close-up with its title."""
-    figure = new_figure(10.4 if close_up else 6.6, 5.2)
+    colours, groups = mark_colours(marks)
+    figure = new_figure(10.4 if close_up else 6.6, 5.2 + 0.05 * len(groups))
     panels = figure.subplots(1, 2 if close_up else 1, squeeze=False)[0]
     for axes, view in zip(panels, (overview, *(close_up or ())[:1]), strict=True):
         if view.likelihood is not None:
@@ -70,19 +127,18 @@ def position_map(network: Network, marks: Marks, overview: View, close_up: tuple
                 interpolation="bilinear",
             )
         _draw_network(axes, network, view.corners)
-        _draw_marks(axes, network, marks, view.corners)
+        _draw_marks(axes, network, marks, colours, view.corners)
     if overview.likelihood is not None:
         figure.colorbar(image, ax=panels, label=LIKELIHOOD_LABEL, shrink=0.8, aspect=30, pad=0.02)
     if close_up:
         (low, high), title = close_up[0].corners, close_up[1]
-        panels[1].set_title(literal(title), fontsize="medium")
-        panels[0].set_title("All events", fontsize="medium")
+        panels[1].set_title(literal(_short(title)), fontsize="medium")
         side = max((high - low).max(), np.ptp(overview.corners, axis=0).max() / 30)
         panels[0].indicate_inset((*((low + high - side) / 2), side, side), edgecolor="black", linewidth=0.8, alpha=1)
-    legend = figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
-    for handle in legend.legend_handles:
-        if isinstance(handle, PathCollection):
-            handle.set_sizes([40])
+    low, high = overview.corners
+    outside = ((marks.positions[:, :2] < low) | (marks.positions[:, :2] > high)).any(-1).sum()
+    panels[0].set_title(f"{outside:,} more beyond the edge" if outside else "All events", fontsize="medium")
+    add_legend(figure, panels[0], groups)
     return figure
 
 
@@ -118,7 +174,7 @@ def label_points(axes: Axes, labels: list[str], points: np.ndarray, colour: str)
             offset, side = ((6, 6), "left") if fits else ((-6, 6), "right")
             text = axes.annotate(literal(labels[index]), points[index], offset, textcoords="offset points", ha=side)
             halo = withStroke(linewidth=2, foreground="white")
-            text.set(color=colour, size="small", path_effects=[halo], in_layout=False, zorder=6)
+            text.set(color=colour, size="small", path_effects=[halo], in_layout=False, zorder=2.5)
 
 
 def _draw_network(axes: Axes, network: Network, corners: np.ndarray) -> None:
@@ -136,38 +192,35 @@ def _draw_network(axes: Axes, network: Network, corners: np.ndarray) -> None:
         )
 
 
-def _draw_marks(axes: Axes, network: Network, marks: Marks, corners: np.ndarray) -> None:
+def _draw_marks(axes: Axes, network: Network, marks: Marks, colours: np.ndarray, corners: np.ndarray) -> None:
     is_many = len(marks.labels) > MANY_POINTS
-    style: dict[str, Any] = {
-        "s": 6 if is_many else 30,
-        "linewidths": 0 if is_many else 0.6,
-        "rasterized": is_many,
-        "zorder": 3,
-    }
-    is_placed = np.isfinite(marks.positions[:, 0])
-    for status, (marker, colour) in MARKS.items():
-        chosen = is_placed & (marks.statuses == status)
-        if chosen.any():
-            name = "position" if status == "ok" else status.replace("_", " ")
-            x, y = marks.positions[chosen].T
-            axes.scatter(x, y, c=colour, marker=marker, edgecolors="white", label=name, **style)
-    others = marks.alternatives[np.isfinite(marks.alternatives[:, 0])]
-    if len(others):
-        marker, colour = MARKS["ambiguous"]
-        x, y = others.T
-        style["linewidths"] = 0.8
-        axes.scatter(x, y, c="none", marker=marker, edgecolors=colour, label="alternative", **style)
+    style: dict[str, Any] = {"s": 6 if is_many else 30, "rasterized": is_many, "zorder": 3}
+    positions, is_placed = marks.positions[:, :2], np.isfinite(marks.positions[:, 0])
 
-    outlined = np.flatnonzero(is_placed & np.isfinite(marks.ellipses[:, 0]))
+    def key(name: str, status: str, **look: Any) -> None:
+        axes.plot([], [], color=MARKS[status][1] if marks.groups is None else "#555555", label=name, **look)
+
+    for status, (marker, _) in MARKS.items():
+        if (chosen := is_placed & (marks.statuses == status)).any():
+            rim = 0 if is_many else 0.6
+            axes.scatter(*positions[chosen].T, c=colours[chosen], marker=marker, ec="white", lw=rim, **style)
+            key("position" if status == "ok" else status.replace("_", " "), status, marker=marker, linestyle="")
+    if (chosen := np.isfinite(marks.alternatives[:, 0])).any():
+        marker = MARKS["ambiguous"][0]
+        axes.scatter(*marks.alternatives[chosen, :2].T, c="none", marker=marker, ec=colours[chosen], lw=0.8, **style)
+        key("alternative", "ambiguous", marker=marker, linestyle="", fillstyle="none")
+
+    # An ellipse that is wider than the map would only be a line across it.
+    outlined = np.flatnonzero(is_placed & (2 * marks.ellipses[:, 0] < np.ptp(corners, axis=0).max()))
     if len(outlined):
         outlined = outlined[:: -(-len(outlined) // MOST_ELLIPSES)]
         major, minor, turn = marks.ellipses[outlined].T
         outlines = EllipseCollection(
-            2 * major, 2 * minor, turn, units="xy", offsets=marks.positions[outlined], offset_transform=axes.transData
+            2 * major, 2 * minor, turn, units="xy", offsets=positions[outlined], offset_transform=axes.transData
         )
-        outlines.set(facecolor="none", edgecolor=MARKS["ok"][1], linewidth=0.4 if is_many else 1.2, zorder=2)
+        outlines.set(facecolor="none", edgecolor=colours[outlined], linewidth=0.4 if is_many else 1.0, zorder=2)
         axes.add_collection(outlines, autolim=False)
-        axes.plot([], [], color=MARKS["ok"][1], linewidth=1.2, label="95% ellipse")
+        key("95% ellipse", "ok", linewidth=1.0)
 
     azimuths = np.radians(np.unique(marks.azimuths[marks.statuses == "direction_only"].round()))
     if len(azimuths):
@@ -175,4 +228,9 @@ def _draw_marks(axes: Axes, network: Network, marks: Marks, corners: np.ndarray)
         rays = centre + reach * np.stack([np.cos(azimuths), np.sin(azimuths)], -1)[:, None] * [[0], [1], [np.nan]]
         axes.plot(*rays.reshape(-1, 2).T, "--", color=MARKS["direction_only"][1], linewidth=0.8, label="direction only")
 
-    label_points(axes, marks.labels[is_placed].tolist(), marks.positions[is_placed], MARKS["ok"][1])
+    label_points(axes, marks.labels[is_placed].tolist(), positions[is_placed], "#555555")
+
+
+def _short(text: str) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= LONGEST_NAME else f"{text[: LONGEST_NAME - 1]}…"
