@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from tdoanet.cli import options
+from tdoanet.cli import options, workers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,3 +15,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--events", type=Path, metavar="TABLE", help="the stretches to use (default: the whole recording)")
     add("--window", type=options.positive, metavar="S", help="an event every S seconds")
     options.add_output(parser, "CSV")
+    workers.add_arguments(parser)

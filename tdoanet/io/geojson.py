@@ -1,13 +1,57 @@
 """Rows of results as GeoJSON features (RFC 7946)."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
 import numpy as np
 import polars as pl
 
 from tdoanet.io.frames import EarthFrame
+from tdoanet.io.results import in_own_units, position_columns
 
 ELLIPSE_CORNERS = 48
 DEGREE_PLACES = 10  # a hundredth of a millimetre
 MAX_ELLIPSE_METRES = 2e6  # a larger one is no outline on a globe; its size stays in the point's properties
+ROWS_AT_ONCE = 20_000
+
+Sensors = tuple[list[str], np.ndarray]  # their names, and their local metres (sensors, dims)
+
+
+@contextmanager
+def writer(file: TextIO, frame: EarthFrame, sensors: Sensors | None) -> Iterator[Callable[[pl.DataFrame], None]]:
+    """A function that writes rows' features at once. The tracks' lines and the sensors follow the last of them."""
+    opening = '{"type":"FeatureCollection","features":[\n'
+    is_open = False
+    tracked: list[pl.DataFrame] = []
+
+    def add(texts: pl.Series) -> None:
+        nonlocal is_open
+        if len(texts):
+            file.write((",\n" if is_open else opening) + texts.str.join(",\n").item())
+            is_open = True
+
+    def write(rows: pl.DataFrame) -> None:
+        for part in rows.iter_slices(ROWS_AT_ONCE):
+            add(features(part, frame))
+        if "track" in rows.columns:
+            placed = rows.drop_nulls(["track", frame.axes[0]])
+            tracked.append(placed.select("track", *frame.axes, "^(time|clock_time)$"))
+        file.flush()
+
+    try:
+        yield write
+        if tracked:
+            add(_lines(pl.concat(tracked), frame))
+        if sensors:
+            places = pl.DataFrame({"sensor": sensors[0], **position_columns(sensors[1], frame)})
+            add(_encode(in_own_units(places, frame), "sensor", "Point", _geodetic(places, frame, "")))
+        if not is_open:
+            file.write(opening)
+            is_open = True
+    finally:
+        if is_open:  # an interrupted run still leaves a whole document
+            file.write("\n]}\n")
 
 
 def features(rows: pl.DataFrame, frame: EarthFrame) -> pl.Series:
@@ -26,9 +70,24 @@ def features(rows: pl.DataFrame, frame: EarthFrame) -> pl.Series:
         ("ellipse", has_ellipse, "Polygon", rings[:, None]),
         ("alternative", has_other, "Point", others[has_other]),
     )
+    rows = in_own_units(rows, frame)
     texts = [_encode(rows.filter(kept), kind, geometry, places) for kind, kept, geometry, places in kinds if kept.any()]
     order = np.argsort(np.concatenate([np.flatnonzero(kept) for _, kept, *_ in kinds]), kind="stable")
     return pl.concat(texts).gather(order)
+
+
+def _lines(rows: pl.DataFrame, frame: EarthFrame) -> pl.Series:
+    """A ``track`` through the positions of each track that has two or more, with its first and last times."""
+    times = pl.col("^(time|clock_time)$")
+    ends = times.first().name.prefix("first_"), times.last().name.prefix("last_")
+    texts = [pl.Series(dtype=pl.String)]
+    for track in rows.partition_by("track"):
+        if len(track) > 1:
+            line = _geodetic(track, frame, "")
+            line[:, 0] = np.unwrap(line[:, 0], period=360)  # unbroken at the 180th meridian
+            properties = track.select(pl.first("track"), pl.len().alias("positions"), *ends)
+            texts.append(_encode(properties, "track", "LineString", line[None]))
+    return pl.concat(texts)
 
 
 def _geodetic(rows: pl.DataFrame, frame: EarthFrame, prefix: str) -> np.ndarray:

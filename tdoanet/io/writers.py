@@ -57,8 +57,13 @@ def _identity(file: Path | TextIO) -> tuple[int, int] | None:
 
 
 @contextmanager
-def open_results(path: Path | None, frame: Frame | None = None, *, keep_partial: bool = False) -> Iterator[WriteRows]:
-    """A function that appends rows to ``path``, or to standard output, at once. The suffix picks the format."""
+def open_results(
+    path: Path | None, frame: Frame | None = None, *, keep_partial: bool = False, sensors: geojson.Sensors | None = None
+) -> Iterator[WriteRows]:
+    """A function that appends rows to ``path``, or to standard output, at once. The suffix picks the format.
+
+    GeoJSON also holds the ``sensors``.
+    """
     if path is None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")
@@ -73,7 +78,7 @@ def open_results(path: Path | None, frame: Frame | None = None, *, keep_partial:
         )
     with _output(path, keep_partial, is_geojson) as file:
         if is_geojson and isinstance(frame, EarthFrame):
-            with _geojson_writer(file, frame) as write:
+            with geojson.writer(file, frame, sensors) as write:
                 yield write
         else:
             yield _csv_writer(file, "\t" if path.suffix.lower() == ".tsv" else ",", frame)
@@ -143,25 +148,3 @@ def _keep_as_text(cells: pl.Expr) -> pl.Expr:
     """Put a spreadsheet's own mark for text before anything that it would run. The table reader takes it off."""
     is_formula = cells.str.contains(_FORMULA) & ~cells.str.contains(_NUMBER)
     return pl.when(is_formula).then(cells.str.replace("^", "'")).otherwise(cells)
-
-
-@contextmanager
-def _geojson_writer(file: TextIO, frame: EarthFrame) -> Iterator[WriteRows]:
-    opening = '{"type":"FeatureCollection","features":[\n'
-    is_open = False
-
-    def write(rows: pl.DataFrame) -> None:
-        nonlocal is_open
-        for part in rows.iter_slices(ROWS_AT_ONCE):
-            file.write((",\n" if is_open else opening) + geojson.features(part, frame).str.join(",\n").item())
-            is_open = True
-        file.flush()
-
-    try:
-        yield write
-        if not is_open:
-            file.write(opening)
-            is_open = True
-    finally:
-        if is_open:  # an interrupted run still leaves a whole document
-            file.write("\n]}\n")

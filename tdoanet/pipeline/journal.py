@@ -11,20 +11,19 @@ import io
 import json
 import logging
 import os
-import shutil
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import filelock
 import polars as pl
 import torch
 
 from tdoanet.atomic import replacing
 from tdoanet.io.names import listed
+from tdoanet.io.writers import sole_writer
 
 log = logging.getLogger(__name__)
 
@@ -61,32 +60,26 @@ class Journal:
         output = output.resolve() if output.is_symlink() else output
         folder = output.with_name(f"{output.name}.resume")
         header = folder / "run.json"
-        if resume and output.exists() and not header.exists():
-            raise ValueError(
-                f"There is nothing to resume: the run that wrote {output} finished, or {folder} was removed. "
-                "Leave out --resume to write it again."
-            )
-        folder.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(filelock.FileLock(folder / "lock", blocking=False))
-            except filelock.Timeout as error:
-                raise ValueError(f"Another run is writing {output}. Stop it, or write to another file.") from error
+        with sole_writer(folder):
+            if resume and output.exists() and not header.exists():
+                raise ValueError(
+                    f"There is nothing to resume: the run that wrote {output} finished, or {folder} was removed. "
+                    "Leave out --resume to write it again."
+                )
             _begin(output, header, run, resume)
-            journal = cls(stack.enter_context((folder / "rows").open("a+b")))
-            if resume:
-                log.info(f"Resuming after {journal.count:,} finished task(s).")
             try:
-                yield journal
+                with (folder / "rows").open("a+b") as file:
+                    journal = cls(file)
+                    if journal.count and resume:
+                        log.info(f"Resuming after {journal.count:,} finished task(s).")
+                    yield journal
             except BaseException:
-                if journal.count:
+                if (folder / "rows").stat().st_size:
                     log.info(f"To go on with {output}, give the same command with --resume.")
                 else:
-                    stack.close()
-                    shutil.rmtree(folder, ignore_errors=True)
+                    _remove(folder)
                 raise
-            header.unlink(missing_ok=True)  # while the lock is held
-        shutil.rmtree(folder, ignore_errors=True)
+            _remove(folder)
 
     def replay(self) -> Iterator[pl.DataFrame]:
         for record in self._records():
@@ -136,6 +129,13 @@ def _begin(output: Path, header: Path, run: Description, resume: bool) -> None:
             output.unlink(missing_ok=True)
     else:
         log.warning(f"Starting {output} again. --resume would go on with the run that was interrupted.")
+
+
+def _remove(folder: Path) -> None:
+    with suppress(OSError):  # it stays if the user has put something in it
+        for name in ("run.json", "rows"):
+            (folder / name).unlink(missing_ok=True)
+        folder.rmdir()
 
 
 def _changes(before: Description, now: Description) -> str:

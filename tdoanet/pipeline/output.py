@@ -7,7 +7,8 @@ from pathlib import Path
 
 import polars as pl
 
-from tdoanet.io import Frame
+from tdoanet.io import Frame, geojson
+from tdoanet.io.results import in_own_units
 from tdoanet.io.tables import FilePath
 from tdoanet.io.writers import GEOJSON_SUFFIXES, WriteRows, check_outputs, open_results
 
@@ -49,14 +50,20 @@ class Output:
             raise ValueError(f"Cannot write {self.path}: {why}. Write a .csv.")
 
     @contextmanager
-    def open(self, frame: Frame | None = None, *, keep_partial: bool = False) -> Iterator[WriteRows]:
-        """A function that adds rows to the table."""
-        with open_results(self.file, frame, keep_partial=keep_partial) if self.path else nullcontext() as write:
+    def open(
+        self, frame: Frame | None = None, *, keep_partial: bool = False, sensors: geojson.Sensors | None = None
+    ) -> Iterator[WriteRows]:
+        """A function that adds rows, in metres, to the table. GeoJSON also holds the ``sensors``."""
+        with (
+            open_results(self.file, frame, keep_partial=keep_partial, sensors=sensors)
+            if self.path
+            else nullcontext() as write
+        ):
 
             def add(rows: pl.DataFrame) -> None:
                 if write:
                     write(rows)
                 if self.collect or not self.parts:
-                    self.parts.append(rows if self.collect else rows.clear())
+                    self.parts.append(in_own_units(rows if self.collect else rows.clear(), frame))
 
             yield add

@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import torch
-from torch import Tensor
 
 from tdoanet.estimators import Delays, estimate_delays
 from tdoanet.io import Events, Recordings, read_events, read_recordings
 from tdoanet.io.tables import FilePath
 from tdoanet.pipeline.output import Output
+from tdoanet.pipeline.runner import Runner
 from tdoanet.pipeline.site import read_device
-from tdoanet.pipeline.stream import work_through
+from tdoanet.pipeline.stream import batches, read_windows
 from tdoanet.pipeline.windows import Window, frame_rows, plan_windows, read_band, read_method
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,12 @@ def delays(
     method: str | Path | torch.nn.Module = "auto",
     max_delay: float | None = None,
     band: Sequence[float] | None = None,
+    iq: bool | None = None,
+    rate: float | None = None,
     device: str | torch.device = "cpu",
+    workers: int | str | None = None,
+    scheduler: str | None = None,
+    resume: bool = False,
     output: FilePath | None = None,
     collect: bool = True,
 ) -> pl.DataFrame:
@@ -41,22 +46,26 @@ def delays(
         raise ValueError("Give --events or --window, not both.")
     out, device = Output.of(output, collect=collect), read_device(device)
     out.refuse_geojson("delays have no place on a map")
+    runner = Runner(out, workers, scheduler, resume, device)
     estimator = read_method(method, device)
-    audio = read_recordings(recordings, sensors)
-    out.spare([*audio.paths, sensors, events, method])
+    audio = read_recordings(recordings, sensors, iq=iq, rate=rate)
+    inputs = [*audio.paths, sensors, events, method]
+    out.spare(inputs)
     marked = read_events(events, audio) if events else None
     # With no geometry, only max_delay tells how far apart in time the channels can be.
     travel = (max_delay or 0) if marked else 0
     windows, count = plan_windows(audio, marked, window, read_band(band, audio), lambda _: travel)
 
     total = valid = 0
-    work = _PairDelays(audio, marked, estimator, max_delay)
-    with out.open(keep_partial=True) as write:
-        for _, rows in work_through(windows, count, audio, device, work):
+    work = _PairDelays(audio, marked, estimator, max_delay, device)
+    options = {"window": window, "method": method, "max_delay": max_delay, "band": band, "iq": iq, "rate": rate}
+    run = runner.run(work, batches(windows), total=count, unit="event", inputs=inputs, options=options)
+    with run as results, out.open(keep_partial=True) as write:
+        for _, rows in results:
             write(rows)
             total, valid = total + len(rows), valid + int(rows["valid"].sum())
         if not total:  # the table still has its headings
-            write(work([], torch.zeros(0, len(audio.names), audio.sample_rate)))
+            write(work([]))
     log.info(f"{valid:,} of {total:,} delays are valid.")
     return out.table
 
@@ -67,12 +76,16 @@ class _PairDelays:
     events: Events | None
     method: str | torch.nn.Module
     max_delay: float | None
+    device: torch.device
 
-    def __call__(self, batch: list[Window], signals: Tensor) -> pl.DataFrame:
+    def __call__(self, batch: list[Window]) -> pl.DataFrame:
         names, band, table = pl.Series(self.recordings.names), None, self.recordings.sensors
+        rate = self.recordings.sample_rate
         if batch:
             names, band = names.gather(list(batch[0].sensors)), batch[0].band
-        rate = self.recordings.sample_rate
+            signals = read_windows(batch, self.recordings).to(self.device)
+        else:
+            signals = torch.from_numpy(np.zeros((0, len(names), 64), self.recordings.slowest.dtype))
         rows = _rows(estimate_delays(signals, rate, method=self.method, max_delay=self.max_delay, band=band), names)
         if table is not None and table.clocks is not None:  # so that `solve` does not take the offsets off again
             rows = rows.with_columns(clock_corrected=True)

@@ -67,18 +67,18 @@ class Pool(AbstractContextManager):
 
 
 class Threads(Pool):
-    """Threads start at once, but take turns to run Python. Each has its own copy of the work, and so of open files."""
+    """Threads start at once, but take turns to run Python."""
 
     def __init__(self, work: Work, count: int) -> None:
         super().__init__(work)
         self.width = count
-        self.threads = ThreadPoolExecutor(count, initializer=_install, initargs=(_pack(work),))
+        self.threads = ThreadPoolExecutor(count, initializer=_use_one_thread)
         # A thread's setting is its own, but also becomes the default of threads that start later.
         self.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         self.cleanup.callback(self.threads.shutdown, cancel_futures=True)
 
     def submit(self, task: Any) -> Wait:
-        return self.threads.submit(lambda: _worker.work(task)).result
+        return self.threads.submit(self.work, task).result
 
 
 class Processes(Pool):
@@ -197,9 +197,13 @@ def _pack(value: object, is_remote: bool = False) -> bytes:
     return packed.getvalue()
 
 
-def _install(packed: bytes) -> None:
+def _use_one_thread() -> None:
     torch.get_num_threads()  # a thread's first call to torch resets its count, so that call must come first
     torch.set_num_threads(1)
+
+
+def _install(packed: bytes) -> None:
+    _use_one_thread()
     _worker.work = pickle.loads(packed)
 
 

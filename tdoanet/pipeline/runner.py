@@ -65,8 +65,9 @@ class Runner:
     ) -> Iterator[Results]:
         """Each task with its rows, ``work(task)``, in order. Write the output inside this context.
 
-        ``work`` and the tasks must pickle, and follow from the ``inputs`` and ``options`` alone. The rows of tasks
-        that an interrupted run finished come from its journal. ``size(task)`` is a task's share of ``total``.
+        ``work`` and the tasks must pickle, and follow from the ``inputs`` and ``options`` alone. Several threads
+        may call ``work`` at once. The rows of tasks that an interrupted run finished come from its journal.
+        ``size(task)`` is a task's share of ``total``.
         """
         with ExitStack() as stack:
             journal = None

@@ -23,9 +23,8 @@ def work_through(
     windows: Iterable[Window], count: int | None, recordings: Recordings, device: torch.device, work: Work
 ) -> Iterator[tuple[list[Window], pl.DataFrame]]:
     """Each batch and its rows, in order. ``count`` is None for windows that are still being found."""
-    batches = _batches(windows, 1 if count is None else BATCH_WINDOWS)
     with progress_bar(count, "event") as progress:
-        for batch in batches:
+        for batch in batches(windows, 1 if count is None else BATCH_WINDOWS):
             yield batch, work(batch, read_windows(batch, recordings).to(device))
             progress.update(len(batch))
 
@@ -51,7 +50,7 @@ def progress_bar(total: float | None, unit: str) -> tqdm:
     return tqdm(total=total, unit=unit, delay=2, mininterval=interval, leave=False, disable=total is None)
 
 
-def _batches(windows: Iterable[Window], most: int) -> Iterator[list[Window]]:
+def batches(windows: Iterable[Window], most: int = BATCH_WINDOWS) -> Iterator[list[Window]]:
     """Runs of like windows. The first are short, so that the first rows, or a mistake, show at once."""
     size = 1
     for (samples, sensors, _), run in groupby(windows, lambda one: (one.stop - one.first, one.sensors, one.band)):
