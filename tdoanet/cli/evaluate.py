@@ -30,8 +30,10 @@ def main(argv: Sequence[str]) -> None:
 
     import torch  # only now, so that help and usage errors come at once
 
+    from tdoanet.networks import import_networks
     from tdoanet.pipeline.site import read_device
 
+    import_networks(options.modules)
     device = read_device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     for study in studies:
         settings = SETTINGS[study](options)
@@ -48,10 +50,7 @@ def _rooms(options: argparse.Namespace) -> dict[str, object]:
     data = options.data or os.environ.get("TDOANET_DATA")
     if not data:
         raise ValueError("The rooms study needs --data FOLDER, with the folders sounds and room_responses in it.")
-    first, *others = options.checkpoint or [None]
-    if others:
-        raise ValueError(f"The rooms study takes one --checkpoint, got {len(options.checkpoint)}.")
-    return {"data": Path(data), "checkpoint": first and Path(first), "windows": options.windows}
+    return {"data": Path(data), "checkpoints": options.checkpoint or [], "windows": options.windows}
 
 
 SETTINGS = {"delays": _delays, "solvers": lambda _: {}, "rooms": _rooms}
@@ -65,7 +64,8 @@ def _parser() -> argparse.ArgumentParser:
     add("study", nargs="?", choices=list(SETTINGS), help="the default is both papers' studies, delays and solvers")
     add("-o", "--output", type=Path, default=Path("results"), metavar="FOLDER", help="(default: results)")
     add("--device", help="cpu, cuda, cuda:1, ... (default: CUDA if there is one)")
-    add("--checkpoint", action="append", metavar="PATH", help="also evaluate this model; delays takes several")
+    add("--checkpoint", action="append", metavar="PATH", help="also evaluate this model; may be repeated")
+    add("--import", dest="modules", action="append", default=[], metavar="MODULE", help="holds your network's class")
     add("--sweep", type=Path, metavar="RUN", help="delays: also evaluate MLPA to MLPD of this checkpoints/RUN folder")
     add("--samples", type=_count, metavar="N", help=f"delays: pairs a set (default: {SAMPLES}; the paper: 400000)")
     add("--data", type=Path, metavar="FOLDER", help="rooms: the sounds and room responses (default: $TDOANET_DATA)")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from tdoanet.networks.contract import working_folder_first
 from tdoanet.training.config import build_parser, parse
 from tdoanet.training.run import train
 
@@ -21,6 +22,7 @@ def main(argv: Sequence[str]) -> None:
     threading.excepthook = lambda fault: isinstance(fault.exc_value, OSError) or threading.__excepthook__(fault)
     parser = build_parser()
     try:
-        train(parser, parse(parser, argv))
+        with working_folder_first():
+            train(parser, parse(parser, argv))
     except MisconfigurationException as error:
         raise ValueError(f"The trainer's settings are wrong: {error}") from error

@@ -12,7 +12,7 @@ from tdoanet.estimators.response import Peak
 PEAK_RADIUS = 4  # steps that always belong to a peak: 0.25 ms, or 9 cm in air, for audio
 HILL_RADIUS = 24  # steps that may, for as long as the probability stays above HILL_FOOT of the summit's
 HILL_FOOT = 0.1
-CENTROID_RADIUS = 2
+LEAST_CURVATURE = 0.05  # nats a step²: a flatter summit has no fraction to find, and would magnify rounding
 LEAST_STD = 0.05  # steps
 VALID_ODDS = 2.0  # nats for a peak against unrelated channels: noises pass about once in a thousand
 
@@ -38,7 +38,7 @@ class Probability:
         mass = F.avg_pool1d(probability.detach(), 2 * PEAK_RADIUS + 1, 1, PEAK_RADIUS)
         centre = (mass + probability.detach() / 50).argmax(-1, keepdim=True)
         delay, std, share, summit = self._describe(probability, centre, PEAK_RADIUS - 1)
-        likelier = self.odds.take_along_dim(summit[..., None], -2)[..., 0, :].argmax(-1)
+        likelier = self._at(summit)[..., 0, :].argmax(-1)
         return Peak(
             delay,
             std,
@@ -66,6 +66,9 @@ class Probability:
         )
         return odds.softmax(-1), odds + (2 * reach + 3).log().to(odds.dtype)
 
+    def _at(self, index: Tensor) -> Tensor:
+        return self.odds.gather(-2, index[..., None].expand(-1, -1, -1, self.odds.shape[-1]))
+
     def _describe(self, probability: Tensor, centre: Tensor, radius: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The delay, std, mass and index of the highest summit within ``radius`` of each ``centre``."""
         padded = F.pad(probability, (HILL_RADIUS, HILL_RADIUS))
@@ -75,12 +78,14 @@ class Probability:
         )
         summit = (centre + close.argmax(-1, keepdim=True) - radius).clamp(0, probability.shape[-1] - 1)
         hill = padded.gather(-1, summit + HILL_RADIUS + offsets).double() + 1e-300
-        high = (hill >= HILL_FOOT * hill[..., HILL_RADIUS, None]) | (offsets.abs() <= PEAK_RADIUS)
-        joined = torch.cat(
-            [high[..., :HILL_RADIUS].flip(-1).cumprod(-1).flip(-1), high[..., HILL_RADIUS:].cumprod(-1)], -1
-        )
-        core, hill = hill * (offsets.abs() <= CENTROID_RADIUS), hill * joined
-        offset, mass = (core * offsets).sum(-1) / core.sum(-1), hill.sum(-1)
+        low = (hill < HILL_FOOT * hill[..., HILL_RADIUS, None]) & (offsets.abs() > PEAK_RADIUS)
+        valleys = low.long().cumsum(-1)  # the hill lies between the last low lag before the summit and the first after
+        hill = hill * ((valleys == valleys[..., HILL_RADIUS, None]) & ~low)
+        # A parabola through three log odds finds the centre of a Gaussian, however narrow.
+        three = (summit + offsets[HILL_RADIUS - 1 : HILL_RADIUS + 2]).clamp(0, probability.shape[-1] - 1)
+        before, top, after = self._at(three).double().logsumexp(-1).unbind(-1)
+        offset = ((after - before) / (2 * (2 * top - before - after).clamp(min=LEAST_CURVATURE))).clamp(-0.5, 0.5)
+        mass = hill.sum(-1)
         variance = (hill * (offsets - offset[..., None]).square()).sum(-1) / mass - self.blur**2
         delay = (summit[..., 0] - probability.shape[-1] // 2 + offset) * self.scale
         return (

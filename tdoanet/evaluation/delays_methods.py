@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from tdoanet.estimators import estimate_delays
-from tdoanet.estimators.chirp import FRAMES_AT_ONCE
 from tdoanet.networks import ChirpNetwork, load
 from tdoanet.simulation.chirps import ChirpRecipe, chirp_family
 
@@ -17,6 +16,7 @@ RECIPE = ChirpRecipe()
 CLASSICAL = ("scot", "phat", "unbiased", "xcorr", "aed")
 # These taper a window's edges, where the reference chirp lies. Samples of silence on each side keep it whole.
 PADDING = {"scot": 32, "phat": 32}
+FRAMES_AT_ONCE = 32  # a filter bank's scores for these stay in a CPU's cache
 LEAST_VARIANCE = 1e-3  # stands in for no noise: the posterior is then a delta
 
 

@@ -1,6 +1,6 @@
 """The rooms study: every estimator on real sounds in simulated and measured rooms."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,12 +39,11 @@ class Answers(NamedTuple):
 
 
 def run(
-    data: Path, output: Path, device: torch.device, checkpoint: Path | None = None, windows: int | None = None
+    data: Path, output: Path, device: torch.device, checkpoints: Sequence[str] = (), windows: int | None = None
 ) -> None:
     """Print the share of answers within 10 cm and their calibration; write ``rooms.csv`` and ``rooms.png``."""
     methods: dict[str, Any] = {name: name for name in METHODS}
-    if checkpoint:
-        methods[str(checkpoint)] = load(checkpoint).to(device)
+    methods |= {f"./{path}" if path in METHODS else path: load(path).to(device) for path in checkpoints}
     rows, calibration = [], []
     for name, window_set in tqdm(window_sets(data, windows or WINDOWS), "sets", leave=False, disable=None):
         answers = {BASELINE: plain_phat(window_set)} | {

@@ -3,6 +3,7 @@
 from tdoanet.networks.base import Assessment, Batch, DelayNetwork
 from tdoanet.networks.checkpoint import SHIPPED, load, save
 from tdoanet.networks.chirp import ChirpNetwork
+from tdoanet.networks.contract import import_networks
 from tdoanet.networks.filter_bank import ChirpFilterBank
 from tdoanet.networks.mlp import ChirpMLP
 
@@ -14,6 +15,7 @@ __all__ = [
     "ChirpMLP",
     "ChirpNetwork",
     "DelayNetwork",
+    "import_networks",
     "load",
     "save",
 ]

@@ -17,6 +17,7 @@ import torch
 
 from tdoanet.atomic import replacing
 from tdoanet.networks.base import DelayNetwork
+from tdoanet.networks.contract import check_saving, unwrap
 
 FORMAT = 1
 SHIPPED = ("chirp_mlp", "chirp_tuned", "general")
@@ -64,6 +65,8 @@ def load(checkpoint: str | os.PathLike[str]) -> DelayNetwork:
 
 def save(network: DelayNetwork, path: str | os.PathLike[str]) -> None:
     """Write ``network`` alone, without a run's optimizer state: the form in which models are shipped."""
+    network = unwrap(network)
+    check_saving(network)
     write({"tdoanet": describe(network)}, Path(path))
 
 
@@ -82,7 +85,7 @@ def describe(network: DelayNetwork) -> dict[str, Any]:
 
 def is_finite(network: torch.nn.Module) -> bool:
     """Whether no weight is NaN or infinite."""
-    return bool(torch.stack([weights.isfinite().all() for weights in network.parameters()]).all())
+    return all(weights.isfinite().all() for weights in network.parameters())
 
 
 def write(contents: dict[str, Any], path: Path) -> None:
@@ -126,12 +129,12 @@ def _architecture(name: Any, path: Path) -> type[DelayNetwork]:
     if name in ARCHITECTURES:
         return resolve_name(ARCHITECTURES[name])
     # A file must not be able to choose what is imported, so a user's own class has to be there already.
-    for subclass in _subclasses(DelayNetwork):
+    for subclass in reversed(list(_subclasses(DelayNetwork))):  # a class that was defined again counts as it is now
         if class_path(subclass) == name:
             return subclass
     raise ValueError(
         f"{path} holds the unknown architecture {name!r}. "
-        "If it is your own class, import its module first; otherwise upgrade tdoanet."
+        "If it is your own class, import its module first, or name that with --import; otherwise upgrade tdoanet."
     )
 
 

@@ -1,25 +1,27 @@
 """What the networks for the paper's chirps share."""
 
-from abc import abstractmethod
+import math
+from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tdoanet.inputs import positive
-from tdoanet.networks.base import Assessment, Batch, DelayNetwork
+from tdoanet.networks.base import IMPOSSIBLE, Assessment, Band, Batch, DelayNetwork, within_limits
 
 LEVELS = (0.4, 2.0)  # the chirp's apparent amplitude, outside which these networks' answers are not valid
+HEARD_NATS = 14.0  # for a frame that holds such chirps, and against one that does not: either is beyond doubt
 
 
-class ChirpNetwork(DelayNetwork):
+class ChirpNetwork(DelayNetwork, ABC):
     """Maps one frame of two channels, ``(..., 2, frame)``, to a response over the lags 0 to ``max_lag``.
 
     It is trained with the second channel as the reference, whose chirp comes first.
     """
 
     def __init__(self, *, frame: int, sample_rate: float, max_lag: int, **settings: Any) -> None:
-        super().__init__(frame=frame, sample_rate=sample_rate, max_lag=max_lag, **settings)
+        super().__init__(**settings)
         if not 0 < max_lag < frame:
             raise ValueError(f"max_lag must be above 0 and below the frame's {frame} samples, got {max_lag}.")
         self.frame, self.max_lag = frame, max_lag
@@ -31,7 +33,24 @@ class ChirpNetwork(DelayNetwork):
             "samples": self.frame,
             "sample_rate": self.sample_rate,
             "max_lag": self.max_lag,
+            "level": "recorded",
         }
+
+    def lag_step(self, sample_rate: float, samples: int, band: Band) -> float:
+        if band is not None:
+            raise ValueError("A chirp model reads whole frames and takes no band. Leave band out.")
+        if samples != self.frame or not math.isclose(sample_rate, self.sample_rate):
+            raise ValueError(
+                f"This model knows only the chirps that it was trained on, in real frames of {self.frame} samples at "
+                f"{self.sample_rate:g} Hz, but got {samples} real samples at {sample_rate:g} Hz. "
+                'For other signals use method="auto".'
+            )
+        return 1.0
+
+    def lag_odds(self, signals: Tensor, pairs: Tensor, limits: Tensor, reach: int, step: float, band: Band) -> Tensor:
+        log_probability, valid = self.signed_log_probability(signals[:, pairs].flatten(0, 1))
+        ratios = log_probability + math.log(2 * self.max_lag + 1) + HEARD_NATS * (2 * valid[:, None].to(signals) - 1)
+        return within_limits(ratios.clamp(min=IMPOSSIBLE).view(*limits.shape, -1, 1), limits, reach, IMPOSSIBLE)
 
     @abstractmethod
     def respond(self, signals: Tensor) -> tuple[Tensor, Tensor]:

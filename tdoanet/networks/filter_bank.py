@@ -50,16 +50,7 @@ class ChirpFilterBank(ChirpNetwork):
         sample_rate: float = 16000.0,
         max_lag: int = 400,
     ) -> None:
-        super().__init__(
-            filters=filters,
-            taps=taps,
-            max_onset=max_onset,
-            clustering=clustering,
-            delay_share=delay_share,
-            frame=frame,
-            sample_rate=sample_rate,
-            max_lag=max_lag,
-        )
+        super().__init__(frame=frame, sample_rate=sample_rate, max_lag=max_lag)
         if not (filters >= 1 and 1 <= taps <= frame and max_onset >= 0 and clustering >= 0 and 0 < delay_share <= 1):
             raise ValueError(
                 f"filters must be at least 1, taps from 1 to {frame}, max_onset and clustering at least 0, and "
@@ -91,7 +82,7 @@ class ChirpFilterBank(ChirpNetwork):
         given, swapped = (self._log_weights(order)[0] for order in (signals, signals.flip(-2)))
         norms = self.filters.norm(dim=-1)
         outputs = self._filter(signals.flatten(0, 1), self.onsets + self.max_lag).amax(-1) / norms
-        matches, best = outputs.unflatten(0, (len(signals), 2)).max(-1)
+        matches, best = outputs.unflatten(0, (-1, 2)).max(-1)
         heard = (matches > DETECTION * noise_variance(signals).sqrt()).all(-1)
         return join_orders(given, swapped), heard & is_known_level((matches / norms[best]).amax(-1))
 
@@ -109,7 +100,7 @@ class ChirpFilterBank(ChirpNetwork):
         first = (reference - reference_top + (tops - top)).clamp(min=-SCORE_RANGE).exp()
         joint = first.mT @ (delayed - delayed_top).clamp(min=-SCORE_RANGE).exp()  # (batch, o, o + τ)
         # With rows one longer, each diagonal becomes a column.
-        sheared = nn.functional.pad(joint.flatten(1), (0, self.onsets)).view(len(signals), self.onsets, -1)
+        sheared = nn.functional.pad(joint.flatten(1), (0, self.onsets)).unflatten(1, (self.onsets, -1))
         return sheared.sum(1)[:, : self.max_lag + 1].log() + top[:, 0], tops.detach()[..., 0].softmax(-1)
 
     def _filter(self, channel: Tensor, onsets: int) -> Tensor:

@@ -14,13 +14,24 @@ from torch import Tensor
 
 from tdoanet import dsp
 from tdoanet.geometry import all_pairs
-from tdoanet.networks.base import RATE, Assessment, Batch, DelayNetwork
-from tdoanet.networks.general_layers import LONGEST, UNIT, CrossSpectra, Head, View
+from tdoanet.networks.base import (
+    IMPOSSIBLE,
+    LONGEST,
+    NEAR,
+    RATE,
+    TARGET_WIDTH,
+    Assessment,
+    Band,
+    Batch,
+    DelayNetwork,
+    within_limits,
+)
+from tdoanet.networks.general_layers import UNIT, CrossSpectra, Head, View
 
-TARGET_WIDTH = 0.6  # samples: the narrowest Gaussian whose samples still have its mean
-NEAR = 0.1 / 343 * RATE  # samples: 10 cm of sound in air
 EDGE = 32  # samples over which a window fades in and out
-IMPOSSIBLE = -1e4  # the log odds of a lag past the limit; finite, so that its product with a target of 0 is 0
+AUDIO_RATES = (4_000, 400_000)  # Hz: other recordings are no audio, and are read as if they were at the model's rate
+LEAST_BAND = 0.125  # cycles a model's sample: training had no band that ends lower
+RELATED_LOG_ODDS = 3.0  # of a training pair sharing a source. Without this prior the odds are a likelihood ratio
 
 
 class GeneralNetwork(DelayNetwork):
@@ -32,14 +43,27 @@ class GeneralNetwork(DelayNetwork):
         odd_part: Whether the head also reads the correlations' odd part, which holds no common electrical noise.
     """
 
+    target_width = TARGET_WIDTH
+
     def __init__(self, channels: int = 32, head_channels: int = 32, odd_part: bool = False) -> None:
-        super().__init__(channels=channels, head_channels=head_channels, odd_part=odd_part)
+        super().__init__()
         self.long = View(12 * UNIT, 3 * UNIT, channels, [(1, 1), (2, 1), (4, 3)], weigh_bins=True)
         self.short = View(2 * UNIT, UNIT, channels, [(1, 1), (1, 2), (2, 5)], weigh_bins=False)
         self.head = Head(self.long.outputs + self.short.outputs, head_channels, odd_part)
 
     def valid_input(self) -> dict[str, Any]:
         return {"signals": "real", "sample_rate": "any", "samples": "any", "sensors": "2 or more"}
+
+    def lag_step(self, sample_rate: float, samples: int, band: Band) -> float:
+        """Frames keep their length in seconds, unless a band must be moved into the range that the model hears."""
+        unit = UNIT * (sample_rate / RATE if AUDIO_RATES[0] <= sample_rate <= AUDIO_RATES[1] else 1)
+        if band is not None:
+            unit = min(max(unit, UNIT * LEAST_BAND / band[1]), max(UNIT, UNIT / 2 / band[1]))
+        return round(min(unit, max(UNIT, samples / 4))) / UNIT
+
+    def lag_odds(self, signals: Tensor, pairs: Tensor, limits: Tensor, reach: int, step: float, band: Band) -> Tensor:
+        bands = signals.new_tensor([band or (0, 0.5)]) * step
+        return self(signals, pairs, limits, bands, reach, round(step * UNIT)) - RELATED_LOG_ODDS
 
     def forward(
         self, signals: Tensor, pairs: Tensor, limits: Tensor, bands: Tensor, max_lag: int, unit: int = UNIT
@@ -82,9 +106,7 @@ class GeneralNetwork(DelayNetwork):
                 torch.cat([correlations, correlations.flip(-1)]), rows.repeat(2), samples / excess
             ).chunk(2)
             odds = (forwards + backwards.flip(1)) / 2
-        outside = torch.arange(-max_lag - 1, max_lag + 2, device=rows.device).abs() > rows[:, None] + 1
-        odds = odds[:, Head.MARGIN - 1 : 1 - Head.MARGIN] - (2 * rows + 3).log()[:, None, None]
-        return odds.masked_fill(outside[..., None], IMPOSSIBLE).unflatten(0, limits.shape)
+        return within_limits(odds, rows, max_lag).unflatten(0, limits.shape)
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         _, odds, target = self._answer(batch)
@@ -94,7 +116,10 @@ class GeneralNetwork(DelayNetwork):
         lags, odds, target = self._answer(batch)
         response = odds.logsumexp(-1).softmax(-1)
         errors = (lags[response.argmax(-1)] - batch[1].flatten()).abs()
-        metrics = {"miss": (errors > NEAR).float(), "cross_entropy": _cross_entropy(odds, target, batch[3].flatten())}
+        metrics = {
+            "miss": (errors > NEAR * RATE).float(),
+            "cross_entropy": _cross_entropy(odds, target, batch[3].flatten()),
+        }
         return Assessment(lags, response, target, errors, batch[2].flatten(), metrics=metrics)
 
     def _answer(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
@@ -105,7 +130,7 @@ class GeneralNetwork(DelayNetwork):
         odds = self(
             signals, all_pairs(signals.shape[1], signals.device), limits.view(len(signals), -1), bands, max_lag
         ).flatten(0, 1)
-        lags = torch.arange(-max_lag - 1.0, max_lag + 2, device=signals.device)
+        lags = torch.arange(-max_lag - 1, max_lag + 2, dtype=signals.dtype, device=signals.device)
         bump = -((lags - delays.view(-1, 1)) / TARGET_WIDTH).square() / 2
         return lags, odds, bump.masked_fill(odds[..., 0] == IMPOSSIBLE, -math.inf).softmax(-1).nan_to_num()
 

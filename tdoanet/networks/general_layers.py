@@ -7,6 +7,7 @@ several times faster than on complex numbers, and which become a feature map wit
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -20,7 +21,8 @@ MASKS = 2
 PATCH = 4  # bins that share one position of a feature map
 FLOOR = 1e-8  # of a channel's mean power in a bin
 SILENCED = 1e4  # taken off the units past a lag limit, so that no later layer can turn them on
-LONGEST = 16_384  # samples: the longest window in training
+# Where a CPU has these instructions, convolutions take half the time in bfloat16, in which they were trained.
+HAS_BFLOAT16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
 class Convolution(nn.Module):
@@ -42,7 +44,8 @@ class Convolution(nn.Module):
         weight, bias = (self.weight, self.bias) if then is None else (then @ self.weight, then @ self.bias)
         if self.kernel == (1, 1):
             return F.linear(features, weight, bias)
-        weight = weight.view(len(weight), *self.kernel, -1).permute(0, 3, 2, 1)
+        rows = weight.view(len(weight), *self.kernel, -1).transpose(1, 2).flatten()
+        weight = rows.view(len(weight), *self.kernel[::-1], -1).permute(0, 3, 1, 2)
         return F.conv2d(features.permute(0, 3, 1, 2), weight, bias, 1, self.padding, self.dilation).permute(0, 2, 3, 1)
 
 
@@ -83,14 +86,18 @@ class View(nn.Module):
         self.register_buffer("advance", torch.stack([turn.cos(), -turn.sin()]), persistent=False)
         # Each lag lies between two shifts. They cross-fade, and make up for how little their windows overlap there.
         lags = torch.arange(-hop, hop)
-        overlap = torch.fft.irfft(dsp.power(torch.fft.rfft(self._window(frame, lags.device), 2 * frame)))
+        overlap = torch.fft.irfft(dsp.power(torch.fft.rfft(self._window(frame, self.advance), 2 * frame)))
         fade = torch.cos(math.pi / 2 * lags / hop).square()
         gain = fade * overlap[lags] / overlap[0]
         self.register_buffer("fade", fade / (gain + gain.roll(hop)) / 2, persistent=False)
 
     def forward(self, signals: Tensor, pairs: Tensor, bands: Tensor, unit: int, reach: int) -> CrossSpectra:
         phases, features = self._analyse(signals, bands, unit)
-        size, turn = self._masks(features).view(2, PATCH, MASKS, *phases.shape[2:])
+        # The masks' rounding averages out over thousands of bins. Gradients and exported graphs keep full precision.
+        is_plain = signals.is_cpu and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        with torch.autocast("cpu", torch.bfloat16) if is_plain and HAS_BFLOAT16 else nullcontext():
+            masks = self._masks(features)
+        size, turn = masks.view(2, PATCH, MASKS, *phases.shape[2:])
         size = F.softplus(size)
         turn = size * turn / 2
         real, imaginary = phases[:, :, None]
@@ -131,7 +138,7 @@ class View(nn.Module):
         """The planes of the unit phasors, and features ``(6 · PATCH, batch · sensors, frames, patches)``."""
         frame, hop = self.frame * unit // UNIT, self.hop * unit // UNIT
         frames = F.pad(signals, (frame // 2, frame // 2)).unfold(-1, frame, hop)
-        spectra = torch.view_as_real(torch.fft.rfft(frames * self._window(frame, signals.device)))
+        spectra = torch.view_as_real(torch.fft.rfft(frames * self._window(frame, signals)))
         spectra = F.pad(spectra, (0, 0, -1, self.bins + 1 - spectra.shape[-2]))
         spectra = spectra.unflatten(-2, (-1, PATCH)).permute(5, 4, 0, 1, 2, 3).contiguous()
         frequencies = torch.arange(1, self.bins + 1, device=signals.device).view(-1, PATCH).T[:, None, None, None]
@@ -162,9 +169,9 @@ class View(nn.Module):
         masks = last(hidden.relu(), then=self.masks.weight).add_(self.masks(hidden))
         return masks.permute(0, 3, 1, 2).contiguous().to(features.dtype).transpose(0, 1)
 
-    def _window(self, samples: int, device: torch.device) -> Tensor:
+    def _window(self, samples: int, like: Tensor) -> Tensor:
         """Hann's, or its root where frames overlap by only half."""
-        window = torch.hann_window(samples, device=device)
+        window = torch.hann_window(samples, dtype=like.dtype, device=like.device)
         return window if self.frame >= 4 * self.hop else window.sqrt()
 
 
@@ -193,7 +200,7 @@ class Head(nn.Module):
     def forward(self, correlations: Tensor, limits: Tensor, samples: float) -> Tensor:
         """Log odds ``(rows, lags, 2)`` of each lag in like and in opposite polarity, against unrelated channels."""
         reach = correlations.shape[-1] // 2
-        lags, limits = torch.arange(-reach, reach + 1, device=limits.device), limits[:, None]
+        lags, limits = torch.arange(-reach, reach + 1, dtype=limits.dtype, device=limits.device), limits[:, None]
         # Zeroing what lies past a pair's own limit keeps its answer independent of the other limits in its batch.
         seen = (lags.abs() <= limits + (self.MARGIN - 1))[:, None, :, None].to(correlations.dtype)
         correlations = correlations.mT[:, None] * seen

@@ -43,16 +43,7 @@ class ChirpMLP(ChirpNetwork):
         sample_rate: float = 16000.0,
         max_lag: int = 400,
     ) -> None:
-        super().__init__(
-            hidden_units=hidden_units,
-            inputs=inputs,
-            l2=l2,
-            sparsity=sparsity,
-            sparsity_target=sparsity_target,
-            frame=frame,
-            sample_rate=sample_rate,
-            max_lag=max_lag,
-        )
+        super().__init__(frame=frame, sample_rate=sample_rate, max_lag=max_lag)
         if hidden_units < 1:
             raise ValueError(f"hidden_units must be at least 1, got {hidden_units}.")
         if not (l2 >= 0 and sparsity >= 0 and 0 < sparsity_target < 1):

@@ -139,14 +139,14 @@ def _noise(draws: Draws, scenes: int, sensors: int, samples: int) -> Tensor:
 
 
 def _common_noise(draws: Draws, scenes: int, sensors: int, samples: int) -> Tensor:
-    """In a few scenes, hiss or buzz that a recorder adds to all its channels at once, 5 to 30 dB below unit power."""
+    """In a few scenes, hiss or buzz that a recorder adds to all its channels at once, 5 to 25 dB below unit power."""
     pitch = draws.uniform(48, 125, scenes, 1).where(
         draws.chance(0.6, scenes, 1), draws.log_uniform(125, 4000, scenes, 1)
     )
     buzz = pulse_train(pitch.expand(-1, 2 * samples)).unfold(-1, samples, 1)[:, int(draws.integers(samples))]
     noise = _coloured(draws, buzz.where(draws.chance(0.3, scenes, 1), draws.normal(scenes, samples))[:, None], 0.5)
-    decibels = draws.uniform(-30, -5, scenes, 1, 1) + draws.chance(0.5, scenes, 1, 1) * draws.normal(scenes, sensors, 1)
-    return noise * (NEPERS * decibels).exp() * draws.chance(0.06, scenes, 1, 1)
+    decibels = draws.uniform(-25, -5, scenes, 1, 1) + draws.chance(0.5, scenes, 1, 1) * draws.normal(scenes, sensors, 1)
+    return noise * (NEPERS * decibels).exp() * draws.chance(0.09, scenes, 1, 1)
 
 
 def _coloured(draws: Draws, noise: Tensor, share: float) -> Tensor:

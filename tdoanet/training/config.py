@@ -9,7 +9,7 @@ from pathlib import Path
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 from lightning import LightningDataModule, Trainer
 
-from tdoanet.networks import DelayNetwork, load
+from tdoanet.networks import DelayNetwork, import_networks, load
 from tdoanet.networks.checkpoint import class_path
 from tdoanet.training.config_files import find_config, read_config
 from tdoanet.training.module import OptimizerSettings
@@ -31,6 +31,7 @@ def build_parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="tdoanet train",
         description="Train a delay network. Later configs and flags override earlier ones.",
+        epilog="--import MODULE: import this module, of the working folder, if --weights holds your own network.",
         exit_on_error=False,
     )
     parser.add_argument("--config", action="config", help="A YAML file, or the name of a shipped one.")
@@ -54,7 +55,11 @@ def build_parser() -> ArgumentParser:
 
 def parse(parser: ArgumentParser, argv: Sequence[str]) -> Namespace:
     """The settings that ``argv`` asks for. A resumed run starts from those that it saved."""
-    arguments = [part for argument in argv for part in _split(argument)]
+    imports = argparse.ArgumentParser(parser.prog, add_help=False, allow_abbrev=False)  # they are no settings to save
+    imports.add_argument("--import", dest="modules", action="append", default=[])
+    known, others = imports.parse_known_args(argv)
+    import_networks(known.modules)
+    arguments = [part for argument in others for part in _split(argument)]
     sources = []
     for index, argument in enumerate(arguments[:-1]):
         if argument == "--config":
@@ -65,10 +70,10 @@ def parse(parser: ArgumentParser, argv: Sequence[str]) -> Namespace:
         if config.resume is not None:
             folder = run_folder(config.resume)
             config = parser.parse_args(["--config", read_config(folder / CONFIG), *arguments])
-        elif config.weights is not None and config.network == parser.parse_args([]).network:
+        elif config.weights is not None:  # the checkpoint's network, with whatever the settings change
             trained = load(config.weights)
             network = {"class_path": class_path(type(trained)), "init_args": trained.settings}
-            config = parser.parse_args([*arguments, "--network", json.dumps(network)])
+            config = parser.parse_args(["--network", json.dumps(network), *arguments])
     except (ArgumentError, argparse.ArgumentTypeError) as error:
         where = " and ".join([*map(str, sources), "the flags"])
         raise ValueError(

@@ -14,7 +14,7 @@ from tqdm import trange
 from tdoanet.estimators import estimate_delays
 from tdoanet.io import Table, read_audio, read_table
 from tdoanet.io.units import SECONDS
-from tdoanet.networks.general import NEAR, RATE
+from tdoanet.networks.base import NEAR
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +26,8 @@ ROLES = {
     "start": ["start", "begin", "from"],
     "end": ["end", "stop", "to"],
 }
-MAX_HOURS = 4  # of labelled pairs, which are held in 2 GB
-CHECKED_SAMPLES = 2 * RATE  # of each row, compared with the shipped estimator
+MAX_SAMPLES = 4 * 3600 * 16_000  # of labelled pairs, which are held in 2 GB
+CHECKED_SECONDS = 2  # of each row, compared with the shipped estimator
 NAMED_FAULTS = 20
 
 
@@ -41,30 +41,33 @@ class LabelledPair:
     start: float
 
 
-def read_labels(path: Path, window: int, max_delay: float | None) -> tuple[list[LabelledPair], float]:
+def read_labels(path: Path, window: int, max_delay: float | None, rate: int) -> tuple[list[LabelledPair], float]:
     """The table's pairs, and the lag limit in samples. Every faulty row is named at once."""
     table = read_table(path, ROLES)
     if "file" not in table or "delay" not in table or ("first" in table) != ("second" in table):
         raise table.lacks("the columns file and delay, and both or neither of first and second")
     table.require_rows()
-    delays = table.numbers("delay", SECONDS) * RATE
-    limit = 1.25 * np.abs(delays).max() + NEAR if max_delay is None else max_delay * RATE
+    delays = table.numbers("delay", SECONDS) * rate
+    limit = 1.25 * np.abs(delays).max() + NEAR * rate if max_delay is None else max_delay * rate
     pairs, faults, samples = [], [], 0
-    for outcome in _rows(table, delays, min(limit, window / 2), window):
+    for outcome in _rows(table, delays, min(limit, window / 2), window, rate):
         if isinstance(outcome, ValueError):
             faults.append(str(outcome))
             continue
         pairs.append(outcome)
-        if (samples := samples + outcome.signals.shape[-1]) > MAX_HOURS * 3600 * RATE:
-            raise ValueError(f"{path} labels more than {MAX_HOURS} hours of pairs. Use fewer rows, or start and end.")
+        if (samples := samples + outcome.signals.shape[-1]) > MAX_SAMPLES:
+            hours = MAX_SAMPLES / rate / 3600
+            raise ValueError(f"{path} labels more than {hours:.2g} hours of pairs. Use fewer rows, or start and end.")
     if faults:
         more = [f"... and {len(faults) - NAMED_FAULTS} more."] * (len(faults) > NAMED_FAULTS)
         raise ValueError("\n".join([*faults[:NAMED_FAULTS], *more]))
-    _compare_with_estimates(table, pairs, limit)
+    _compare_with_estimates(table, pairs, limit, rate)
     return pairs, float(limit)
 
 
-def _rows(table: Table, delays: np.ndarray, longest: float, window: int) -> Iterator[LabelledPair | ValueError]:
+def _rows(
+    table: Table, delays: np.ndarray, longest: float, window: int, rate: int
+) -> Iterator[LabelledPair | ValueError]:
     def column(role: str, default: float, timed: bool = False) -> np.ndarray:
         values = (
             table.numbers(role, SECONDS if timed else None, required=not timed) if role in table else np.nan * delays
@@ -73,12 +76,12 @@ def _rows(table: Table, delays: np.ndarray, longest: float, window: int) -> Iter
 
     channels = {"first": column("first", 1), "second": column("second", 2)}
     starts, ends = column("start", 0, timed=True), column("end", np.inf, timed=True)
-    files, read = table.text("file"), lru_cache(maxsize=1)(lambda name: read_audio(table.path.parent / name, RATE)[0])
+    files, read = table.text("file"), lru_cache(maxsize=1)(lambda name: read_audio(table.path.parent / name, rate)[0])
 
     def pair(row: int) -> LabelledPair:
         if abs(delays[row]) > longest:
             remedy = "Check its unit (seconds, or a heading such as delay_ms), or raise max_delay or window"
-            raise table.error(row, "delay", f"is past the limit of {longest / RATE:g} s. {remedy}")
+            raise table.error(row, "delay", f"is past the limit of {longest / rate:g} s. {remedy}")
         try:
             recording = read(files[row])
         except ValueError as error:
@@ -88,14 +91,14 @@ def _rows(table: Table, delays: np.ndarray, longest: float, window: int) -> Iter
             raise table.error(
                 row, "file", f"has the channels 1 to {len(recording)}, so no pair ({numbers[0]:g}, {numbers[1]:g})"
             )
-        duration = recording.shape[-1] / RATE
+        duration = recording.shape[-1] / rate
         start, end = starts[row], min(ends[row], duration)
-        if start < 0 or (end - start) * RATE < window:
+        if start < 0 or (end - start) * rate < window:
             raise table.error(
-                row, "file", f"lasts {duration:g} s, and has no window of {window / RATE:g} s between start and end"
+                row, "file", f"lasts {duration:g} s, and has no window of {window / rate:g} s between start and end"
             )
         signals = torch.from_numpy(
-            recording[[int(number) - 1 for number in numbers], round(start * RATE) : round(end * RATE)]
+            recording[[int(number) - 1 for number in numbers], round(start * rate) : round(end * rate)]
         )
         if not (signals.isfinite().all() and (signals.amax(-1) > signals.amin(-1)).all()):
             raise table.error(row, "file", "is silent or not finite in one of these channels")
@@ -108,13 +111,14 @@ def _rows(table: Table, delays: np.ndarray, longest: float, window: int) -> Iter
             yield error
 
 
-def _compare_with_estimates(table: Table, pairs: list[LabelledPair], limit: float) -> None:
+def _compare_with_estimates(table: Table, pairs: list[LabelledPair], limit: float, rate: int) -> None:
     """Refuse labels of the opposite sign. Name single doubtful ones, but keep them: the estimate may be wrong."""
-    estimates = [estimate_delays(pair.signals[:, :CHECKED_SAMPLES], RATE, max_delay=limit / RATE) for pair in pairs]
-    found = np.array([estimate.delay.item() * RATE for estimate in estimates])
+    checked, near = CHECKED_SECONDS * rate, NEAR * rate
+    estimates = [estimate_delays(pair.signals[:, :checked], rate, max_delay=limit / rate) for pair in pairs]
+    found = np.array([estimate.delay.item() * rate for estimate in estimates])
     is_sure = np.array([estimate.confidence.item() > 0.99 for estimate in estimates])
     given = np.array([pair.delay for pair in pairs])
-    differs, mirrored = is_sure & (np.abs(found - given) > NEAR), np.abs(found + given) <= NEAR
+    differs, mirrored = is_sure & (np.abs(found - given) > near), np.abs(found + given) <= near
     if (differs & mirrored).sum() > max(2, (is_sure & ~differs & ~mirrored).sum()):
         raise table.error(
             int(np.argmax(differs & mirrored)),
@@ -123,4 +127,4 @@ def _compare_with_estimates(table: Table, pairs: list[LabelledPair], limit: floa
             "reaches the first channel later",
         )
     for row in np.flatnonzero(differs)[:NAMED_FAULTS]:
-        log.warning(str(table.error(row, "delay", f"is doubtful: the recording shows {found[row] / RATE:.6f} s")))
+        log.warning(str(table.error(row, "delay", f"is doubtful: the recording shows {found[row] / rate:.6f} s")))

@@ -17,6 +17,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tdoanet.dsp import cross_correlate
 from tdoanet.evaluation.metrics import Tally, q_kl
 from tdoanet.networks import Assessment, Batch, DelayNetwork, checkpoint
+from tdoanet.networks.contract import is_plain
 from tdoanet.plots.delays import plot_responses
 from tdoanet.training.muon import MuonAdamW
 
@@ -95,6 +96,7 @@ class TrainingModule(MonitoredModule):
         super().__init__()
         self.network, self.settings = network.train().requires_grad_(), optimizer or OptimizerSettings()
         self.loss_terms = torch.compile(network.loss_terms, mode="reduce-overhead") if compile else network.loss_terms
+        self._sets_level = is_plain(network) and {"sample_rate", "max_lag"} <= network.valid_input().keys()
         self._random_state: Tensor | None = None
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
@@ -121,7 +123,7 @@ class TrainingModule(MonitoredModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        terms = self.loss_terms(batch)
+        terms = self.loss_terms(self._at_level(batch))
         first, *others = terms.values()
         loss = sum(others, first)
         if self.is_logging_step:
@@ -134,7 +136,7 @@ class TrainingModule(MonitoredModule):
         return loss
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        assessment = self.network.assess(batch)
+        assessment = self.network.assess(self._at_level(batch))
         self._count(assessment)
         if batch_idx == 0 and (board := self.board):
             board.add_image("validation/response", _picture(assessment), self.global_step, dataformats="HWC")
@@ -142,7 +144,7 @@ class TrainingModule(MonitoredModule):
                 board.add_histogram("validation/hidden_activities", assessment.activity.float(), self.global_step)
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
-        assessment = self.network.assess(batch)
+        assessment = self.network.assess(self._at_level(batch))
         self._count(assessment, xcorr_error_mean=_correlation_errors(batch, assessment))
 
     def on_validation_epoch_end(self) -> None:
@@ -164,6 +166,10 @@ class TrainingModule(MonitoredModule):
     def on_train_start(self) -> None:
         if self._random_state is not None:
             torch.set_rng_state(self._random_state)
+
+    def _at_level(self, batch: Batch) -> Batch:
+        """A network with a loss of its own must also learn on the level that ``estimate_delays`` will give it."""
+        return (self.network.at_level(batch[0]), *batch[1:]) if self._sets_level else batch
 
     def _count(self, assessment: Assessment, **others: Tensor) -> None:
         others |= {"q_kl": q_kl(assessment.response, assessment.target), **assessment.metrics}

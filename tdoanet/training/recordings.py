@@ -1,13 +1,14 @@
 """Training data from a user's multichannel recordings with known delays."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tdoanet.inputs import positive
 from tdoanet.networks import Batch
-from tdoanet.networks.general_layers import LONGEST
+from tdoanet.networks.base import LONGEST, RATE
 from tdoanet.simulation.counters import stream_key
 from tdoanet.simulation.draws import Draws
 from tdoanet.simulation.sources import unit_power
@@ -19,7 +20,7 @@ MOVED = 0.8  # the share of training windows whose delay is changed
 
 
 class RecordingDataModule(StreamDataModule):
-    """Streams random windows of labelled recordings, brought to 16 kHz.
+    """Streams random windows of labelled recordings, at the network's rate or else 16 kHz.
 
     Few recordings have few different delays, which a network would learn by heart. So in training one channel is
     mostly read from a little earlier or later, and the label moves with it.
@@ -27,7 +28,7 @@ class RecordingDataModule(StreamDataModule):
     Args:
         labels: A table with the columns ``file`` (relative to the table) and ``delay`` (seconds), and optionally the
             channels ``first`` and ``second`` (from 1), and ``start`` and ``end`` (seconds).
-        window: Samples a window, at 16 kHz.
+        window: Samples a window, unless the network fixes them.
         max_delay: The lag limit in seconds; by default a quarter more than the longest delay.
         batch_size: Windows a step.
         samples: Windows an epoch.
@@ -50,17 +51,33 @@ class RecordingDataModule(StreamDataModule):
         super().__init__(batch_size, samples, validation_samples, test_samples, seed, fresh=True)
         if not 256 <= window <= LONGEST:
             raise ValueError(f"window must be from 256 to {LONGEST} samples, got {window}.")
-        self.window = window
-        pairs, self.limit = read_labels(
-            Path(labels), window, None if max_delay is None else positive(max_delay, "max_delay", "seconds")
-        )
+        self.labels, self.window, self.rate = Path(labels), window, RATE
+        self.max_delay = None if max_delay is None else positive(max_delay, "max_delay", "seconds")
+        self._read()
+
+    def fit_to(self, valid_input: dict[str, Any]) -> None:
+        if not isinstance(max_lag := valid_input.get("max_lag"), int):
+            return
+        wanted = valid_input.get("samples", self.window), round(valid_input.get("sample_rate", self.rate))
+        if wanted != (self.window, self.rate):
+            self.window, self.rate = wanted
+            self._read()
+        if (longest := max(abs(pair.delay) for pairs in self.pairs.values() for pair in pairs)) > max_lag:
+            raise ValueError(
+                f"{self.labels} holds a delay of {longest:.1f} samples at {self.rate} Hz, past the network's max_lag "
+                f"of {max_lag}. Raise that."
+            )
+        self.limit = min(self.limit, max_lag)
+
+    def _read(self) -> None:
+        pairs, self.limit = read_labels(self.labels, self.window, self.max_delay, self.rate)
         # Whole files are held out where there are enough of them, so that the test tells of new recordings.
         by_file = len({pair.file for pair in pairs}) >= 3
         keys = [(pair.file, 0 if by_file else pair.start) for pair in pairs]
         splits = {key: SPLITS[index % len(SPLITS)] for index, key in enumerate(dict.fromkeys(keys))}
         if len(splits) < 3:
             raise ValueError(
-                f"{labels} labels only {len(splits)} stretches of recording. "
+                f"{self.labels} labels only {len(splits)} stretches of recording. "
                 "Give at least 3, with start and end if need be: two are kept for validation and the test."
             )
         self.pairs = {

@@ -11,11 +11,13 @@ from lightning import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import TQDMProgressBar
 
 from tdoanet.evaluation.report import print_table
-from tdoanet.networks import ChirpMLP, ChirpNetwork, DelayNetwork, load
+from tdoanet.networks import ChirpMLP, DelayNetwork, load
+from tdoanet.networks.contract import check_forward, check_saving
 from tdoanet.training.chirps import ChirpDataModule
 from tdoanet.training.config import run_folder
 from tdoanet.training.module import Diverged, OptimizerSettings, TrainingModule
 from tdoanet.training.saving import BEST, LAST, AtomicCheckpoints, RunFolder
+from tdoanet.training.stream import StreamDataModule
 from tdoanet.training.sweep import SweepDataModule, SweepModule
 
 log = logging.getLogger(__name__)
@@ -28,7 +30,9 @@ def train(parser: ArgumentParser, config: Namespace) -> None:
     network, resumed = built.network, run_folder(config.resume) if config.resume else None
     if config.weights and not resumed:
         _adopt(network, config.weights)
-    _check_fit(network, built.data)
+    _check_network(network)
+    if isinstance(built.data, StreamDataModule):
+        built.data.fit_to(network.valid_input())
     saved = parser.dump(config.clone().update(None, "resume"))
     run = RunFolder(config.name, saved, config.monitor, resumed, logs=config.trainer.logger)
     trainer = _trainer(built.trainer.as_dict(), run)
@@ -84,11 +88,17 @@ def _check_sweep(network: DelayNetwork, data: object, optimizer: OptimizerSettin
         )
 
 
-def _check_fit(network: DelayNetwork, data: object) -> None:
-    if isinstance(network, ChirpNetwork) and isinstance(data, ChirpDataModule):
-        for name in ("frame", "sample_rate", "max_lag"):
-            if (ours := getattr(network, name)) != (theirs := getattr(data.recipe, name)):
-                raise ValueError(f"network.{name} is {ours} but data.recipe.{name} is {theirs}. Make them the same.")
+def _check_network(network: DelayNetwork) -> None:
+    """Say how a network breaks its contract. One with its own loss and assessment can be trained all the same."""
+    check_saving(network)
+    if not any(weights.is_floating_point() for weights in network.parameters()):
+        raise ValueError(f"{type(network).__name__} has no weights to train. Give it layers or an nn.Parameter.")
+    try:
+        check_forward(network)
+    except ValueError as error:
+        if type(network).loss_terms is DelayNetwork.loss_terms or type(network).assess is DelayNetwork.assess:
+            raise
+        log.warning(f"{error} It will train, but estimate_delays will refuse it.")
 
 
 def _adopt(network: DelayNetwork, weights: str) -> None:

@@ -1,6 +1,8 @@
 """The general network's training data: sounds played through random scenes."""
 
+import math
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +10,7 @@ from tqdm import tqdm
 
 from tdoanet.io import audio_files, read_audio
 from tdoanet.networks import Batch
+from tdoanet.networks.base import LONGEST, resample
 from tdoanet.simulation.counters import stream_key
 from tdoanet.simulation.draws import Draws
 from tdoanet.simulation.pairs import random_scenes
@@ -20,11 +23,11 @@ MAX_CLIPS = 16_384  # of a user's sounds: nine hours, in 2 GB
 BATCHES = (
     (0.02, "compact", 4, 512),
     (0.02, "compact", 4, 1024),
-    (0.24, "compact", 4, 2048),
+    (0.23, "compact", 4, 2048),
     (0.02, "compact", 4, 4096),
     (0.01, "compact", 3, 8192),
     (0.01, "offset", 3, 1024),
-    (0.22, "offset", 3, 2048),
+    (0.21, "offset", 3, 2048),
     (0.02, "offset", 3, 8192),
     (0.05, "scattered", 4, 2048),
     (0.08, "scattered", 4, 4096),
@@ -32,13 +35,16 @@ BATCHES = (
     (0.02, "scattered", 3, 16384),
     (0.02, "unknown", 2, 2048),
     (0.01, "unknown", 2, 4096),
-    (0.08, "woodland", 3, 8192),
-    (0.04, "woodland", 3, 16384),
+    (0.09, "woodland", 3, 8192),
+    (0.05, "woodland", 3, 16384),
 )
 
 
 class SceneDataModule(StreamDataModule):
     """Streams new scenes in every epoch, from synthetic sounds or from a folder of the user's.
+
+    A batch is ``(signals, delays, limits, polarities, bands)``, as in ``simulation.pairs.Scenes`` but for one pair a
+    scene. Only a network that states that it takes more ``sensors`` trains on whole arrays.
 
     Args:
         sounds: A folder of clean recordings of the sounds to locate. Without it they are synthesized.
@@ -68,15 +74,39 @@ class SceneDataModule(StreamDataModule):
         self.clips = clips
         self._recorded = None if sounds is None else _read_sounds(Path(sounds))
         self._banks: dict[str, tuple[int, tuple[Tensor, Tensor]]] = {}
+        self.fit_to({})
+
+    def fit_to(self, valid_input: dict[str, Any]) -> None:
+        rate, window, max_lag = (valid_input.get(name) for name in ("sample_rate", "samples", "max_lag"))
+        self._arrays = "sensors" in valid_input
+        self._ratio = rate / RATE if isinstance(rate, int | float) else 1.0
+        self._window = window if isinstance(window, int) else None
+        self._max_lag = max_lag if isinstance(max_lag, int) else math.inf
+        if self._window and self._window > LONGEST * self._ratio:
+            raise ValueError(
+                f"Scenes last at most {LONGEST / RATE:g} s, and the network takes {window} samples at {rate} Hz. "
+                "Give it a shorter window."
+            )
 
     def generate(self, split: str, indices: Tensor) -> Batch:
-        first, training = int(indices[0]), split == "train"
+        first, arrays = int(indices[0]), self._arrays and split == "train"
         draws = Draws(stream_key(self.seed, split, first), indices.device)
         _, layout, sensors, samples = BATCHES[int(draws.pick(torch.tensor([row[0] for row in BATCHES])))]
-        count = max(1, min(len(indices), round(len(indices) * (2048 / samples) ** 0.85)))
+        if self._window:
+            samples, count = round(self._window / self._ratio), len(indices)
+        else:
+            while samples < min(LONGEST, 2 * self._max_lag / self._ratio) and self._max_lag < math.inf:
+                samples *= 2
+            count = max(1, min(len(indices), round(len(indices) * (2048 / samples) ** 0.85)))
+        length = self._window or round(samples * self._ratio)
         clips = self._bank(split, first // self.sizes[split], indices.device)[layout == "woodland"]
-        scenes = random_scenes(draws, clips, count, sensors if training else 2, samples, layout, strangers=training)
-        return scenes if training else (scenes.signals, *(labels[:, 0] for labels in scenes[1:4]), scenes.bands)
+        max_lag = self._max_lag * samples / length
+        scenes = random_scenes(draws, clips, count, sensors if arrays else 2, samples, layout, arrays, max_lag)
+        signals, delays, limits, polarities, bands = scenes
+        if length != samples:
+            ratio = length / samples
+            signals, delays, limits, bands = resample(signals, length), delays * ratio, limits * ratio, bands / ratio
+        return scenes if arrays else (signals, delays[:, 0], limits[:, 0], polarities[:, 0], bands)
 
     def _bank(self, split: str, epoch: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """The clips to play indoors, and outdoors."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from lightning import LightningDataModule
@@ -55,6 +56,9 @@ class StreamDataModule(LightningDataModule, ABC):
 
         The result must depend on nothing but these and the settings. ``indices`` is on the device that will use it.
         """
+
+    def fit_to(self, valid_input: dict[str, Any]) -> None:
+        """Make later batches suit a network's ``valid_input()``. A run calls this before it starts."""
 
     def batches_at_once(self, device: torch.device) -> int:
         """How many batches one call of ``generate`` makes. More than one spreads the cost of small operations."""

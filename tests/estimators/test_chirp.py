@@ -2,13 +2,11 @@ import pytest
 import torch
 
 import tdoanet
-from tdoanet.estimators.chirp import chirp_log_probability
 from tdoanet.evaluation.delays_published import MEAN
 from tdoanet.networks.checkpoint import shipped_folder
 from tdoanet.simulation.chirps import ChirpRecipe, chirp_pairs
 
 FRESH = 20_240  # a seed that no shipped model has met
-PAIR = torch.tensor([[0, 1]])
 both_models = pytest.mark.parametrize("name", ["chirp_mlp", "chirp_tuned"])
 
 
@@ -17,8 +15,8 @@ def fresh(dataset, count, **recipe):
 
 
 def answers(name, signals):
-    log_probability, valid = chirp_log_probability(tdoanet.load(name).to(signals.device), signals, 16000, PAIR)
-    return log_probability[:, 0].argmax(-1).cpu() - 400, valid[:, 0].cpu()
+    delays = tdoanet.estimate_delays(signals, 16000, method=tdoanet.load(name).to(signals.device))
+    return (delays.delay[:, 0].cpu() * 16000).round(), delays.valid[:, 0].cpu()
 
 
 def mean_error(name, signals, delays):
@@ -46,11 +44,10 @@ def test_the_tuned_model_measures_a_delay_and_the_mlp_knows_that_it_cannot(devic
 @both_models
 def test_swapped_channels_mirror_the_answer(name):
     signals, _ = fresh(8, 100)
-    log_probability, valid = chirp_log_probability(tdoanet.load(name), signals, 16000, torch.tensor([[0, 1], [1, 0]]))
-    torch.testing.assert_close(log_probability[:, 0], log_probability[:, 1].flip(-1), atol=1e-3, rtol=1e-4)
-    torch.testing.assert_close(log_probability.exp().sum(-1), torch.ones(100, 2))
-    assert torch.equal(valid[:, 0], valid[:, 1])
-    assert valid.float().mean() > 0.95
+    delays = tdoanet.estimate_delays(signals, 16000, method=tdoanet.load(name), pairs=[(0, 1), (1, 0)], response=True)
+    torch.testing.assert_close(delays.response[:, 0], delays.response[:, 1].flip(-1), atol=1e-4, rtol=0)
+    assert torch.equal(*delays.valid.T)
+    assert delays.valid.float().mean() > 0.95
 
 
 def test_a_network_that_sees_only_the_sum_still_gets_the_sign():
@@ -75,4 +72,4 @@ def test_a_level_that_the_model_does_not_know_is_not_valid(name, gain):
 @pytest.mark.parametrize(("samples", "sample_rate"), [(1024, 16000), (704, 48000)])
 def test_other_frames_and_rates_are_refused(samples, sample_rate):
     with pytest.raises(ValueError, match=f"704 samples at 16000 Hz, but got {samples} real samples at {sample_rate}"):
-        chirp_log_probability(tdoanet.load("chirp_mlp"), torch.ones(1, 2, samples), sample_rate, PAIR)
+        tdoanet.estimate_delays(torch.ones(2, samples), sample_rate, method=tdoanet.load("chirp_mlp"))
