@@ -35,7 +35,7 @@ class Probability:
         total = self.odds.flatten(-2).logsumexp(-1)
         probability = (self.odds - total[..., None, None]).exp().sum(-1)
         # The peak with the most mass wins, which need not be the highest.
-        mass = F.avg_pool1d(probability.detach(), 2 * PEAK_RADIUS + 1, 1, PEAK_RADIUS)
+        mass = F.avg_pool1d(probability.detach().float(), 2 * PEAK_RADIUS + 1, 1, PEAK_RADIUS)
         centre = (mass + probability.detach() / 50).argmax(-1, keepdim=True)
         delay, std, share, summit = self._describe(probability, centre, PEAK_RADIUS - 1)
         likelier = self._at(summit)[..., 0, :].argmax(-1)

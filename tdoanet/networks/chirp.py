@@ -49,7 +49,8 @@ class ChirpNetwork(DelayNetwork, ABC):
 
     def lag_odds(self, signals: Tensor, pairs: Tensor, limits: Tensor, reach: int, step: float, band: Band) -> Tensor:
         log_probability, valid = self.signed_log_probability(signals[:, pairs].flatten(0, 1))
-        ratios = log_probability + math.log(2 * self.max_lag + 1) + HEARD_NATS * (2 * valid[:, None].to(signals) - 1)
+        heard = HEARD_NATS * (2 * valid[:, None].double() - 1)
+        ratios = log_probability.double() + math.log(2 * self.max_lag + 1) + heard
         return within_limits(ratios.clamp(min=IMPOSSIBLE).view(*limits.shape, -1, 1), limits, reach, IMPOSSIBLE)
 
     @abstractmethod
