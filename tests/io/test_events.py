@@ -1,4 +1,7 @@
+import pickle
+
 import numpy as np
+import polars as pl
 import pytest
 import soundfile
 
@@ -83,3 +86,55 @@ def test_events_may_be_dated(save, recordings):
 def test_mistakes_are_named_by_file_line_and_value(save, recordings, text, message):
     with pytest.raises(ValueError, match=message):
         read_events(save(text), recordings)
+
+
+def test_labels_keep_their_quotation_marks_and_rows_are_never_merged(save):
+    labels = ['"teacher" song', '"', '"', "robin"]
+    audacity = "".join(f"1\t2\t{label}\n" for label in labels)
+    raven = RAVEN.split("\n")[0] + "".join(f"\n1\tSpectrogram 1\t1\t1\t2\t0\t9\t{label}" for label in labels)
+    assert read_events(save(audacity)).columns["label"].to_list() == labels
+    assert read_events(save(raven)).columns["Annotation"].to_list() == labels
+
+
+BIRDNET = {
+    "Common name": "Start (s),End (s),Scientific name,Common name,Confidence,File\n3.0,6.0,Troglodytes,Wren,0.8,{}\n",
+    "common_name": "filepath,start,end,scientific_name,common_name,confidence,lat,lon\n{},3.0,6.0,T,Wren,0.8,-1,-1",
+    "TOP1MATCH": "INDIR,FOLDER,IN FILE,OFFSET,DURATION,TOP1MATCH,TOP1DIST\n/data,,{},3.0,3.0,Wren,0.8\n",
+    "Common Name": "Selection\tView\tChannel\tBegin Time (s)\tEnd Time (s)\tCommon Name\tSpecies Code\tBegin Path\t"
+    "File Offset (s)\n1\tSpectrogram 1\t1\t0\t3\tnocall\tnocall\tA.wav\t0\n"
+    "2\tSpectrogram 1\t1\t13\t16\tWren\tw\t{}\t3\n",
+    "label": "3.0\t6.0\tWren\t0.8\n",
+}
+
+
+@pytest.mark.parametrize(("label", "text"), BIRDNET.items())
+def test_every_output_of_birdnet_is_read(save, recordings, label, text):
+    table = save(text.format("B_20240501_053002.wav"), "B_20240501_053002.BirdNET.results.txt")
+    events = read_events(table, recordings)
+    assert (events.starts.tolist(), events.ends.tolist(), events.recorder) == ([5], [8], ["B"])
+    assert pickle.loads(pickle.dumps(events)).columns[label].to_list() == ["Wren"]
+
+
+def test_parquet_and_tables_joined_end_to_end_are_read(tmp_path, save):
+    pl.DataFrame({"Start (s)": [3.0], "End (s)": [6.0], "Common name": "Wren"}).write_parquet(tmp_path / "all.parquet")
+    assert read_events(tmp_path / "all.parquet").ends.tolist() == [6]
+    assert read_events(save(2 * BIRDNET["Common name"])).starts.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("text", ["", "Start (s),End (s),Common name\n", BIRDNET["Common Name"].rsplit("\n", 2)[0]])
+def test_a_detector_that_found_nothing_gives_no_events(save, recordings, text):
+    events = read_events(save(text), recordings)
+    assert (events.names, events.bands.shape, events.recorder) == ([], (0, 2), [])
+
+
+def test_an_offset_is_an_end_after_an_onset_and_kaleidoscope_measures_bats_in_kilohertz(save):
+    assert read_events(save("onset,offset,duration\n1,3,2\n")).ends.tolist() == [3]
+    bats = read_events(save("IN FILE,OFFSET,DURATION,Fc,Fmax,Fmin\na.wav,1,3,45,70,44\n"))
+    assert (bats.ends.tolist(), bats.bands.tolist()) == ([4], [[44_000, 70_000]])
+
+
+def test_dates_without_a_zone_are_in_that_of_the_recordings(tmp_path, save):
+    for name in "AB":
+        soundfile.write(tmp_path / f"{name}_20240501_053000+0200.wav", np.zeros(80_000), 8000)
+    for start in ("05:30:04", "03:30:04Z"):
+        assert read_events(save(f"start,duration\n2024-05-01T{start},1\n"), read_recordings(tmp_path)).starts == [4]

@@ -1,3 +1,6 @@
+import zipfile
+from contextlib import nullcontext
+
 import numpy as np
 import pyproj
 import pytest
@@ -90,3 +93,63 @@ def test_x_and_y_that_look_like_degrees_get_a_warning(save, caplog):
 def test_speed_comes_from_a_column_of_speed_or_temperature(save, column):
     heading, cell = column.split("\n")
     assert read_sensors(save(f"x,y,{heading}\n0,0,{cell}\n1,1,\n")).speed == pytest.approx(343.21, abs=0.01)
+
+
+GPX = """<?xml version="1.0" encoding="UTF-8" standalone="no" ?><gpx xmlns="http://www.topografix.com/GPX/1/1">
+<metadata><name>Plot 7</name></metadata>
+<wpt lat="47.0" lon="8.0"><ele>412.5</ele><time>2024-05-01T05:30:00Z</time><name>007</name><sym>Flag</sym></wpt>
+<wpt lat="47.001" lon="8.002"><ele>415</ele><name>Süd</name></wpt>
+<trk><name>walk</name><trkseg><trkpt lat="46" lon="7"/></trkseg></trk></gpx>"""
+KML = """<kml xmlns="http://www.opengis.net/kml/2.2"><Document><name>Plot 7</name><Folder>
+<Placemark><name>007</name><Point><coordinates>8.0,47.0,412.5</coordinates></Point></Placemark>
+<Placemark><name>fence</name><LineString><coordinates>7,46,0 7,47,0</coordinates></LineString></Placemark>
+<Placemark><name><![CDATA[Süd]]></name><Point><coordinates>
+  8.002, 47.001, 415
+</coordinates></Point></Placemark></Folder></Document></kml>"""
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "dims"),
+    [
+        ("Waypoints.GPX", GPX, 3),
+        ("one height missing.gpx", GPX.replace("<ele>415</ele>", ""), 2),
+        ("places.kml", KML, 3),
+        ("on the ground.kml", KML.replace("412.5", "0").replace("415", "0.0"), 2),
+        ("places.kmz", KML, 3),
+    ],
+)
+def test_waypoints_are_sensors(save, name, text, dims):
+    path = save(text, name)
+    if name.endswith("kmz"):
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("doc.kml", text)
+    sensors = read_sensors(path)
+    assert sensors.names == ["007", "Süd"]
+    own = np.array([[47, 8, 412.5], [47.001, 8.002, 415]])[:, :dims]
+    np.testing.assert_allclose(sensors.frame.from_local(sensors.positions), own, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [(GPX[:200], "Cannot read the waypoints"), ("<gpx/>", "no waypoints"), (GPX.replace("47.001", "N"), "point 2")],
+)
+def test_mistakes_among_waypoints_are_named(save, text, message):
+    with pytest.raises(ValueError, match=message):
+        read_sensors(save(text, "points.gpx"))
+
+
+@pytest.mark.parametrize(
+    ("crs", "x", "y", "is_refused"),
+    [
+        ("EPSG:2180", 486_800, 637_200, True),  # X points north
+        ("EPSG:3006", 6_580_000, 674_000, True),  # northing comes first, and only so is the point in Sweden
+        ("EPSG:3006", 674_000, 6_580_000, False),
+        ("EPSG:3035", 4_321_000, 3_210_000, False),  # northing comes first, but is called Y
+        ("EPSG:3031", 0, 1_000_000, False),  # at the pole, both axes point north
+    ],
+)
+def test_plain_x_and_y_are_refused_where_x_may_point_north(save, crs, x, y, is_refused):
+    rows = f"\n{x},{y}\n{x + 100},{y}\n"
+    with pytest.raises(ValueError, match="easting and northing") if is_refused else nullcontext():
+        assert read_sensors(save("x,y" + rows), crs=crs).frame.crs == crs
+    read_sensors(save("easting,northing" + rows), crs=crs)
