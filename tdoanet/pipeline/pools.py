@@ -32,9 +32,8 @@ Wait = Callable[[], pl.DataFrame]  # blocks until a task is done, and gives its 
 Message = tuple[str, int, str]  # the logger's name, the level and the text
 
 THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS")
-# A process takes about two seconds to import torch. It wins that back on a run that has this many seconds to go.
-LONG_RUN_SECONDS = 20
-TRIAL_SECONDS = 3  # after which the pace of a run is known well enough
+START_SECONDS = 3  # about what a process takes to import torch, and that processes must win back
+TRIAL_SECONDS = 2  # over which the pace of a run is measured
 CONNECT_SECONDS = 20  # for a scheduler to answer
 RECOUNT_SECONDS = 5  # between counts of a cluster's workers, which come and go
 
@@ -104,11 +103,11 @@ class Processes(Pool):
 
 
 class ThreadsThenProcesses(Threads):
-    """Threads, which hand over to processes once the run has proved long and those have started."""
+    """Threads, until their waits for each other would cost the rest of the run more than starting processes does."""
 
     def __init__(self, work: Work, count: int) -> None:
         super().__init__(work, count)
-        self.start = time.monotonic()
+        self.trial: tuple[float, float, float] | None = None  # the time, CPU time and share done at its start
         self.processes: Processes | None = None
 
     def submit(self, task: Any) -> Wait:
@@ -117,10 +116,13 @@ class ThreadsThenProcesses(Threads):
         return super().submit(task)
 
     def progressed(self, share: float) -> None:
-        elapsed = time.monotonic() - self.start
-        is_long = elapsed >= TRIAL_SECONDS and elapsed * (1 - share) > LONG_RUN_SECONDS * share
-        if is_long and self.width > 1 and not self.processes:
-            self.processes = self.cleanup.enter_context(Processes(self.work, self.width))
+        now = time.monotonic(), time.process_time(), share
+        self.trial = self.trial or now
+        elapsed, busy, gained = (end - start for start, end in zip(self.trial, now, strict=True))
+        if elapsed >= TRIAL_SECONDS and self.width > 1 and not self.processes:
+            self.trial, idle = now, elapsed - busy / self.width
+            if idle * (1 - share) > START_SECONDS * gained:
+                self.processes = self.cleanup.enter_context(Processes(self.work, self.width))
 
 
 class Cluster(Pool):

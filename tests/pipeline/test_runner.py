@@ -76,7 +76,6 @@ def test_a_short_run_starts_no_process_and_leaves_the_host_as_it_was():
 @pytest.mark.usefixtures("two_threads")
 def test_a_long_run_moves_to_processes_whose_warnings_come_home_once(monkeypatch, caplog):
     monkeypatch.setattr(pools, "TRIAL_SECONDS", 0)
-    monkeypatch.setattr(pools, "LONG_RUN_SECONDS", 0)
     parent, drawn = os.getpid(), count()
 
     def work(task):
