@@ -1,25 +1,32 @@
-"""Test sets of real sounds in rooms that the training simulator did not make.
+"""Test sets of real sounds in rooms and woods that the training simulator did not make.
 
-Simulated rooms come from pyroomacoustics, and measured ones from recorded impulse responses. All are at 16 kHz, with
-white sensor noise. The SNR is that of the window itself.
+Simulated rooms come from pyroomacoustics, and measured ones from recorded impulse responses. Woods are trunks
+that each scatter once. All are at 16 kHz, with white sensor noise. The SNR is that of the window itself.
 """
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.signal import fftconvolve, resample_poly
+from scipy.signal import fftconvolve, istft, resample_poly, stft
 from tqdm import trange
 
 from tdoanet.io import audio_files, read_audio
 from tdoanet.networks.base import RATE
 
+log = logging.getLogger(__name__)
+
 SPEED = 343.0  # m/s, as in pyroomacoustics
 WINDOWS_A_ROOM = 10
 SILENCE = 1e-2  # of a clip's mean power: a window with less of the dry sound in it is dropped
 MEASURED_DELAY, MEASURED_LIMIT = 200, 250  # samples
+COMMON_NOISE = -10  # dB against the source
+ANIMALS = ("dog_bark", "rooster")  # the kinds of other sound that join the birds outdoors
+BIRD_BAND, BIRD_GATE = 1500, 12  # Hz from which, and dB over a frequency's median by which, a field recording is song
+WOOD_SIDE, WOOD_TAPS = 240, 12_000  # m; samples of echoes
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,19 @@ def window_sets(data: Path, windows: int, seed: int = 0) -> Iterator[tuple[str, 
     for rate in (8_000, 44_100, 96_000):
         resampled = replace(near, signals=resample_poly(near.signals, rate, RATE, axis=-1), sample_rate=rate)
         yield f"near, {rate / 1000:g} kHz", _with_noise(random, resampled, random.uniform(0, 30, len(near.delays)))
+    yield "near, common noise", _with_noise(random, _with_hiss(random, near), random.uniform(0, 30, len(near.delays)))
+    animals = [read_birds(data), [sound for sound in other if sound[0] in ANIMALS]]
+    if not (animals := [sounds for sounds in animals if sounds]):
+        log.warning(f"The outdoor set is left out: {data} has neither birds nor sounds of {' or '.join(ANIMALS)}.")
+        return
+    yield "outdoor", outdoor_set(random, animals, rooms)
+
+
+def outdoor_set(random: np.random.Generator, animals: list[Sounds], woods: int) -> WindowSet:
+    """Each wood has one group of ``animals``. Half of the windows hold a second animal, 3 to 12 dB weaker."""
+    everyone = [sound for sounds in animals for sound in sounds]
+    clean = _join([_wood(random, animals[index % len(animals)], everyone) for index in range(woods)])
+    return _with_noise(random, clean, random.uniform(0, 30, len(clean.delays)))
 
 
 def measured_set(
@@ -69,6 +89,17 @@ def read_sounds(data: Path, name: str) -> Sounds:
     """Clips with their kind: "speech", or else the file's name up to its last underscore."""
     paths = _files(data / "sounds" / name)
     return [(name if name == "speech" else path.stem.rsplit("_", 1)[0], read_audio(path, RATE)[0][0]) for path in paths]
+
+
+def read_birds(data: Path) -> Sounds:
+    """The songs in field recordings. Their background is cut out, or it would be a broadband source of its own."""
+    sounds = []
+    for path in audio_files(data / "birds") if (data / "birds").is_dir() else []:
+        frequencies, _, spectra = stft(read_audio(path, RATE)[0][0], RATE, noverlap=192)
+        is_song = np.abs(spectra) > 10 ** (BIRD_GATE / 20) * np.median(np.abs(spectra), -1, keepdims=True)
+        song = istft(spectra * (is_song & (frequencies[:, None] > BIRD_BAND)), RATE, noverlap=192)[1]
+        sounds.append(("birds", song.astype(np.float32)))
+    return sounds
 
 
 def read_responses(data: Path) -> list[np.ndarray]:
@@ -130,6 +161,32 @@ def _measured(random: np.random.Generator, sounds: Sounds, responses: list[np.nd
     return _windows(random, sounds, delayed, samples, (arrivals[0] - arrivals[1]) / RATE, MEASURED_LIMIT / RATE, np.nan)
 
 
+def _wood(random: np.random.Generator, sounds: Sounds, others: Sounds) -> WindowSet:
+    """Two sensors 10 to 60 m apart among 200 to 800 trunks a hectare, each 10 to 40 cm thick."""
+    spacing, density, radius = random.uniform([10, 0.02, 0.05], [60, 0.08, 0.2])
+    sensors = np.array([[-spacing / 2, 0, 1.5], [spacing / 2, 0, 1.5]])
+    trunks = random.uniform(-WOOD_SIDE / 2, WOOD_SIDE / 2, (round(density * WOOD_SIDE**2), 2))
+    signs = random.choice([-1, 1], len(trunks))
+
+    def heard(sounds: Sounds) -> WindowSet:
+        source, responses, arrivals = random.uniform([-45, -35, 0.5], [45, 35, 12]), [], []
+        for sensor in sensors:
+            direct, ground = np.linalg.norm(sensor - source * [[1, 1, 1], [1, 1, -1]], axis=-1)
+            there, back = (np.linalg.norm(trunks - end[:2], axis=-1).clip(1) for end in (source, sensor))
+            paths = np.hypot(there + back, source[2] - sensor[2])
+            # A cylinder's echo, less what other trunks shade on the longer way.
+            echoes = signs * np.sqrt(radius / (2 * there * back * paths)) * np.exp(density * radius * (direct - paths))
+            lags = np.round(np.r_[direct, ground, paths] / SPEED * RATE).astype(int)
+            responses.append(np.bincount(lags, np.r_[1 / direct, 0.4 / ground, echoes])[:WOOD_TAPS])
+            arrivals.append(lags[0] / RATE)
+        return _windows(random, sounds, responses, 16_384, arrivals[0] - arrivals[1], spacing / SPEED, np.nan)
+
+    wanted, second = heard(sounds), heard(others).signals
+    gains = (random.random(WINDOWS_A_ROOM) < 0.5) * 10 ** (-random.uniform(3, 12, WINDOWS_A_ROOM) / 20)
+    levels = wanted.signals.std(-1, keepdims=True) / (second.std(-1, keepdims=True) + 1e-20)
+    return replace(wanted, signals=wanted.signals + gains[:, None, None] * levels * second)
+
+
 def _windows(
     random: np.random.Generator,
     sounds: Sounds,
@@ -164,6 +221,12 @@ def _join(sets: list[WindowSet]) -> WindowSet:
         if field.name != "sample_rate"
     }
     return WindowSet(**columns)
+
+
+def _with_hiss(random: np.random.Generator, clean: WindowSet) -> WindowSet:
+    """Add the same white noise to both channels, as a recorder's own electronics do."""
+    level = clean.signals.std((1, 2), keepdims=True) * 10 ** (COMMON_NOISE / 20)
+    return replace(clean, signals=clean.signals + level * random.standard_normal(clean.signals[:, :1].shape))
 
 
 def _with_noise(random: np.random.Generator, clean: WindowSet, snr: np.ndarray) -> WindowSet:

@@ -1,4 +1,4 @@
-"""The rooms study: every estimator on real sounds in simulated and measured rooms."""
+"""The rooms study: every estimator on real sounds in simulated and measured rooms, and in woods."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,13 +11,13 @@ from tqdm import tqdm
 from tdoanet.dsp import central_lags
 from tdoanet.estimators import METHODS, estimate_delays
 from tdoanet.evaluation.report import print_table, write_csv
-from tdoanet.evaluation.room_sets import SPEED, WindowSet, window_sets
+from tdoanet.evaluation.room_sets import WindowSet, window_sets
 from tdoanet.networks import load
+from tdoanet.networks.base import NEAR
 from tdoanet.plots import save_figure
 from tdoanet.plots.rooms import plot_accuracy
 
 WINDOWS = 1000  # a set: a share is then good to about 1.5 points, a little more since ten windows share a room
-TOLERANCE = 0.1 / SPEED  # s: 10 cm
 SURE = 0.9
 BASELINE = "plain phat"
 # Each slice of a set: the windows' values, or the middles of their ranges.
@@ -35,7 +35,7 @@ class Answers(NamedTuple):
 
     @property
     def hits(self) -> np.ndarray:
-        return self.error <= TOLERANCE
+        return self.error <= NEAR
 
 
 def run(
