@@ -118,16 +118,17 @@ class DelayNetwork(nn.Module):
         facts = self.valid_input()
         if step != 1 or band is not None:
             signals = resample(signals, round(signals.shape[-1] / step), band)
-        length = facts.get("samples") or min(signals.shape[-1], max(LONGEST, 4 * facts["max_lag"]))
-        signals = F.pad(signals, (0, max(0, length - signals.shape[-1])))
+        samples, max_lag = signals.shape[-1], facts["max_lag"]
+        length = facts.get("samples") or min(max(samples, max_lag + 1), max(LONGEST, 4 * max_lag))
+        signals = F.pad(signals, (0, max(0, length - samples)))
         # Windows overlap by the longest delay, so that a short sound is whole in one.
         spare = signals.shape[-1] - length
-        count = math.ceil(spare / max(length / 2, length - facts["max_lag"])) + 1
+        count = math.ceil(spare / max(length / 2, length - max_lag)) + 1
         starts = [round(spare * index / max(1, count - 1)) for index in range(count)]
         windows = (signals[..., start : start + length][:, pairs].flatten(0, 1) for start in starts)
         # Over the root of their number, so that windows of noise add up to no more than one of them does.
         logits = sum(self.checked(self(self.at_level(window)), window.shape[0]) for window in windows) / count**0.5
-        ratios = logits - logits.topk(facts["max_lag"] + 1).values[:, -1:]
+        ratios = logits - logits.topk(max_lag + 1).values[:, -1:]
         return within_limits(ratios.to(signals.dtype).view(*limits.shape, -1, 1), limits, reach)
 
     def at_level(self, signals: Tensor) -> Tensor:

@@ -61,6 +61,25 @@ def test_moved_windows_keep_true_labels_and_files_stay_in_one_split(labels):
     ]
 
 
+@pytest.mark.parametrize("needs", [{}, {"sample_rate": 24_000, "max_lag": 50, "samples": 1500}])
+def test_every_data_module_gives_labelled_pairs_that_suit_the_network(labels, tmp_path, needs):
+    for data in (RecordingDataModule(labels()), SceneDataModule(sounds=str(tmp_path))):
+        data.fit_to(needs)
+        signals, delays, limits, *_ = data.generate("train", torch.arange(24) + 24)
+        assert signals.shape == (len(delays), 2, needs.get("samples", signals.shape[-1]))
+        assert (delays.abs() <= limits + 0.5).all()
+        assert limits.max() <= needs.get("max_lag", 20_000) + 1e-3
+        rate = needs.get("sample_rate", 16_000)
+        found = tdoanet.estimate_delays(signals, rate, max_delay=limits[:, None] / rate)
+        sure = found.confidence[:, 0] > 0.9
+        assert (found.delay[:, 0] * rate - delays)[sure].abs().quantile(0.75) < 0.5
+
+
+def test_recordings_whose_delays_the_network_cannot_reach_are_refused(labels):
+    with pytest.raises(ValueError, match="max_lag of 20"):
+        RecordingDataModule(labels()).fit_to({"sample_rate": 16_000, "max_lag": 20})
+
+
 def test_every_faulty_row_is_named_at_once(labels, tmp_path):
     (tmp_path / "broken.wav").write_bytes(b"RIFF")
     rows = [
