@@ -1,6 +1,8 @@
 """Training and the delay study, beside a plain Lightning loop over the same network and a per-sample Dataset."""
 
 import logging
+import subprocess
+import sys
 import tempfile
 import time
 import warnings
@@ -93,6 +95,12 @@ def _commands(folder: Path, device: torch.device) -> Iterator[Row]:
     )
     note = f"{whole.memory} against {tenth.memory}"
     yield Row("train.py, an epoch of 400,000 pairs", whole.seconds, "a tenth of the pairs", tenth.seconds, 0.1, note)
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            two, one = (time_python(*train, "--trainer.max_epochs", 1, threads=threads) for threads in (2, 1))
+        finally:
+            busy.kill()
+    yield Row("the same on two threads, with one core kept busy", two.seconds, "one thread", one.seconds, 1)
     study = time_python("-m", "tdoanet", "evaluate", "delays", "-o", folder, "--device", device)
     yield Row("evaluate.py delays", study.seconds, note=study.memory)
 

@@ -22,6 +22,8 @@ from tdoanet.training.sweep import SweepDataModule, SweepModule
 
 log = logging.getLogger(__name__)
 
+SMALL_STEP = 10**7  # weights times pairs. Below it a second thread gains the MLP nothing, and a busy core stalls both
+
 
 def train(parser: ArgumentParser, config: Namespace) -> None:
     """Train, print the results, and end with the best checkpoint's path."""
@@ -37,7 +39,13 @@ def train(parser: ArgumentParser, config: Namespace) -> None:
     run = RunFolder(config.name, saved, config.monitor, resumed, logs=config.trainer.logger)
     trainer = _trainer(built.trainer.as_dict(), run)
     if built.sweep is None:
-        _train_one(trainer, run, TrainingModule(network, built.optimizer, config.compile), built.data)
+        threads = torch.get_num_threads()
+        work = sum(map(torch.numel, network.parameters())) * getattr(built.data, "batch_size", SMALL_STEP)
+        torch.set_num_threads(1 if type(network) is ChirpMLP and work < SMALL_STEP else threads)
+        try:
+            _train_one(trainer, run, TrainingModule(network, built.optimizer, config.compile), built.data)
+        finally:
+            torch.set_num_threads(threads)
     else:
         _check_sweep(network, built.data, built.optimizer, trainer)
         data = SweepDataModule(built.data, built.sweep.datasets)
