@@ -70,7 +70,7 @@ def test_every_data_module_gives_labelled_pairs_that_suit_the_network(labels, tm
         assert (delays.abs() <= limits + 0.5).all()
         assert limits.max() <= needs.get("max_lag", 20_000) + 1e-3
         rate = needs.get("sample_rate", 16_000)
-        found = tdoanet.estimate_delays(signals, rate, max_delay=limits[:, None] / rate)
+        found = tdoanet.estimate_delays(signals, rate, method="neural", max_delay=limits[:, None] / rate)
         sure = found.confidence[:, 0] > 0.9
         assert (found.delay[:, 0] * rate - delays)[sure].abs().quantile(0.75) < 0.5
 
