@@ -8,7 +8,7 @@ from tdoanet.cli import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("inputs", type=Path, metavar="TABLE", help="arrival times or delays; - for standard input")
+    add("inputs", type=Path, metavar="TABLE", help="arrival times, delays or detections; - for standard input")
     options.add_sensors(parser, required=False)
     add("--method", default="auto", metavar="M", help="auto (default), sgd, sgd_momentum, rmsprop, adam or rmsprop_af")
     add("--std", type=options.positive, metavar="S", help="each time's or delay's error (default: estimated)")

@@ -1,6 +1,7 @@
-"""``tdoanet solve``: a table of arrival times or delays → positions."""
+"""``tdoanet solve``: a table of arrival times, delays or detections → positions."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,9 +10,12 @@ import polars as pl
 
 from tdoanet import solvers
 from tdoanet.inputs import choose
-from tdoanet.io import Arrivals, read_arrivals, read_sensors
+from tdoanet.io import Arrivals, Frame, read_sensors
+from tdoanet.io.detections import read_detections
 from tdoanet.io.results import fix_rows
 from tdoanet.io.tables import FilePath
+from tdoanet.io.times import TICKS
+from tdoanet.io.writers import GEOJSON_SUFFIXES
 from tdoanet.pipeline.output import Output
 from tdoanet.pipeline.site import Site, SiteOptions
 from tdoanet.pipeline.summary import Summary
@@ -39,35 +43,50 @@ def solve(
     choose(solvers.METHODS, method, "--method")
     options = SiteOptions(**site_options)
     survey = read_sensors(sensors, crs=options.crs) if sensors else None
-    arrivals = read_arrivals(
-        table, survey, crs=options.crs, speed=options.stated_speed is None, tick_rate=tick_rate, tick_bits=tick_bits
+    counter: dict[str, Any] = {"tick_rate": tick_rate, "tick_bits": tick_bits}
+    arrivals = read_detections(
+        table, survey, speed=options.stated_speed, clock_std=options.clock_std or 0.0, crs=options.crs, **counter
     )
     ids = arrivals.slots[0] if arrivals.sensors.ndim == 2 else arrivals.slots.clip(0)
     site = options.site(arrivals.frame, arrivals.sensors, arrivals.speed, survey, ids, arrivals.clock_std)
 
     measured: dict[str, Any] = {"arrivals": arrivals.times, "delays": arrivals.delays, "pairs": arrivals.pairs}
-    with out.open(site.frame) as write:
+    frame, shown = site.frame, None
+    if out.plot or (out.file and out.file.suffix.lower() in GEOJSON_SUFFIXES):
+        frame, places = first_places(replace(arrivals, sensors=site.sensors))
+        used = np.isfinite(places[:, 0])
+        shown = np.array(arrivals.names)[used].tolist(), places[used]
+    with out.open(frame, sensors=shown) as write:
         if std is not None:
             noise: dict[str, Any] = {"std": std}
-        elif arrivals.std is not None:
-            # A correlation peak's width knows nothing of wind or echoes, so it is only the least that the noise can be.
-            noise = {"std": arrivals.std, "std_dof": None if arrivals.pairs is None else 0}
+        elif arrivals.std is not None and arrivals.pairs is None:
+            noise = {"std": arrivals.std}
         else:
             noise = {} if no_pool else _pooled(site, measured, ids, arrivals)
+            if arrivals.std is not None:
+                # A correlation peak's width knows nothing of wind or echoes, so it is only the least noise there is.
+                noise |= {"std": arrivals.std, "std_dof": 0}
         fix = site.fit(partial(solvers.solve, **measured, **noise, method=method))
         rows = fix_rows(fix, site.frame, arrivals.names, arrivals.slots)
         rows = rows.with_columns(arrivals.on_clock(fix.time.cpu().numpy()).alias("time"))
+        if arrivals.tags is not None:
+            rows.insert_column(0, arrivals.tags.alias("tag"))
         write(rows.insert_column(0, arrivals.events.alias("event")))
     summary = Summary()
     summary.add(rows)
     summary.report(from_recordings=False)
-    if out.plot:
-        _draw(out, rows, arrivals, site)
+    if out.plot and shown:
+        from tdoanet.pipeline.pictures import draw_results
+
+        draw_results(out.plot, rows, frame, *shown)
     return out.table
 
 
 def _pooled(site: Site, measured: dict[str, Any], ids: np.ndarray, arrivals: Arrivals) -> dict[str, Any]:
-    times = arrivals.origin_seconds
+    times, period = arrivals.origin_seconds, arrivals.form.period
+    if times is not None:
+        times = pl.Series(times, nan_to_null=True).forward_fill().backward_fill().fill_null(0).to_numpy()
+        times = np.unwrap(times, period=period / TICKS) if period else times
     pooled = solvers.pool_noise(site.deployment, **measured, ids=ids, times=times)
     if pooled is None:
         return {}
@@ -75,14 +94,11 @@ def _pooled(site: Site, measured: dict[str, Any], ids: np.ndarray, arrivals: Arr
     return pooled.arguments(ids, times)
 
 
-def _draw(out: Output, rows: pl.DataFrame, arrivals: Arrivals, site: Site) -> None:
-    from tdoanet.pipeline.pictures import draw_results
-
-    # Sensors that move between events are drawn where they first stood.
+def first_places(arrivals: Arrivals) -> tuple[Frame, np.ndarray]:
+    """One frame for the whole table, and where in it each sensor first stood: NaN for one that is in no event."""
     used, first = np.unique(arrivals.slots, return_index=True)
-    placed = np.broadcast_to(site.sensors, (*arrivals.slots.shape, site.deployment.dims))
-    coordinates = site.frame.from_local(placed).reshape(arrivals.slots.size, -1)[first[used >= 0]]
-    names = [arrivals.names[sensor] for sensor in used[used >= 0]]
-    frame = site.frame.centred_on(coordinates)
-    assert out.plot is not None
-    draw_results(out.plot, rows, frame, names, frame.to_local(coordinates))
+    placed = np.broadcast_to(arrivals.sensors, (*arrivals.slots.shape, arrivals.sensors.shape[-1]))
+    coordinates = arrivals.frame.from_local(placed).reshape(arrivals.slots.size, -1)[first[used >= 0]]
+    frame, places = arrivals.frame.centred_on(coordinates), np.full((len(arrivals.names), placed.shape[-1]), np.nan)
+    places[used[used >= 0]] = frame.to_local(coordinates)
+    return frame, places

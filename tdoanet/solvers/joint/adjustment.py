@@ -17,6 +17,7 @@ MEDIAN_DEVIATE = 0.6745  # the median of the size of a standard normal variable
 FASTEST_SHRINKING = 0.5  # of the noise in one step, so that good arrivals are not left behind as outliers
 SETTLED = 0.02  # the relative change in the noise and widths below which they have converged
 SETTLED_GAIN = 0.003  # the same for the fall in cost, for each arrival
+FAR_WIDER = 4.0  # times: a width that is nearer than this to its best gets there by steps
 FINEST = 1e-6  # of the array's radius: the least noise, which keeps exact data from making the equations singular
 SOURCE_SPREAD = 2.0  # radii, along each axis: the width of the heavy-tailed prior that keeps an event from running off
 
@@ -82,7 +83,7 @@ class Adjustment:
                 information = posterior - torch.diag(prior.precisions(residuals) * prior.std**2)
                 factors = torch.logspace(0, 5, 21, dtype=torch.float64)
                 gains = evidence(information, posterior @ (residuals / prior.std), factors)
-                if gains.max() > gains[0] + DECISIVE:
+                if gains[factors > FAR_WIDER].max() > gains[factors <= FAR_WIDER].max() + DECISIVE:
                     self.priors[name], widened = replace(prior, std=prior.std * float(factors[gains.argmax()])), True
         return widened
 

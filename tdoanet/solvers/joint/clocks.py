@@ -5,7 +5,7 @@ ends. Its prior is a random walk in frequency, which is how a crystal follows th
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -14,6 +14,9 @@ from torch import Tensor
 from tdoanet.solvers.joint.terms import WIDE_CAUCHY, Linear, Prior
 
 DRIFT = 50e-6  # seconds a second: the tolerance of a common crystal
+SHORTEST_SPAN = (
+    10.0  # crossings of the radius. Events closer than this each count from their own zero, and date nothing
+)
 WANDER = 2e-9  # the same, per √second: a drift that changes by about 0.1 ppm in an hour. It is only a first guess
 
 
@@ -59,29 +62,37 @@ class ClockParameters:
             segment += (sensor == number) * torch.searchsorted(jumps, time.contiguous())
         return segment
 
-    def at(self, sensor: Tensor, time: Tensor) -> Linear:
+    def at(self, sensor: Tensor, time: Tensor, wander: bool = True) -> Linear:
         """The offsets of these ``(rows,)`` sensors at these true times."""
         parts = [Linear.pick(self.offsets[self.segments(sensor, time)])]
         if self.knots > 1:
             parts.append(Linear(self.drifts[sensor, None], (time - self.middle).unsqueeze(1)))
-        if self.knots > 2:
+        if self.knots > 2 and wander:
             place = ((time - self.start) / self._spacing).clamp(0, self.knots - 1).unsqueeze(1)
             knots = place.floor().long() + torch.arange(2)
             parts.append(self._wander(sensor, knots, 1 - (place - knots).abs()))
         return Linear.beside(parts)
 
-    def drift_priors(self, bounds: Tensor | None = None) -> dict[str, Prior]:
+    def drift_prior(self, bounds: Tensor | None = None) -> Prior:
         """``bounds`` ``(sensors,)`` seconds are how far the clocks may be off, if that is known."""
-        priors = {}
-        if self.knots > 1:
-            std = DRIFT if bounds is None else (2 * bounds / (self.end - self.start)).clamp(max=DRIFT)
-            priors["drift"] = Prior(of=Linear.pick(self.drifts), std=std, knee=WIDE_CAUCHY)
-        if self.knots > 2:
-            sensor, knot = torch.cartesian_prod(torch.arange(self.sensors), torch.arange(self.knots - 2)).T
-            bend = torch.tensor([1, -2, 1], dtype=torch.float64) / math.sqrt(self._spacing**3)
-            bends = self._wander(sensor, knot.unsqueeze(1) + torch.arange(3), bend)
-            priors["wander"] = Prior(of=bends, std=WANDER, guess=WANDER, spread=3.0, knee=WIDE_CAUCHY)
-        return priors
+        std = DRIFT if bounds is None else (2 * bounds / (self.end - self.start)).clamp(max=DRIFT)
+        return Prior(of=Linear.pick(self.drifts), std=std, knee=WIDE_CAUCHY)
+
+    def wander_prior(self, wander: float) -> Prior:
+        """On the second differences of the knots, from a first estimate of their size in the unit of `WANDER`."""
+        sensor, knot = torch.cartesian_prod(torch.arange(self.sensors), torch.arange(self.knots - 2)).T
+        bend = torch.tensor([1, -2, 1], dtype=torch.float64) / math.sqrt(self._spacing**3)
+        bends = self._wander(sensor, knot.unsqueeze(1) + torch.arange(3), bend)
+        return Prior(of=bends, std=wander, guess=WANDER, spread=3.0, knee=WIDE_CAUCHY)
+
+    def with_knots(self, knots: int, shared: Tensor) -> tuple["ClockParameters", Tensor]:
+        """The same drifting clocks on another number of knots, and the shared parameters for that."""
+        inner = torch.linspace(self.start, self.end, knots, dtype=torch.float64)[1:-1]
+        sensor, time = torch.arange(self.sensors).repeat_interleave(knots - 2), inner.repeat(self.sensors)
+        wander = self.at(sensor, time)(shared) - self.at(sensor, time, wander=False)(shared)
+        return replace(self, knots=knots), torch.cat(
+            [shared[: self.first + self.sensors], wander, shared[self.offsets]]
+        )
 
     @property
     def _spacing(self) -> float:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tdoanet.solvers.joint.adjustment import FINEST, Adjustment, evidence, source_prior
-from tdoanet.solvers.joint.clocks import ClockParameters
+from tdoanet.solvers.joint.clocks import SHORTEST_SPAN, ClockParameters
 from tdoanet.solvers.joint.least_squares import LeastSquares, Normal
 from tdoanet.solvers.joint.table import Table
 from tdoanet.solvers.joint.terms import WIDE_CAUCHY, Linear, Prior, State
@@ -46,7 +46,7 @@ def steady_errors(table: Table, positions: Tensor, noise: Tensor, weights: Tenso
     """From arrivals, and for each event a first position, a noise and a weight. None if nothing is decisive."""
     fit, clocks = _adjustment(table, positions, noise, weights)
     span, stated = clocks.end - clocks.start, table.deployment.speed_std
-    widest = LARGEST_SPEED_ERROR if stated is None else float((stated / table.deployment.speed).max())
+    widest = LARGEST_SPEED_ERROR if stated is None or stated.any() else 0.0
     candidates = {"speed": _Candidate(torch.tensor([0]), widest), "offsets": _Candidate(clocks.offsets, table.crossing)}
     if clocks.knots > 1:
         # A source that moves turns errors of place into errors of time, so a drift must outgrow the noise.
@@ -88,7 +88,7 @@ def steady_errors(table: Table, positions: Tensor, noise: Tensor, weights: Tenso
 def _adjustment(table: Table, positions: Tensor, noise: Tensor, weights: Tensor) -> tuple[Adjustment, ClockParameters]:
     """The fit, with nothing shared yet. The first shared parameter is the change in slowness."""
     start, end, sensors = float(table.times.min()), float(table.times.max()), table.sensors
-    drift = end > start and 2 * sensors <= MOST_PARAMETERS
+    drift = end - start > SHORTEST_SPAN * table.crossing and 2 * sensors <= MOST_PARAMETERS
     clocks = ClockParameters(1, sensors if sensors <= MOST_PARAMETERS else 0, start, end, 1 + drift)
     event = table.heard.nonzero()[:, 0]
     clock = clocks.at(table.ids[table.heard], table.times[event]) if clocks.sensors else None

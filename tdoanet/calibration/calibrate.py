@@ -1,0 +1,191 @@
+"""`calibrate`: check, choose the events, start the clocks and the layout, fit, and report."""
+
+import math
+from dataclasses import replace
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdoanet.calibration.coarse import Lines, coarse_clocks
+from tdoanet.calibration.layout import find_layout
+from tdoanet.calibration.network import FREE, Beliefs, Network
+from tdoanet.calibration.report import Calibration, report
+from tdoanet.inputs import Array, as_real, as_tensor
+from tdoanet.model import Deployment, Knowledge
+from tdoanet.solvers import solve
+from tdoanet.solvers.joint.table import Table
+
+MOST_SENSORS = 300  # the time of a step grows with the cube of their number
+MOST_EVENTS, MOST_ARRIVALS = 4000, 50_000  # by then the calibration's errors are far below one arrival's noise
+FEWEST_EVENTS = 5  # unless some are known
+SPEED_GUESS = 0.03  # the error of a first guess of the speed of sound, as a share of it: 17 °C in air
+RADIO = 1e8  # m/s, above which the speed is that of light, and is held unless its error is stated
+
+
+@torch.no_grad()
+def calibrate(
+    sensors: Array | Deployment,
+    *,
+    arrivals: Array | None = None,
+    delays: Any = None,
+    pairs: Array | None = None,
+    ids: Array | None = None,
+    times: Array | None = None,
+    std: Array | None = None,
+    sources: Array | None = None,
+    on_sensor: Array | None = None,
+    reference: int | None = None,
+    **known: Unpack[Knowledge],
+) -> Calibration:
+    """Find the clocks, the sensors' positions and the speed from many events. It runs on the CPU.
+
+    Args:
+        sensors: ``(sensors, 2 or 3)`` metres, or a `Deployment`. If all are NaN, the positions are found from nothing.
+        arrivals: ``(events, sensors)`` seconds, each on its sensor's own clock; NaN where it heard nothing.
+        delays, pairs: instead of arrivals, as for `solve`.
+        ids: ``(events, columns)``, the sensor of each column of ``arrivals``, where that differs between events.
+        times: ``(events,)`` seconds that each event's arrivals count from. For delays, when each event happened.
+        std: ``(events, columns)`` seconds, the part of each arrival's noise that is known. The rest is estimated.
+        sources: ``(events, dims)`` metres, where a source's position is known, and NaN elsewhere.
+        on_sensor: ``(events,)``, the sensor that each source sits on, or -1.
+        reference: the sensor whose clock is taken to be right. By default it is the clocks' median.
+        known: the ``speed``, which is only a first guess unless ``speed_std=0``, and anything else of a `Deployment`.
+            Without ``clock_std`` the clocks are free, and with 0 they are one. Without ``position_std`` the survey's
+            error is estimated too. Any ``clocks`` are ignored, and found anew.
+
+    >>> sensors, sources = torch.rand(8, 2).double() * 100, torch.rand(200, 1, 2).double() * 100
+    >>> arrivals = 10 * torch.arange(200.0).unsqueeze(1) + (sources - sensors).norm(dim=-1) / 343
+    >>> arrivals[:, 3] += 60 + 20e-6 * arrivals[:, 3]
+    >>> found = calibrate(sensors, speed=340, arrivals=arrivals, reference=0)
+    >>> round(float(found.deployment.speed), 1), round(found.clocks.offset(3, 1000).item(), 4)
+    (343.0, 60.02)
+    """
+    given = replace(Deployment.of(sensors, **known), clocks=None)
+    table, beliefs = _checked(
+        given, ids, times, sources, on_sensor, arrivals=arrivals, delays=delays, pairs=pairs, std=std
+    )
+    if reference is not None and not 0 <= reference < given.count:
+        raise ValueError(f"reference must be a sensor's number, from 0 to {given.count - 1}, got {reference!r}.")
+    surveyed = bool(given.sensors.isfinite().any())
+    table, beliefs, alone = _usable(table, beliefs)
+    table, epoch = _from_middles(table)
+
+    coarse, stated = Lines(*np.zeros((2, given.count))), beliefs.clock_std
+    if stated is None or (stated.any() and (not surveyed or stated.max() > FREE * table.crossing)):
+        event, sensor = table.heard.nonzero()[:, 0].numpy(), table.ids[table.heard].numpy()
+        coarse = coarse_clocks(event, sensor, table.values[table.heard].numpy(), table.times.numpy(), given.count)
+        table = replace(
+            table, values=table.values.where(torch.from_numpy(coarse.offset).isfinite()[table.ids], math.nan)
+        )
+        rows = (table.heard.sum(1) > 1).nonzero()[:, 0]
+        table, beliefs = table[rows], beliefs[rows]
+    _require_enough(table, beliefs, surveyed)
+    if not surveyed and not alone:
+        # The events fix only the ratio of the array's size to the speed, so the speed is held.
+        beliefs = replace(beliefs, speed_std=0.0)
+        survey = find_layout(table, beliefs, coarse)
+        beliefs = replace(beliefs, survey=survey, position_std=survey.norm(dim=1) + survey.std(), source_std=0.0)
+
+    network = Network(table, beliefs, coarse)
+    network.run()
+    found = report(network, given, reference, epoch, surveyed)
+    if not surveyed:
+        return _without_layout(found) if alone else found
+    residuals = solve(table.deployment, arrivals=table.values).residuals
+    errors = found.deployment.position_std if not alone or given.position_std is None else given.position_std
+    return replace(found, before=residuals[table.heard], deployment=replace(found.deployment, position_std=errors))
+
+
+def _checked(
+    given: Deployment,
+    ids: Array | None,
+    times: Array | None,
+    sources: Array | None,
+    on_sensor: Array | None,
+    **measured: Any,
+) -> tuple[Table, Beliefs]:
+    count, dims = given.count, given.dims
+    if given.sensors.ndim != 2 or not 2 <= count <= MOST_SENSORS:
+        raise ValueError(
+            f"Calibration takes one position for each of 2 to {MOST_SENSORS} sensors, got the shape "
+            f"{tuple(given.sensors.shape)}. Calibrate a larger network part by part."
+        )
+    survey = given.sensors.cpu()
+    if survey.isnan().all():  # any distinct places serve until the layout is found
+        survey = torch.rand(count, dims, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    elif not survey.isfinite().all():
+        raise ValueError("Give every sensor a position, however rough, or give none: all NaN.")
+    slot = torch.arange(count) if ids is None else as_tensor(ids, "ids").cpu()
+    if slot.is_floating_point() or ((slot < 0) | (slot >= count)).any():
+        raise ValueError(f"ids must number the sensors from 0 to {count - 1}, got {ids!r:.80}.")
+    late = replace(given, sensors=survey.to(given.sensors)).lateness()
+    offsets = None if late is None else late.cpu().expand(count)[slot]
+    plain = replace(given, sensors=survey[slot], offsets=offsets, wind=None, position_std=None, clock_std=None)
+    table = replace(Table.of(plain, slot, times, **measured), sensors=count)
+
+    places = torch.full((len(table), dims), math.nan) if sources is None else as_real(sources, "sources").cpu()
+    sitting = torch.full((len(table),), -1) if on_sensor is None else as_tensor(on_sensor, "on_sensor").cpu()
+    if places.shape != (len(table), dims):
+        raise ValueError(
+            f"sources must have shape {(len(table), dims)}, with NaN where unknown, got {tuple(places.shape)}."
+        )
+    if sitting.shape != (len(table),) or sitting.is_floating_point() or (sitting >= count).any():
+        raise ValueError(
+            f"on_sensor must hold a sensor's number or -1 for each of {len(table)} events, got {on_sensor!r:.80}."
+        )
+    position_std, clock_std = (
+        None if x is None else x.cpu().expand(count) for x in (given.position_std, given.clock_std)
+    )
+    speed = float(given.speed.mean())
+    speed_std = SPEED_GUESS * (speed < RADIO) if given.speed_std is None else float(given.speed_std.mean()) / speed
+    return table, Beliefs(survey, position_std, clock_std, speed_std, places.double(), sitting.long())
+
+
+def _usable(table: Table, beliefs: Beliefs) -> tuple[Table, Beliefs, bool]:
+    """A sample of the events that have an arrival to spare, and whether the sensors are too few for any to have one.
+
+    In that case all sounds are taken to come from one unknown spot, which still shows how the clocks drift and jump.
+    """
+    counts, unknowns = table.heard.sum(1), table.deployment.unknowns
+    if alone := table.sensors <= unknowns and not beliefs.known.any():
+        survey, held = beliefs.survey, beliefs.survey.new_zeros(table.sensors)
+        spot = (survey.mean(0) + table.radius / 10).expand_as(beliefs.sources)
+        beliefs = replace(beliefs, position_std=held, speed_std=0.0, sources=spot, source_std=table.radius)
+    rows = (counts > torch.where(beliefs.known, 1, unknowns)).nonzero()[:, 0]
+    if not len(rows):
+        raise ValueError(
+            f"No event was heard by more than {unknowns} sensors, so none has an arrival to spare. Add sources at "
+            "known places with --known, or state --height or --dims 2 if the sources' height is known."
+        )
+    rows = rows[table[rows].sample(MOST_EVENTS, MOST_ARRIVALS, beliefs.known[rows])]
+    return table[rows].as_arrivals(), beliefs[rows], alone
+
+
+def _from_middles(table: Table) -> tuple[Table, float]:
+    """With each event's arrivals counted from their median, and the events from the time returned."""
+    middles = table.values.nanmedian(1).values
+    epoch = math.floor(float((table.times + middles).min()))
+    return replace(table, values=table.values - middles.unsqueeze(1), times=table.times - epoch + middles), epoch
+
+
+def _require_enough(table: Table, beliefs: Beliefs, surveyed: bool) -> None:
+    known, sensors = beliefs.known & surveyed, len(table.ids[table.heard].unique())
+    spare = int((table.heard.sum(1) - torch.where(known, 1, table.deployment.unknowns)).sum())
+    unknown = (sensors - 1) * (beliefs.clock_std is None) + sensors * beliefs.survey.shape[1] * (not surveyed)
+    if (known.any() and spare >= unknown) or (beliefs.source_std is not None and len(table) > 1):
+        return
+    if len(table) < FEWEST_EVENTS or spare < 2 * unknown:
+        wanted = max(FEWEST_EVENTS, math.ceil(2 * unknown * len(table) / max(spare, 1)))
+        raise ValueError(
+            f"{len(table)} usable event(s) are too few to calibrate {sensors} sensors: it takes about {wanted} like "
+            "them, from different places. Add events, or state more: --known, --sensors or --clock-std."
+        )
+
+
+def _without_layout(found: Calibration) -> Calibration:
+    """Too few sensors to find their positions: they get zeros, with an infinite error."""
+    sensors: Tensor = torch.zeros_like(found.deployment.sensors)
+    deployment = replace(found.deployment, sensors=sensors, position_std=sensors[:, 0] + math.inf)
+    return replace(found, deployment=deployment, undetermined={"layout": list(range(len(sensors)))})

@@ -1,0 +1,281 @@
+"""The terms of a calibration, and the rounds in which they are fitted."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdoanet.calibration.coarse import Lines
+from tdoanet.calibration.jumps import CLEAR, find_steps
+from tdoanet.solvers import solve
+from tdoanet.solvers.joint.adjustment import FINEST, Adjustment, group_medians, source_prior
+from tdoanet.solvers.joint.clocks import SHORTEST_SPAN, WANDER, ClockParameters
+from tdoanet.solvers.joint.least_squares import LeastSquares, best_events, cost
+from tdoanet.solvers.joint.table import Table, repeats
+from tdoanet.solvers.joint.terms import WIDE_CAUCHY, Linear, Prior, State
+from tdoanet.solvers.noise import DECISIVE
+
+SURVEY = 0.02  # radii: the first guess of a survey's error. A handheld GPS is off by 2 m in a network of 100 m
+FREE = 3.0  # crossings of the radius: the prior on a free clock, about its coarse offset
+LEVEL = 0.1  # radii: the least height of the region that sources are expected in, however flat the network
+ARRIVALS_A_KNOT = 6  # at the median sensor: fewer cannot tell wander from noise
+MOST_KNOTS = 1500  # over all clocks. The time of a step grows with the cube of this
+UNFOLLOWED = 0.1  # of the noise: the part of the wander that may be left between the knots
+STEPS, WANDER_STEPS, ROUNDS = 25, 4, 6  # of least squares in a round and on the finest knots, and of rounds
+
+
+@dataclass(frozen=True)
+class Beliefs:
+    """What is known before the events are seen. Errors are ``(sensors,)``, and None where they are unknown.
+
+    Attributes:
+        survey: ``(sensors, dims)`` metres.
+        speed_std: as a share of the speed.
+        sources: ``(events, dims)``, the known coordinates of each event's source, and NaN for the others.
+        on_sensor: ``(events,)``, the sensor that each source sits on, or -1.
+        source_std: metres, the error of ``sources``. None takes it to be the survey's.
+    """
+
+    survey: Tensor
+    position_std: Tensor | None
+    clock_std: Tensor | None
+    speed_std: float
+    sources: Tensor
+    on_sensor: Tensor
+    source_std: float | None = None
+
+    @property
+    def known(self) -> Tensor:
+        return self.sources[:, 0].isfinite() | (self.on_sensor >= 0)
+
+    def __getitem__(self, rows: Tensor) -> "Beliefs":
+        return replace(self, sources=self.sources[rows], on_sensor=self.on_sensor[rows])
+
+
+class Network:
+    """The shared parameters are the change in slowness, the moves of the sensors and the known sources, and the clocks.
+
+    Sources always have three coordinates. Over a survey without heights theirs is held at 0 until `try_heights`.
+    """
+
+    def __init__(self, table: Table, beliefs: Beliefs, coarse: Lines) -> None:
+        self.beliefs, self.flat, self.dims = beliefs, table.at_places(beliefs.survey), beliefs.survey.shape[1]
+        survey = _raised(beliefs.survey)
+        self.table = table = table.at_places(survey)
+        self.event, self.sensor = table.heard.nonzero()[:, 0], table.ids[table.heard]
+
+        on_sensor, count = beliefs.on_sensor >= 0, table.sensors
+        places = _raised(beliefs.sources, math.nan).where(~on_sensor.unsqueeze(1), survey[beliefs.on_sensor])
+        self.site, apart = beliefs.on_sensor.clone(), beliefs.known & ~on_sensor
+        if apart.any():
+            self.site[apart] = count + places[apart].nan_to_num().unique(dim=0, return_inverse=True)[1]
+        self.moves = 1 + torch.arange(max(count, int(self.site.max()) + 1) * self.dims).view(-1, self.dims)
+
+        reading = table.times[self.event] + table.values[table.heard]
+        self.when = reading - torch.from_numpy(coarse(self.sensor.numpy(), reading.numpy()))
+        self.clocks = self._clock_parameters()
+        self.tried: list[tuple[int, float]] = []  # the sensor and time of each jump that was ever added
+        shared = torch.zeros(int(self.clocks.offsets[-1]) + 1, dtype=torch.float64)
+        self.expected = torch.from_numpy(coarse(np.arange(count), np.array(self.clocks.middle))).nan_to_num()
+        shared[self.clocks.offsets] = self.expected
+        shared[self.clocks.drifts] = torch.from_numpy(coarse.drift).nan_to_num()[: len(self.clocks.drifts)]
+
+        free = torch.cat([torch.ones(len(table), 1, dtype=torch.bool), places.isnan()], 1)
+        self.radii = self._source_radii()
+        guess = table.centres + torch.tensor([0, 0, 0.5]) * self.radii * (self.dims == 3)
+        height = table.deployment.height
+        if height is not None or self.dims == 2:
+            free[:, 3], guess[:, 2] = False, 0.0 if height is None else height
+        state = State(torch.nn.functional.pad(places.where(places.isfinite(), guess), (1, 0)), shared)
+        site = self.site[self.event]
+        source_moves = self.moves[site].where((site >= 0).unsqueeze(1), -1) if beliefs.known.any() else None
+        arrivals = table.term(speed=0, moves=self.moves[self.sensor], source_moves=source_moves)
+        least = FINEST * table.crossing + (0.0 if table.std is None else table.std[table.heard])
+        sources = source_prior(table.centres, self.radii)
+        self.fit = Adjustment(arrivals, sources, self._priors(), LeastSquares(free), state, least)
+        self._set_clock_terms()
+        self.fit.state = self.fit.timed(state)
+
+    def run(self) -> None:
+        """Fit, then look for what small steps cannot reach, and fit again while anything is found."""
+        self.fit.run(STEPS)
+        for _ in range(ROUNDS):
+            self._refresh()
+            changed = self._add_jumps() or self.fit.search_widths()
+            self.fit.run(STEPS)
+            if not changed:
+                break
+        if self.dims == 2 and self.try_heights():
+            self.fit.run(STEPS)
+        if self.clocks.knots > 1:
+            self._follow_wander()
+        for _ in range(ROUNDS):
+            self._refresh()
+            changed = self._drop_jumps() or self._add_jumps()
+            self.fit.run(STEPS)
+            if not changed:
+                break
+
+    def try_heights(self) -> bool:
+        """Let sources stand above a survey that has no heights, if that fits better than chance would."""
+        fit, lifted = self.fit, self.fit.solver.free.clone()
+        lifted[:, 3] = lifted[:, 1]
+        solver, events = LeastSquares(lifted), fit.state.events.clone()
+        events[:, 3] = LEVEL * self.table.radius * lifted[:, 3]
+        state = solver.move_events(fit.terms, fit.state._replace(events=events), 10)
+        count = float(fit.sources.weight[::3] @ lifted[:, 3].double())  # type: ignore[index]
+        if cost(fit.terms, fit.state) - cost(fit.terms, state) < count + DECISIVE:
+            return False
+        fit.solver, fit.state = solver, state
+        return True
+
+    def positions(self) -> Tensor:
+        """``(sensors, dims)``, as fitted."""
+        return self.beliefs.survey + self.fit.state.shared[self.moves[: self.table.sensors]]
+
+    def _source_radii(self) -> Tensor:
+        heights = self.table.deployment.sensors[..., 2].expand_as(self.table.heard)[self.table.heard]
+        radius = self.table.radius
+        return torch.tensor([radius, radius, min(max(float(heights.std()) * 2, LEVEL * radius), radius)]).double()
+
+    def _clock_parameters(self) -> ClockParameters:
+        count, stated = self.table.sensors, self.beliefs.clock_std
+        start, end = float(self.when.min()), float(self.when.max())
+        steady = (stated is not None and not stated.any()) or end - start < SHORTEST_SPAN * self.table.crossing
+        return ClockParameters(1 + self.moves.numel(), count, start, end, 1 if steady else 2)
+
+    def _priors(self) -> dict[str, Prior]:
+        beliefs, count, radius = self.beliefs, self.table.sensors, self.table.radius
+        held = FINEST**2
+        priors = {"speed": Prior(of=Linear.pick(torch.tensor([0])), std=beliefs.speed_std + held, knee=WIDE_CAUCHY)}
+        surveyed = self.moves if beliefs.source_std is None else self.moves[:count]
+        survey = Prior(of=Linear.pick(surveyed), std=SURVEY * radius, guess=SURVEY * radius, knee=WIDE_CAUCHY)
+        if (stated := beliefs.position_std) is not None:
+            stated = torch.cat([stated, stated.median().expand(len(surveyed) - count)]).clamp(held * radius, radius)
+            survey = replace(survey, std=stated.repeat_interleave(self.dims), guess=None)
+        if beliefs.source_std is not None:
+            priors["sources"] = Prior(of=Linear.pick(self.moves[count:]), std=beliefs.source_std + held * radius)
+        if self.dims == 3 and stated is None:
+            # Errors would scatter the surveyed heights, so they are no larger than that scatter.
+            priors["heights"] = Prior(
+                of=Linear.pick(self.moves[:count, 2]), std=float(beliefs.survey[:, 2].std()) + held * radius
+            )
+        if self.clocks.knots > 1:
+            priors["drift"] = self.clocks.drift_prior(
+                None if beliefs.clock_std is None else beliefs.clock_std + held * self.table.crossing
+            )
+        return priors | {"survey": survey}
+
+    def _set_clock_terms(self) -> None:
+        clocks, stated, crossing = self.clocks, self.beliefs.clock_std, self.table.crossing
+        self.fit.arrivals = replace(self.fit.arrivals, clock=clocks.at(self.sensor, self.when))
+        prior = Prior(of=Linear.pick(clocks.offsets), std=FREE * crossing, mean=self.expected, knee=WIDE_CAUCHY)
+        if stated is not None:
+            # Of the stated error and the coarse offsets' own, the narrower says where a clock is.
+            std, narrow = stated[clocks.owners] + FINEST**2 * crossing, stated[clocks.owners] < FREE * crossing
+            prior = replace(prior, std=std.clamp(max=FREE * crossing), mean=self.expected * ~narrow)
+        self.fit.priors["offsets"] = prior
+
+    def _refresh(self) -> None:
+        """Solve each event anew, as it may lie in a wrong minimum. Then weigh it by its company, and date it."""
+        fit, table, clocks = self.fit, self.table, self.clocks
+        assert fit.arrivals.clock is not None
+        corrected = table.values.masked_scatter(table.heard, fit.arrivals.time - fit.arrivals.clock(fit.state.shared))
+        deployment, factor = self.flat.at_places(self.positions()).deployment, 1 / (1 + float(fit.state.shared[0]))
+        found = solve(deployment, arrivals=corrected, speed_factor=factor, std=fit.noise, std_dof=4).position
+        others = fit.state.events.clone()
+        place = others[:, 1 : 1 + self.dims]
+        place.copy_(found.where(found.isfinite() & fit.solver.free[:, 1 : 1 + self.dims], place))
+        others = fit.solver.move_events(fit.terms, self.fit.timed(fit.state._replace(events=others)), 2).events
+        fit.state = best_events(fit.terms, fit.state, others)
+
+        events, known = fit.state.events, self.beliefs.known
+        self.when = (table.times + events[:, 0])[self.event] + fit.arrivals.travel(fit.state)[0]
+        self.spots = table.spots(events[:, 1:], self.site + 1)
+        # Repeats from one spot tell nothing new of the geometry, but each stretch of time tells of its own clocks.
+        span = (table.times + events[:, 0] - clocks.start) / max(clocks.end - clocks.start, 1e-300)
+        stretch = (span * clocks.knots).long().clamp(0, clocks.knots - 1)
+        weights = (1 / repeats(self.spots * clocks.knots + stretch)).where(~known, 1.0)
+        fit.arrivals = replace(fit.arrivals, weight=weights[self.event])
+        fit.sources = source_prior(table.centres, self.radii, ~known / repeats(self.spots))
+        self._set_clock_terms()
+
+    def _follow_wander(self) -> None:
+        """Measure the wander on the finest knots that the arrivals allow, then keep no more knots than it needs."""
+        count, fit, span = self.table.sensors, self.fit, self.clocks.end - self.clocks.start
+        most = min(int(self.sensor.bincount(minlength=count).median()) // ARRIVALS_A_KNOT, MOST_KNOTS // count)
+
+        def needed(wander: float) -> int:
+            # A straight line between knots h apart misses a random walk in frequency by wander · √(h³ / 60), RMS.
+            return 1 + math.ceil(span / (60 * (UNFOLLOWED * fit.noise / wander) ** 2) ** (1 / 3))
+
+        if most <= 2:
+            return
+        self._set_knots(most, WANDER)
+        if fit.search_widths() or needed(WANDER) > 2:
+            fit.run(WANDER_STEPS)
+        wander = float(fit.priors["wander"].std)
+        self._set_knots(min(needed(wander), most), wander)
+        fit.run(STEPS)
+
+    def _set_knots(self, knots: int, wander: float) -> None:
+        self.clocks, shared = self.clocks.with_knots(knots, self.fit.state.shared)
+        self.fit.state = self.fit.state._replace(shared=shared)
+        self.fit.priors.pop("wander", None)
+        if knots > 2:
+            self.fit.priors["wander"] = self.clocks.wander_prior(wander)
+        self._set_clock_terms()
+
+    def _add_jumps(self) -> bool:
+        if self.clocks.knots == 1:
+            return False
+        residuals = self.fit.arrivals.residuals(self.fit.state)
+        columns = self.sensor, self.when, residuals, self.spots[0][self.event]
+        steps = find_steps(*(column.numpy() for column in columns), least=FINEST * self.table.crossing)  # type: ignore[misc]
+        steps = [
+            step
+            for step in steps
+            if not any(step.sensor == sensor and step.first <= time <= step.last for sensor, time in self.tried)
+        ]
+        self.tried += [(step.sensor, step.time) for step in steps]
+        jumps = {sensor: times.tolist() for sensor, times in self.clocks.jumps.items()}
+        for step in steps:
+            jumps.setdefault(step.sensor, []).append(step.time)
+        if steps:
+            self._set_jumps(jumps)
+        return bool(steps)
+
+    def _drop_jumps(self) -> bool:
+        """Take out the jumps that the fit has shrunk to the noise, or that wander across a gap could explain."""
+        clocks = self.clocks
+        if not clocks.jumps:
+            return False
+        after = (clocks.owners.diff() == 0).nonzero()[:, 0] + 1
+        steps = Linear(
+            clocks.offsets[after, None] - torch.arange(2), torch.tensor([1.0, -1]).double().expand(len(after), 2)
+        )
+        errors = (steps.variance(self.fit.normal().covariance()).clamp(min=0) + self.fit.noise**2).sqrt()
+        real = steps(self.fit.state.shared).abs() > CLEAR / 2 * errors
+        if not real.all():
+            self._set_jumps(
+                {sensor: times[real[clocks.owners[after] == sensor]].tolist() for sensor, times in clocks.jumps.items()}
+            )
+        return not real.all()
+
+    def _set_jumps(self, jumps: dict[int, list[float]]) -> None:
+        fit, old = self.fit, self.clocks
+        levels = fit.state.shared[old.offsets[old.segments(self.sensor, self.when)]] + fit.arrivals.residuals(fit.state)
+        ordered = {
+            sensor: torch.tensor(times, dtype=torch.float64).unique() for sensor, times in jumps.items() if times
+        }
+        self.clocks = new = replace(old, jumps=ordered)
+        self.expected = group_medians(levels, new.segments(self.sensor, self.when), len(new.owners)).nan_to_num()
+        fit.state = fit.state._replace(shared=torch.cat([fit.state.shared[: int(old.offsets[0])], self.expected]))
+        self._set_clock_terms()
+
+
+def _raised(points: Tensor, height: float = 0.0) -> Tensor:
+    """With three coordinates: those that have two get this ``height``."""
+    return torch.nn.functional.pad(points, (0, 3 - points.shape[1]), value=height)

@@ -1,0 +1,267 @@
+"""From the fitted parameters to a better `Deployment`, and what a user should know about it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdoanet.calibration.network import Network
+from tdoanet.model import Clocks, Deployment
+from tdoanet.solvers.joint.table import SPOT
+
+INLIER = 4.0  # standard deviations
+LEAST_INLIERS = 0.4  # of a sensor's arrivals: with fewer, no clock or position explains what it heard
+DETERMINED = 0.5  # the share of its prior variance that the events must take away for a thing to count as measured
+
+
+class Jump(NamedTuple):
+    """A clock that stepped ahead by ``size`` seconds, at some true time from ``earliest`` to ``latest``."""
+
+    sensor: int
+    earliest: float
+    latest: float
+    size: float
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A better deployment, and how it was reached.
+
+    Attributes:
+        deployment: for `solve`, `locate` and `track`. It holds the positions, clocks and speed, each with its error.
+        survey: ``(sensors, dims)``, the positions that were given, or None.
+        survey_std: metres, their error along each axis, as stated or as estimated.
+        noise: seconds, of one arrival after calibration.
+        events: how many were used.
+        jumps: of the clocks.
+        undetermined: for ``"clock"``, ``"position"``, ``"height"`` and ``"speed"``, the sensors of which the events
+            tell too little. Those things stay near what was known before, with errors to match.
+        sensor, time: ``(arrivals,)``, who heard each arrival that was used, and when.
+        before, after: ``(arrivals,)`` seconds, its residual without the calibration and with it. ``before`` is NaN
+            where no position could be fitted.
+        sources: ``(events, dims)``, where those events were found to be.
+    """
+
+    deployment: Deployment
+    survey: Tensor | None
+    survey_std: float
+    noise: float
+    events: int
+    jumps: tuple[Jump, ...]
+    undetermined: dict[str, list[int]]
+    sensor: Tensor
+    time: Tensor
+    before: Tensor
+    after: Tensor
+    sources: Tensor
+
+    @property
+    def clocks(self) -> Clocks:
+        assert self.deployment.clocks is not None
+        return self.deployment.clocks
+
+    @property
+    def untied(self) -> list[int]:
+        """The sensors that no events tie to the rest. Their clocks' errors are infinite, which keeps them out."""
+        return np.flatnonzero(~self.clocks.tied).tolist()
+
+    def describe(self, names: Sequence[str]) -> tuple[list[str], list[str]]:
+        """What was found, and what was not, in sentences. ``names`` are the sensors'."""
+        deployment, tied = self.deployment, np.flatnonzero(self.clocks.tied)
+        assert deployment.position_std is not None
+        found = [
+            f"Calibrated {len(tied)} sensors from {self.events:,} events. An arrival's noise is {self.noise:.2g} s."
+        ]
+        knots = [self.clocks.knots[sensor] for sensor in tied]
+        if any(own.offset.any() for own in knots):
+            offsets, drifts = [own.offset[0] for own in knots], [1e6 * own.drift()[0] for own in knots]
+            error = np.median([np.median(own.std) for own in knots if own.std.any()] or 0)
+            found.append(
+                f"The clocks start up to {np.ptp(offsets):.3g} s apart and drift apart by up to {np.ptp(drifts):.3g} "
+                f"ppm. They are now known to about {error:.2g} s."
+            )
+        found += [
+            f"{names[jump.sensor]}'s clock jumps by {jump.size:+.6g} s, {_span(jump, knots[0].time[0])} after the "
+            "first event."
+            for jump in self.jumps
+        ]
+        error = float(deployment.position_std[tied].median())
+        if self.survey is None and error < math.inf:
+            found.append(f"The positions are found from the events, to about {error:.2g} m.")
+        elif self.survey is not None and error > 0:
+            moves = (deployment.sensors - self.survey).norm(dim=1)
+            found.append(
+                f"The survey's error is about {self.survey_std:.2g} m, and is now {error:.2g} m. "
+                f"{names[int(moves.argmax())]} moves most: {moves.max():.2g} m."
+            )
+        if deployment.speed_std is not None and deployment.speed_std > 0 and "speed" not in self.undetermined:
+            found.append(f"The speed is {deployment.speed:.6g} ± {deployment.speed_std:.2g} m/s.")
+
+        def listed(sensors: list[int]) -> str:
+            return "every sensor" if len(sensors) == len(tied) > 1 else ", ".join(names[sensor] for sensor in sensors)
+
+        missed = [_UNDETERMINED[what].format(listed(sensors)) for what, sensors in self.undetermined.items()]
+        if self.untied:
+            missed.append(
+                f"No events tie {', '.join(names[sensor] for sensor in self.untied)} to the other sensors, so "
+                "clock_std is inf there, and every command leaves that out. Add events that it shares with them."
+            )
+        return found, missed
+
+
+_UNDETERMINED = {
+    "clock": "The events cannot tell the clock's offset from the sources' positions at {}, and clock_std is large to "
+    "match. Add sources that are spread out, or one at a known place (--known).",
+    "position": "The events tell little of the position of {}. It stays near its survey, with the survey's error.",
+    "height": "The events tell little of the height of {}. It stays near its survey.",
+    "layout": "The sensors are too few to find their positions, which are written as zeros. Each clock's offset "
+    "includes the sound's unknown travel time; its drift and jumps hold if the source stood still.",
+    "speed": "The events tell little of the speed. It stays near its first guess.",
+}
+
+
+def _span(jump: Jump, start: float) -> str:
+    return " to ".join(dict.fromkeys(f"{time - start:.1f}" for time in (jump.earliest, jump.latest))) + " s"
+
+
+def report(network: Network, given: Deployment, reference: int | None, epoch: float, surveyed: bool) -> Calibration:
+    """``epoch`` is the time from which the network's own times count."""
+    fit, beliefs, count = network.fit, network.beliefs, network.table.sensors
+    covariance, after = fit.normal().covariance(), fit.arrivals.residuals(fit.state)
+    inliers = after.abs() < INLIER * fit.arrivals.std
+    heard, agreed = (network.sensor.bincount(weights, count) for weights in (None, inliers.double()))
+    untied = (agreed < LEAST_INLIERS * heard) | ((heard == 0) & (beliefs.clock_std is None or not surveyed))
+    if reference is not None and untied[reference]:
+        raise ValueError("No events tie the reference clock to the others. Name another with --reference, or none.")
+    clocks, jumps = _clocks(network, covariance, untied, reference, epoch)
+    position_std = _position_std(network, covariance, inliers, rigid=not surveyed)
+
+    survey = fit.priors["survey"]
+    measured = survey.determined(fit.state, covariance).view(-1, network.dims)[:count]
+    if "heights" in fit.priors:  # each of the two priors takes the other for evidence
+        measured[:, 2] += fit.priors["heights"].determined(fit.state, covariance) - 1
+    movable = (position_std > 0) & (position_std > 0.1 * fit.noise * given.speed.mean())
+    limit = SPOT * network.table.crossing
+    doubts = {
+        "clock": torch.tensor([np.median(knots.std) > limit for knots in clocks.knots]),
+        "position": movable & (measured[:, :2].mean(1) < DETERMINED),
+        "height": movable & (measured[:, 2:] < DETERMINED).any(1),
+        "speed": (fit.priors["speed"].determined(fit.state, covariance) < DETERMINED) & (beliefs.speed_std > 0),
+    }
+    factor = 1 / (1 + float(fit.state.shared[0])) if beliefs.speed_std else 1.0
+    speed = given.speed.mean().cpu() * factor
+    deployment = replace(
+        given,
+        sensors=network.positions().where((position_std > 0).unsqueeze(1), beliefs.survey),
+        position_std=position_std,
+        clocks=clocks,
+        clock_std=None,
+        speed=speed,
+        speed_std=speed * factor * covariance[0, 0].sqrt() if beliefs.speed_std else given.speed_std,
+    )
+    return Calibration(
+        deployment=deployment,
+        survey=beliefs.survey if surveyed else None,
+        survey_std=float(torch.as_tensor(survey.std).median()),
+        noise=fit.noise,
+        events=len(network.table),
+        jumps=jumps,
+        undetermined={what: at for what, mask in doubts.items() if (at := (mask & ~untied).nonzero()[:, 0].tolist())},
+        sensor=network.sensor,
+        time=network.when + epoch,
+        before=torch.full_like(after, math.nan),
+        after=after,
+        sources=fit.state.events[:, 1 : 1 + network.dims],
+    )
+
+
+def _position_std(network: Network, covariance: Tensor, inliers: Tensor, rigid: bool) -> Tensor:
+    """Each sensor's error along the lines to its sources, which is the part of it that reaches a fix.
+
+    With ``rigid``, a shift or turn of the whole array is no error, since nothing fixes the frame.
+    """
+    count, dims, fit = network.table.sensors, network.dims, network.fit
+    columns = network.moves[:count].flatten()
+    own = covariance[columns][:, columns]
+    if rigid:
+        points, axes = torch.nn.functional.pad(network.positions(), (0, 3 - dims)), torch.eye(3).double().unsqueeze(1)
+        motions = torch.cat([axes.expand(3, count, 3), torch.linalg.cross(axes, points.unsqueeze(0))])[
+            ..., :dims
+        ].flatten(1)
+        rest = torch.eye(len(columns)) - torch.linalg.pinv(motions) @ motions
+        own = rest @ own @ rest
+    blocks = own.view(count, dims, count, dims).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+    lines = torch.nn.functional.normalize(fit.arrivals.travel(fit.state)[1][inliers, :dims], eps=1e-300)
+    sensor = network.sensor[inliers]
+    along = sensor.bincount(torch.einsum("ri,rij,rj->r", lines, blocks[sensor], lines), count)
+    std = ((along + blocks[:, 0, 0]) / (sensor.bincount(minlength=count) + 1)).clamp(min=0).sqrt()
+    stated = network.beliefs.position_std
+    return std if stated is None else std * (stated > 0)
+
+
+def _clocks(
+    network: Network, covariance: Tensor, untied: Tensor, reference: int | None, epoch: float
+) -> tuple[Clocks, tuple[Jump, ...]]:
+    """The knots, against the reference clock or else the median one.
+
+    A jump has two rows at one time. Their std is the jump's size, and falls off toward the arrivals on either side.
+    """
+    parameters, shared, count = network.clocks, network.fit.state.shared, network.table.sensors
+    if network.beliefs.clock_std is not None and not network.beliefs.clock_std.any():
+        return Clocks.of(sensor=np.arange(count), offset=0.0, std=np.where(untied, np.inf, 0)), ()
+    even = torch.linspace(parameters.start, parameters.end, parameters.knots, dtype=torch.float64)
+    edges = [(sensor, _edges(network, sensor, time)) for sensor, times in parameters.jumps.items() for time in times]
+    times = torch.cat([even, *(own for _, own in edges)])
+
+    def matrix(sensor: int) -> Tensor:
+        return parameters.at(torch.full(times.shape, sensor), times).dense(len(shared))
+
+    # An error that all clocks share moves no source. Clocks that are known well say best what that error is.
+    tied = (~untied).nonzero()[:, 0]
+    weights = network.sensor.bincount(minlength=count).double()
+    common = (
+        matrix(reference)
+        if reference is not None
+        else sum(matrix(s) * weights[s] / weights[tied].sum() for s in tied.tolist())
+    )
+    if reference is None:
+        first = parameters.at(tied, even[:1].expand(len(tied)))(shared).quantile(0.5)
+        drift = shared[parameters.drifts[tied]].quantile(0.5) if parameters.knots > 1 else 0.0
+        base = first + drift * (times - parameters.start)
+    else:
+        base = matrix(reference) @ shared
+
+    rows, jumps, owner = [], [], torch.tensor([-1] * len(even) + [sensor for sensor, _ in edges for _ in range(4)])
+    for sensor in range(count):
+        if untied[sensor] or sensor == reference:
+            rows.append(torch.tensor([[sensor, epoch, 0, math.inf if untied[sensor] else 0]], dtype=torch.float64))
+            continue
+        kept = ((owner == -1) | (owner == sensor) | (owner == reference)).nonzero()[:, 0]
+        own = matrix(sensor)
+        offsets, apart = (own @ shared - base)[kept], (own - common)[kept]
+        std = ((apart @ covariance) * apart).sum(1).clamp(min=0).sqrt()
+        true = (times + base)[kept]
+        for first in range(len(even), len(kept), 4):
+            size = float(offsets[first + 2] - offsets[first + 1])
+            std[first + 1 : first + 3] += abs(size)
+        order = times[kept].argsort(stable=True)
+        true = true[order].cummax(0).values + epoch
+        rows.append(torch.stack([torch.full_like(true, sensor), true, offsets[order], std[order]], 1))
+    for number, (sensor, own) in enumerate(edges):
+        size = float(parameters.at(torch.full((2,), sensor), own[1:3])(shared).diff())
+        shift = float(base[len(even) + 4 * number]) + epoch
+        jumps += [] if untied[sensor] else [Jump(sensor, float(own[0]) + shift, float(own[3]) + shift, size)]
+    sensor, time, offset, std = torch.cat(rows).numpy().T
+    return Clocks.of(sensor=sensor, time=time, offset=offset, std=std, count=count), tuple(sorted(jumps))
+
+
+def _edges(network: Network, sensor: int, time: Tensor) -> Tensor:
+    """The times of the last arrival before a jump, of its two sides, and of the first arrival after it."""
+    own = torch.cat([network.when[network.sensor == sensor], time.new_tensor([-math.inf, math.inf])])
+    before, after = own[own <= time].max().nan_to_num(neginf=float(time)), own[own > time].min()
+    just_after = time.nextafter(own[-1])
+    return torch.stack([before, time, just_after, after.where(after.isfinite(), just_after)])

@@ -1,0 +1,156 @@
+"""The tables of ``tdoanet calibrate``: the known sources that it reads, and the sensor table that it writes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+
+from tdoanet.io import positions, sensors, speeds
+from tdoanet.io.arrivals import ROLES as ARRIVAL_ROLES
+from tdoanet.io.arrivals import Arrivals
+from tdoanet.io.events import ROLES as EVENT_ROLES
+from tdoanet.io.frames import WGS84, EarthFrame, Frame
+from tdoanet.io.names import listed
+from tdoanet.io.results import position_columns
+from tdoanet.io.sensors import Sensors
+from tdoanet.io.tables import FilePath, Table, read_table
+from tdoanet.io.times import is_dated, to_seconds
+from tdoanet.model import Deployment
+
+KNOWN_ROLES = {
+    "event": ARRIVAL_ROLES["event"],
+    "tag": ARRIVAL_ROLES["tag"],
+    "start": EVENT_ROLES["start"],
+    "end": EVENT_ROLES["end"],
+    "sensor": sensors.NAME_HEADINGS,
+    **positions.ROLES,
+}
+ROUGH = 1.0  # seconds by which the start and end of a known source may be off
+
+
+@dataclass(frozen=True)
+class Known:
+    """Sources at known places, a row each."""
+
+    table: Table
+    positions: np.ndarray  # (rows, dims) local metres; NaN for a source on a sensor, and for a height that is not given
+    sensors: np.ndarray  # (rows,), the sensor that each sits on, or -1
+    spans: np.ndarray  # (rows, 2) seconds, the start and end; NaN in a row that has none
+    dated: bool
+
+    def rows_of(self, arrivals: Arrivals) -> np.ndarray:
+        """For each event, its row or -1. A row picks the events that suit everything that it names."""
+        rows, times = np.full(len(arrivals.events), -1), arrivals.origin_seconds
+        names = {role: self.table.text(role, required=False) for role in ("event", "tag") if role in self.table}
+        columns = {"event": arrivals.events, "tag": arrivals.tags}
+        if times is not None and arrivals.times is not None:
+            times = times + np.nan_to_num(
+                np.nanmedian(np.where(np.isfinite(arrivals.times).any(1)[:, None], arrivals.times, 0), 1)
+            )
+        for row, (start, end) in enumerate(self.spans):
+            picked, named = np.ones(len(rows), bool), [role for role, text in names.items() if text[row] is not None]
+            for role in named:
+                column = columns[role]
+                picked &= False if column is None else column.eq_missing(names[role][row]).to_numpy()
+            if np.isfinite(start):
+                picked &= False if times is None else (start - ROUGH <= times) & (times <= end + ROUGH)
+            if not picked.any():
+                problem = "matches no event of the input. Correct it, or remove the row"
+                raise self.table.error(row, "start" if np.isfinite(start) else named[0], problem)
+            rows[picked] = row
+        return rows
+
+
+def read_known(path: FilePath, names: list[str], frame: Frame, dims: int) -> Known:
+    """Each row names an ``event``, a ``tag``, or a ``start`` and ``end``; and gives a position in the survey's
+    coordinates, or the ``sensor`` out of ``names`` that the source sits on."""
+    table = read_table(path, KNOWN_ROLES)
+    table.require_rows()
+
+    def filled(role: str) -> np.ndarray:
+        return (
+            table.text(role, required=False).is_not_null().to_numpy() if role in table else np.zeros(len(table), bool)
+        )
+
+    timed, placed = filled("start"), np.broadcast_to(positions.is_placed(table).to_numpy(), len(table))
+    for given, what in (
+        (timed | filled("event") | filled("tag"), "which source it is: an event, a tag, or a start and end"),
+        (placed | filled("sensor"), "where the source is: a position, or the sensor that it sits on"),
+    ):
+        if not given.all():
+            raise ValueError(f"{table.place(int(given.argmin()))} does not say {what}. Add columns so headed.")
+
+    spans, dated = np.full((len(table), 2), np.nan), False
+    if timed.any():
+        ticks = [table.subset(timed).times(role) for role in ("start", "end")]
+        spans[timed], dated = np.stack([to_seconds(one) for one in ticks], 1), is_dated(ticks[0])
+        table.refuse(spans[:, 1] < spans[:, 0], "end", "is before the start")
+    places, sensor = np.full((len(table), 3), np.nan), np.full(len(table), -1)
+    if placed.any():
+        local = _in_frame(table.subset(placed), frame)
+        places[placed, : local.shape[1]] = local
+    if not placed.all():
+        sensor = table.text("sensor", required=False).replace_strict(names, range(len(names)), default=-1).to_numpy()
+        sensor = np.where(placed, -1, sensor)
+        table.refuse(~placed & (sensor < 0), "sensor", f"is none of the sensors, which are {listed(names)}")
+    return Known(table, places[:, :dims], sensor.astype(np.int64), spans, dated)
+
+
+def _in_frame(table: Table, frame: Frame) -> np.ndarray:
+    local, own = positions.read_positions(table, frame.crs)
+    if not isinstance(own, EarthFrame):
+        return local
+    if not isinstance(frame, EarthFrame):
+        raise ValueError(
+            f"{table.path} has places on the globe, and the sensors do not. Use the same coordinates, or give --crs."
+        )
+    degrees = replace(frame, crs=WGS84, axes=("latitude", "longitude", "height"))
+    return degrees.to_local(own.geodetic(local)[:, [1, 0, 2][: local.shape[1]]])
+
+
+def calibrated_rows(
+    deployment: Deployment,
+    names: list[str],
+    frame: Frame,
+    survey: Sensors | None,
+    write_times: Callable[[np.ndarray], list[pl.Series]],
+) -> pl.DataFrame:
+    """A row for each knot of each clock. ``write_times`` gives the columns for the knots' times, which may be NaN.
+
+    The survey's other columns are kept, since they may say which recording is whose.
+    """
+    assert deployment.clocks is not None
+    assert deployment.position_std is not None
+    knots, dims = deployment.clocks.knots, deployment.dims
+    place = list(position_columns(deployment.sensors.numpy(), frame).values())[:dims]
+    headings = ["easting", "northing", "elevation"] if frame.is_map and frame.axes[0] == "x" else list(frame.axes)
+    if frame.is_depth and dims == 3:
+        headings[2], place[2] = "depth", -place[2]
+    for axis, unit in enumerate((frame.units[0], *frame.units)[:dims]):
+        if unit != "m":
+            headings[axis], place[axis] = f"{headings[axis]} ({unit})", (place[axis] / frame.scales[axis]).round(6)
+    each = pl.DataFrame({"sensor": names, **dict(zip(headings, place, strict=False))}).with_columns(
+        position_std=pl.Series(deployment.position_std.numpy()).round_sig_figs(3),
+        speed=pl.lit(float(deployment.speed)).round_sig_figs(9),
+    )
+    sensor = np.repeat(np.arange(len(names)), [len(own.time) for own in knots])
+    time, offset, std = np.concatenate([np.stack(own) for own in knots], 1)
+    rows = each[sensor].with_columns(
+        *write_times(np.where(np.bincount(sensor)[sensor] > 1, time, np.nan)),
+        clock_offset=pl.Series(offset).round(12) + 0.0,
+        clock_std=pl.Series(std).round_sig_figs(3),
+    )
+    if deployment.speed_std is not None:
+        rows = rows.with_columns(speed_std=pl.lit(float(deployment.speed_std)).round_sig_figs(3))
+    if frame.crs not in (None, WGS84):
+        rows = rows.with_columns(crs=pl.lit(frame.crs))
+    if survey is not None:
+        roles = ("position_std", "speed_std", "time", "clock_offset", "clock_std", *positions.ROLES, *speeds.ROLES)
+        table, replaced = survey.table, {"clocktime", *(name for role in roles for name in sensors.ROLES[role])}
+        for index, heading in enumerate(table.headings):
+            column = table.text(index, required=False)
+            is_name = column.to_list() == names and heading.name not in sensors.ROLES["channel"] + sensors.ROLES["file"]
+            if heading.text and heading.name not in replaced and heading.text not in rows.columns and not is_name:
+                rows = rows.with_columns(column.gather(sensor).alias(heading.text))
+    return rows

@@ -1,0 +1,199 @@
+"""``tdoanet calibrate``: recordings or a table of arrivals or detections → a better sensor table."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+import torch
+
+from tdoanet import calibration
+from tdoanet.atomic import replacing
+from tdoanet.calibration.recordings import Audio, KnownSound, calibrate_audio
+from tdoanet.geometry import speed_of_sound
+from tdoanet.io import Arrivals, Frame, Sensors, is_recording, read_recordings, read_sensors
+from tdoanet.io.calibrated import calibrated_rows, read_known
+from tdoanet.io.detections import read_detections
+from tdoanet.io.names import listed
+from tdoanet.io.tables import FilePath
+from tdoanet.io.times import TICKS, TimeForm
+from tdoanet.model import Deployment
+from tdoanet.pipeline.output import Output
+from tdoanet.pipeline.site import SiteOptions
+from tdoanet.pipeline.solve_table import first_places
+
+log = logging.getLogger(__name__)
+
+THERMOMETER = 3.0  # m/s: the error of a speed that comes from a temperature, which may be 5 °C off
+
+
+class _Result(NamedTuple):
+    found: calibration.Calibration
+    names: list[str]
+    frame: Frame
+    write_times: Callable[[np.ndarray], list[pl.Series]]
+
+
+def calibrate(
+    inputs: FilePath | Sequence[FilePath],
+    *,
+    sensors: FilePath | None = None,
+    known: FilePath | None = None,
+    reference: str | None = None,
+    tick_rate: float | None = None,
+    tick_bits: int | None = None,
+    output: FilePath | None = None,
+    plot: FilePath | None = None,
+    collect: bool = True,
+    **site_options: Any,
+) -> pl.DataFrame:
+    """The calibrated sensor table. ``site_options`` are the fields of `SiteOptions`."""
+    paths = [Path(inputs)] if isinstance(inputs, str | PathLike) else [Path(path) for path in inputs]
+    out = Output.of(output, plot, collect)
+    out.spare([*paths, sensors, known])
+    out.refuse_geojson("the other commands read a calibration as a table")
+    options = SiteOptions(**site_options)
+    # An earlier calibration's clocks are found anew, from what the sensors really read.
+    survey = replace(read_sensors(sensors, crs=options.crs), clocks=None) if sensors else None
+    tables = [path for path in paths if not is_recording(path)]
+    if tables and len(paths) > 1:
+        raise ValueError(f"{tables[0]} is no recording, and only recordings may be several. Join the tables into one.")
+    if tables:
+        arrivals = read_detections(
+            tables[0],
+            survey,
+            speed=options.stated_speed,
+            clock_std=options.clock_std,
+            crs=options.crs,
+            tick_rate=tick_rate,
+            tick_bits=tick_bits,
+            require_positions=False,
+        )
+        result = _from_table(arrivals, survey, known, reference, options)
+    else:
+        result = _from_recordings(paths, survey, known, reference, options)
+
+    found, names, frame, write_times = result
+    with out.open() as write:
+        write(calibrated_rows(found.deployment, names, frame, survey, write_times))
+    for level, sentences in zip((logging.INFO, logging.WARNING), found.describe(names), strict=True):
+        for sentence in sentences:
+            log.log(level, sentence)
+    if out.plot:
+        _draw(out.plot, result)
+    return out.table
+
+
+def _from_table(
+    arrivals: Arrivals, survey: Sensors | None, known: FilePath | None, reference: str | None, options: SiteOptions
+) -> _Result:
+    names, (frame, positions) = arrivals.names, (survey.frame, survey.positions) if survey else first_places(arrivals)
+    deployment = _deployment(options, frame, positions, arrivals.speed, survey)
+    sources: dict[str, Any] = {}
+    if known is not None:
+        table = read_known(known, names, frame, deployment.dims)
+        rows = table.rows_of(arrivals)
+        sources["sources"] = np.where(rows[:, None] < 0, np.nan, table.positions[rows])
+        sources["on_sensor"] = np.where(rows < 0, -1, table.sensors[rows])
+    times, form = arrivals.origin_seconds, arrivals.form
+    if times is not None and form.period and (np.abs(np.diff(times)) > form.period / TICKS / 2).any():
+        log.warning("The table's clock wraps round, so it cannot date a drift. Only steady offsets are fitted.")
+        times = None
+    found = calibration.calibrate(
+        deployment,
+        arrivals=arrivals.times,
+        delays=arrivals.delays,
+        pairs=arrivals.pairs,
+        ids=arrivals.slots.clip(0),
+        times=None if times is None else np.nan_to_num(times),
+        std=arrivals.std,
+        reference=_reference(reference, names),
+        **sources,
+    )
+    form = form if form.kind in ("date", "day") else TimeForm()
+    return _Result(found, names, frame, lambda seconds: [_written(form, seconds)])
+
+
+def _from_recordings(
+    paths: list[Path], survey: Sensors | None, known: FilePath | None, reference: str | None, options: SiteOptions
+) -> _Result:
+    recordings = read_recordings(paths, survey)
+    if recordings.is_iq:
+        raise ValueError("Calibration from recordings takes sound. For IQ, give it the table of `tdoanet delays`.")
+    names, rate = (survey or recordings).names, recordings.sample_rate
+    frame, positions = (survey.frame, survey.positions) if survey else (Frame(), np.full((len(names), 3), np.nan))
+    speed = survey.speed if survey else None
+    if survey is None and len(names) == 2:  # only their clocks can be found, and those need no speed
+        speed = speed_of_sound(20.0)
+    deployment, sounds = _deployment(options, frame, positions, speed, survey), []
+    if known is not None:
+        table = read_known(known, names, frame, deployment.dims)
+        if np.isnan(table.spans).any():
+            row = int(np.isnan(table.spans[:, 0]).argmax())
+            raise ValueError(f"{table.table.place(row)} has no start and end, which a sound in recordings needs.")
+        spans = table.spans - (float(recordings.origin or 0) if table.dated else 0)
+        inside = [any(first < end + 1 and start - 1 < last for first, last in recordings.spans) for start, end in spans]
+        table.table.refuse(~np.array(inside), "start", "lies outside the recordings. Correct it, or remove the row")
+        sounds = [
+            KnownSound(*span, *rest) for span, *rest in zip(spans.tolist(), table.positions, table.sensors, strict=True)
+        ]
+
+    channels = dict(zip(recordings.rows, range(len(recordings.names)), strict=True))
+
+    def read(sensor: int, first: int, stop: int) -> np.ndarray:
+        if sensor not in channels:
+            return np.zeros(stop - first, np.float32)
+        return recordings.read_samples(first, stop, [channels[sensor]])[0]
+
+    def write_times(seconds: np.ndarray) -> list[pl.Series]:
+        return [_written(TimeForm(), seconds), *([recordings.on_clock(seconds)] if recordings.is_dated else [])]
+
+    found = calibrate_audio(Audio(read, rate, recordings.spans), deployment, sounds, _reference(reference, names))
+    return _Result(found, names, frame, write_times)
+
+
+def _deployment(
+    options: SiteOptions, frame: Frame, positions: np.ndarray, speed: float | np.ndarray | None, survey: Sensors | None
+) -> Deployment:
+    """What is known beforehand. The table's ``position_std`` serves where no flag states one."""
+    listed_std = None if survey is None or options.position_std is not None else survey.position_std
+    if listed_std is not None and np.isinf(listed_std).all():
+        positions, listed_std = positions * np.nan, None
+    if options.temperature is not None and options.speed_std is None:
+        options = replace(options, speed_std=THERMOMETER)
+    deployment = replace(options, device="cpu").site(frame, positions, speed).deployment
+    return deployment if listed_std is None else replace(deployment, position_std=torch.tensor(listed_std))
+
+
+def _reference(name: str | None, names: list[str]) -> int | None:
+    if name is not None and str(name) not in names:
+        raise ValueError(f"--reference {name} is none of the sensors, which are {listed(names)}.")
+    return None if name is None else names.index(str(name))
+
+
+def _written(form: TimeForm, seconds: np.ndarray) -> pl.Series:
+    """To the microsecond, which is finer than any drift needs."""
+    if form.kind == "number":
+        return pl.Series("time", seconds, nan_to_null=True).round(6)
+    whole = np.floor(np.nan_to_num(seconds))
+    origins = pl.select(pl.lit(pl.Series(whole.astype(np.int64))).cast(pl.Int128) * TICKS).to_series()
+    return form.write(origins, (seconds - whole).round(6))
+
+
+def _draw(path: Path, result: _Result) -> None:
+    from tdoanet.pipeline.pictures import draw_results, is_page
+    from tdoanet.plots import save_figure
+    from tdoanet.plots.calibration import calibration_figure
+
+    found, names, frame, _ = result
+    if not is_page(path):
+        with replacing(path) as partial:
+            save_figure(calibration_figure(found, names, frame.is_map), partial)
+        return
+    assert found.deployment.position_std is not None
+    survey, std = None if found.survey is None else found.survey.numpy(), found.deployment.position_std.numpy()
+    draw_results(path, None, frame, names, found.deployment.sensors.numpy(), survey=survey, sensor_std=std)
