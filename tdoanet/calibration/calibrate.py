@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tdoanet.calibration.coarse import Lines, coarse_clocks
+from tdoanet.calibration.knots import Narrow
 from tdoanet.calibration.layout import find_layout
 from tdoanet.calibration.network import FREE, Beliefs, Network
 from tdoanet.calibration.report import Calibration, report
@@ -37,6 +38,7 @@ def calibrate(
     sources: Array | None = None,
     on_sensor: Array | None = None,
     reference: int | None = None,
+    narrow: Narrow | None = None,
     **known: Unpack[Knowledge],
 ) -> Calibration:
     """Find the clocks, the sensors' positions and the speed from many events. It runs on the CPU.
@@ -51,6 +53,7 @@ def calibrate(
         sources: ``(events, dims)`` metres, where a source's position is known, and NaN elsewhere.
         on_sensor: ``(events,)``, the sensor that each source sits on, or -1.
         reference: the sensor whose clock is taken to be right. By default it is the clocks' median.
+        narrow: a function that dates a clock's jump more closely than the arrivals do, as recordings can.
         known: the ``speed``, which is only a first guess unless ``speed_std=0``, and anything else of a `Deployment`.
             Without ``clock_std`` the clocks are free, and with 0 they are one. Without ``position_std`` the survey's
             error is estimated too. Any ``clocks`` are ignored, and found anew.
@@ -76,9 +79,8 @@ def calibrate(
     if stated is None or (stated.any() and (not surveyed or stated.max() > FREE * table.crossing)):
         event, sensor = table.heard.nonzero()[:, 0].numpy(), table.ids[table.heard].numpy()
         coarse = coarse_clocks(event, sensor, table.values[table.heard].numpy(), table.times.numpy(), given.count)
-        table = replace(
-            table, values=table.values.where(torch.from_numpy(coarse.offset).isfinite()[table.ids], math.nan)
-        )
+        tied = torch.from_numpy(coarse.offset).isfinite()
+        table = replace(table, values=table.values.where(tied[table.ids], math.nan))
         rows = (table.heard.sum(1) > 1).nonzero()[:, 0]
         table, beliefs = table[rows], beliefs[rows]
     _require_enough(table, beliefs, surveyed)
@@ -88,9 +90,9 @@ def calibrate(
         survey = find_layout(table, beliefs, coarse)
         beliefs = replace(beliefs, survey=survey, position_std=survey.norm(dim=1) + survey.std(), source_std=0.0)
 
-    network = Network(table, beliefs, coarse)
+    network = Network(table, beliefs, coarse, epoch)
     network.run()
-    found = report(network, given, reference, epoch, surveyed)
+    found = report(network, given, reference, narrow)
     if not surveyed:
         return _without_layout(found) if alone else found
     residuals = solve(table.deployment, arrivals=table.values).residuals

@@ -60,7 +60,8 @@ class Network:
     Sources always have three coordinates. Over a survey without heights theirs is held at 0 until `try_heights`.
     """
 
-    def __init__(self, table: Table, beliefs: Beliefs, coarse: Lines) -> None:
+    def __init__(self, table: Table, beliefs: Beliefs, coarse: Lines, epoch: float = 0.0) -> None:
+        self.epoch = epoch  # the time from which the table's own count
         self.beliefs, self.flat, self.dims = beliefs, table.at_places(beliefs.survey), beliefs.survey.shape[1]
         survey = _raised(beliefs.survey)
         self.table = table = table.at_places(survey)

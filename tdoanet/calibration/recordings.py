@@ -6,14 +6,15 @@ rough clocks allow, and again within what the first calibration allows.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tdoanet.calibration.audio import Audio, narrow_jump
 from tdoanet.calibration.calibrate import calibrate
 from tdoanet.calibration.coarse import coarse_clocks
 from tdoanet.calibration.report import Calibration
@@ -31,23 +32,6 @@ SOUNDS_A_SENSOR = 30  # that are measured at most, and at least 12 times as many
 LOUD = 2.0  # times its usual power, over a window: a band that holds a sound
 UNSURVEYED = 0.3  # seconds of delay that are allowed for without a survey: 100 m in air
 ROUGH = 1.0  # seconds by which the start and end of a known sound may be off
-
-
-@dataclass(frozen=True)
-class Audio:
-    """``read(sensor, first, stop)`` gives those samples as float32, with zeros where it was not recording.
-
-    ``spans`` lists the ``(start, end)`` seconds in which two or more record.
-    """
-
-    read: Callable[[int, int, int], np.ndarray]
-    sample_rate: float
-    spans: Sequence[tuple[float, float]]
-
-    def cut(self, sensor: int, start: float, samples: int) -> tuple[Tensor, float]:
-        """From the sample nearest ``start`` seconds on that sensor's clock; and the time of that sample."""
-        first = round(start * self.sample_rate)
-        return torch.from_numpy(self.read(int(sensor), first, first + samples)), first / self.sample_rate
 
 
 class KnownSound(NamedTuple):
@@ -84,7 +68,7 @@ def calibrate_audio(
 
     # Without a known source the rough clocks are off by up to the travel time again.
     limits = (travel + np.median(travel[travel > 0]) + slack) * 1.2 + 2 * FRAME
-    found = _calibrate(_measure(audio, sounds, clocks, limits), sounds, deployment, None)
+    found = _calibrate(_measure(audio, sounds, clocks, limits), sounds, deployment)
     sensors, errors = found.deployment.sensors, found.deployment.position_std
     assert errors is not None
     if errors.isfinite().all() and "clock" not in found.undetermined:
@@ -95,8 +79,8 @@ def calibrate_audio(
         new if tied else old for new, old, tied in zip(found.clocks.knots, clocks.knots, found.clocks.tied, strict=True)
     )
     clocks = Clocks(tuple(knots))
-    found = _calibrate(_measure(audio, sounds, clocks, limits), sounds, deployment, reference)
-    return found
+    narrow = partial(narrow_jump, audio, limits, _window(stretches))
+    return _calibrate(_measure(audio, sounds, clocks, limits), sounds, deployment, reference=reference, narrow=narrow)
 
 
 def _stretches(spans: Sequence[tuple[float, float]], search: float) -> list[tuple[float, float]]:
@@ -106,6 +90,10 @@ def _stretches(spans: Sequence[tuple[float, float]], search: float) -> list[tupl
         edges = np.linspace(start, end, max(round((end - start) / max(STRETCH, 4 * search)), 1) + 1)
         parts += zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True)
     return [parts[index] for index in np.unique(np.linspace(0, len(parts) - 1, MOST_STRETCHES).round().astype(int))]
+
+
+def _window(stretches: list[tuple[float, float]]) -> float:
+    return min(WINDOW, sum(end - start for start, end in stretches) / FEWEST_WINDOWS)
 
 
 def _loudness(audio: Audio, sensor: int, start: float, end: float) -> Tensor:
@@ -169,8 +157,7 @@ def _find_sounds(
 ) -> list[_Sound]:
     """The known sounds, and the strongest others at each sensor and time. A steady noise counts as a weak sound."""
     count, frame = len(travel), _hop(audio) / audio.sample_rate
-    length = min(WINDOW, sum(end - start for start, end in stretches) / FEWEST_WINDOWS)
-    width = max(round(length / frame), 2)
+    width = max(round(_window(stretches) / frame), 2)
 
     def maps(start: float, end: float) -> Tensor:
         starts = start + clocks.offset(np.arange(count), start)
@@ -258,9 +245,7 @@ def _taper(length: int, margin: int) -> Tensor:
     return torch.nn.functional.pad(edge.clamp(max=1), (margin, margin))
 
 
-def _calibrate(
-    arrivals: np.ndarray, sounds: list[_Sound], deployment: Deployment, reference: int | None
-) -> Calibration:
+def _calibrate(arrivals: np.ndarray, sounds: list[_Sound], deployment: Deployment, **options: Any) -> Calibration:
     for row, sound in zip(arrivals, sounds, strict=True):
         if sound.known and np.isfinite(row).sum() < 2:
             raise ValueError(
@@ -275,5 +260,5 @@ def _calibrate(
         times=np.array([sound.start for sound in sounds]),
         sources=np.array([place.position for place in places]).reshape(-1, deployment.dims),
         on_sensor=np.array([place.sensor for place in places], np.int64),
-        reference=reference,
+        **options,
     )

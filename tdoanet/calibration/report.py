@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tdoanet.calibration.knots import Jump, Narrow, fitted_clocks
 from tdoanet.calibration.network import Network
 from tdoanet.model import Clocks, Deployment
 from tdoanet.solvers.joint.table import SPOT
@@ -16,15 +16,6 @@ from tdoanet.solvers.joint.table import SPOT
 INLIER = 4.0  # standard deviations
 LEAST_INLIERS = 0.4  # of a sensor's arrivals: with fewer, no clock or position explains what it heard
 DETERMINED = 0.5  # the share of its prior variance that the events must take away for a thing to count as measured
-
-
-class Jump(NamedTuple):
-    """A clock that stepped ahead by ``size`` seconds, at some true time from ``earliest`` to ``latest``."""
-
-    sensor: int
-    earliest: float
-    latest: float
-    size: float
 
 
 @dataclass(frozen=True)
@@ -128,8 +119,8 @@ def _span(jump: Jump, start: float) -> str:
     return " to ".join(dict.fromkeys(f"{time - start:.1f}" for time in (jump.earliest, jump.latest))) + " s"
 
 
-def report(network: Network, given: Deployment, reference: int | None, epoch: float, surveyed: bool) -> Calibration:
-    """``epoch`` is the time from which the network's own times count."""
+def report(network: Network, given: Deployment, reference: int | None, narrow: Narrow | None) -> Calibration:
+    surveyed = bool(given.sensors.isfinite().any())
     fit, beliefs, count = network.fit, network.beliefs, network.table.sensors
     covariance, after = fit.normal().covariance(), fit.arrivals.residuals(fit.state)
     inliers = after.abs() < INLIER * fit.arrivals.std
@@ -137,10 +128,11 @@ def report(network: Network, given: Deployment, reference: int | None, epoch: fl
     untied = (agreed < LEAST_INLIERS * heard) | ((heard == 0) & (beliefs.clock_std is None or not surveyed))
     if reference is not None and untied[reference]:
         raise ValueError("No events tie the reference clock to the others. Name another with --reference, or none.")
-    clocks, jumps = _clocks(network, covariance, untied, reference, epoch)
+    clocks, jumps = fitted_clocks(network, covariance, untied, reference, narrow)
     position_std = _position_std(network, covariance, inliers, rigid=not surveyed)
 
     survey = fit.priors["survey"]
+    position_std = position_std.where(~untied, torch.as_tensor(survey.std).max() * (position_std > 0))
     measured = survey.determined(fit.state, covariance).view(-1, network.dims)[:count]
     if "heights" in fit.priors:  # each of the two priors takes the other for evidence
         measured[:, 2] += fit.priors["heights"].determined(fit.state, covariance) - 1
@@ -156,7 +148,7 @@ def report(network: Network, given: Deployment, reference: int | None, epoch: fl
     speed = given.speed.mean().cpu() * factor
     deployment = replace(
         given,
-        sensors=network.positions().where((position_std > 0).unsqueeze(1), beliefs.survey),
+        sensors=network.positions().where(((position_std > 0) & ~untied).unsqueeze(1), beliefs.survey),
         position_std=position_std,
         clocks=clocks,
         clock_std=None,
@@ -169,10 +161,10 @@ def report(network: Network, given: Deployment, reference: int | None, epoch: fl
         survey_std=float(torch.as_tensor(survey.std).median()),
         noise=fit.noise,
         events=len(network.table),
-        jumps=jumps,
+        jumps=tuple(jumps),
         undetermined={what: at for what, mask in doubts.items() if (at := (mask & ~untied).nonzero()[:, 0].tolist())},
         sensor=network.sensor,
-        time=network.when + epoch,
+        time=network.when + network.epoch,
         before=torch.full_like(after, math.nan),
         after=after,
         sources=fit.state.events[:, 1 : 1 + network.dims],
@@ -189,9 +181,8 @@ def _position_std(network: Network, covariance: Tensor, inliers: Tensor, rigid: 
     own = covariance[columns][:, columns]
     if rigid:
         points, axes = torch.nn.functional.pad(network.positions(), (0, 3 - dims)), torch.eye(3).double().unsqueeze(1)
-        motions = torch.cat([axes.expand(3, count, 3), torch.linalg.cross(axes, points.unsqueeze(0))])[
-            ..., :dims
-        ].flatten(1)
+        turns = torch.linalg.cross(axes, points.unsqueeze(0))
+        motions = torch.cat([axes.expand_as(turns), turns])[..., :dims].flatten(1)
         rest = torch.eye(len(columns)) - torch.linalg.pinv(motions) @ motions
         own = rest @ own @ rest
     blocks = own.view(count, dims, count, dims).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
@@ -201,67 +192,3 @@ def _position_std(network: Network, covariance: Tensor, inliers: Tensor, rigid: 
     std = ((along + blocks[:, 0, 0]) / (sensor.bincount(minlength=count) + 1)).clamp(min=0).sqrt()
     stated = network.beliefs.position_std
     return std if stated is None else std * (stated > 0)
-
-
-def _clocks(
-    network: Network, covariance: Tensor, untied: Tensor, reference: int | None, epoch: float
-) -> tuple[Clocks, tuple[Jump, ...]]:
-    """The knots, against the reference clock or else the median one.
-
-    A jump has two rows at one time. Their std is the jump's size, and falls off toward the arrivals on either side.
-    """
-    parameters, shared, count = network.clocks, network.fit.state.shared, network.table.sensors
-    if network.beliefs.clock_std is not None and not network.beliefs.clock_std.any():
-        return Clocks.of(sensor=np.arange(count), offset=0.0, std=np.where(untied, np.inf, 0)), ()
-    even = torch.linspace(parameters.start, parameters.end, parameters.knots, dtype=torch.float64)
-    edges = [(sensor, _edges(network, sensor, time)) for sensor, times in parameters.jumps.items() for time in times]
-    times = torch.cat([even, *(own for _, own in edges)])
-
-    def matrix(sensor: int) -> Tensor:
-        return parameters.at(torch.full(times.shape, sensor), times).dense(len(shared))
-
-    # An error that all clocks share moves no source. Clocks that are known well say best what that error is.
-    tied = (~untied).nonzero()[:, 0]
-    weights = network.sensor.bincount(minlength=count).double()
-    common = (
-        matrix(reference)
-        if reference is not None
-        else sum(matrix(s) * weights[s] / weights[tied].sum() for s in tied.tolist())
-    )
-    if reference is None:
-        first = parameters.at(tied, even[:1].expand(len(tied)))(shared).quantile(0.5)
-        drift = shared[parameters.drifts[tied]].quantile(0.5) if parameters.knots > 1 else 0.0
-        base = first + drift * (times - parameters.start)
-    else:
-        base = matrix(reference) @ shared
-
-    rows, jumps, owner = [], [], torch.tensor([-1] * len(even) + [sensor for sensor, _ in edges for _ in range(4)])
-    for sensor in range(count):
-        if untied[sensor] or sensor == reference:
-            rows.append(torch.tensor([[sensor, epoch, 0, math.inf if untied[sensor] else 0]], dtype=torch.float64))
-            continue
-        kept = ((owner == -1) | (owner == sensor) | (owner == reference)).nonzero()[:, 0]
-        own = matrix(sensor)
-        offsets, apart = (own @ shared - base)[kept], (own - common)[kept]
-        std = ((apart @ covariance) * apart).sum(1).clamp(min=0).sqrt()
-        true = (times + base)[kept]
-        for first in range(len(even), len(kept), 4):
-            size = float(offsets[first + 2] - offsets[first + 1])
-            std[first + 1 : first + 3] += abs(size)
-        order = times[kept].argsort(stable=True)
-        true = true[order].cummax(0).values + epoch
-        rows.append(torch.stack([torch.full_like(true, sensor), true, offsets[order], std[order]], 1))
-    for number, (sensor, own) in enumerate(edges):
-        size = float(parameters.at(torch.full((2,), sensor), own[1:3])(shared).diff())
-        shift = float(base[len(even) + 4 * number]) + epoch
-        jumps += [] if untied[sensor] else [Jump(sensor, float(own[0]) + shift, float(own[3]) + shift, size)]
-    sensor, time, offset, std = torch.cat(rows).numpy().T
-    return Clocks.of(sensor=sensor, time=time, offset=offset, std=std, count=count), tuple(sorted(jumps))
-
-
-def _edges(network: Network, sensor: int, time: Tensor) -> Tensor:
-    """The times of the last arrival before a jump, of its two sides, and of the first arrival after it."""
-    own = torch.cat([network.when[network.sensor == sensor], time.new_tensor([-math.inf, math.inf])])
-    before, after = own[own <= time].max().nan_to_num(neginf=float(time)), own[own > time].min()
-    just_after = time.nextafter(own[-1])
-    return torch.stack([before, time, just_after, after.where(after.isfinite(), just_after)])
