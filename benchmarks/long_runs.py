@@ -8,7 +8,7 @@ import contextlib
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -23,15 +23,12 @@ from tdoanet.pipeline.pictures import draw_results
 
 SPEED, RATE, SENSORS = 343.0, 16_000, 8
 CALLS, SPECIES = 50_000, 20
-PAN_STEPS = 60
+REPEATS = 21
+METHOD = "CPU time of the page's thread, in Chromium without a GPU"
 OFFLINE = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
-# Seconds until the browser has painted what a function changed.
-PAINTED = """async (change) => {
-    const start = performance.now();
-    eval(change);
+PAINTED = """async () => {
     await Bokeh.index.get_one(page.plot).ready;
     await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
-    return (performance.now() - start) / 1000;
 }"""
 
 
@@ -70,7 +67,7 @@ def _commands(folder: Path, against: Path | None) -> Iterator[Row]:
 def _page(folder: Path) -> Iterator[Row]:
     from playwright.sync_api import sync_playwright
 
-    rng, start = np.random.default_rng(0), time.perf_counter()
+    rng, start = np.random.default_rng(0), time.process_time()
     sensors = 35.0 * np.indices((10, 10)).reshape(2, -1).T
     rows = pl.DataFrame(rng.uniform(0, 315, (CALLS, 2)).round(6), ["x", "y"]).with_columns(
         status=pl.lit("ok"),
@@ -82,30 +79,37 @@ def _page(folder: Path) -> Iterator[Row]:
     )
     draw_results(path := folder / "map.html", rows, Frame(), [f"R{n}" for n in range(100)], sensors, label="species")
     job = f"a map of {CALLS:,} calls"
-    yield Row(f"{job}: write", time.perf_counter() - start, note=f"{path.stat().st_size / 1e6:.1f} MB without sound")
+    yield Row(f"{job}: write", time.process_time() - start, note=f"{path.stat().st_size / 1e6:.1f} MB without sound")
     if not (chromium := shutil.which("chromium")):
         return
     with sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium, args=OFFLINE.split())
-        page, start = browser.new_page(offline=True, viewport={"width": 1440, "height": 860}), time.perf_counter()
+        page = browser.new_page(offline=True, viewport={"width": 1440, "height": 860})
+        meter = page.context.new_cdp_session(page)
+        meter.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+        def busy() -> float:
+            page.evaluate(PAINTED)
+            return {one["name"]: one["value"] for one in meter.send("Performance.getMetrics")["metrics"]}[
+                "TaskDuration"
+            ]
+
+        def cost(name: str, action: Callable[[int], object]) -> Row:
+            page.wait_for_timeout(1000)
+            times = [busy()]
+            for step in range(REPEATS):
+                action(step)
+                times.append(busy())
+            return Row(f"{job}: {name}", float(np.median(np.diff(times))), note=METHOD)
+
         page.goto(path.as_uri())
         page.wait_for_selector("body[data-ready]")
-        page.evaluate(PAINTED, "")
-        yield Row(f"{job}: open", time.perf_counter() - start, note="Chromium without a GPU")
-        page.wait_for_timeout(1000)
+        yield Row(f"{job}: open", busy(), note=METHOD)
+        yield cost("change a filter", lambda _: page.evaluate("page.groupBoxes[0].click()"))
+        yield cost("choose a call", lambda step: page.evaluate(f"page.tap(99, {9 * step})"))
         page.mouse.move(600, 400)
         page.mouse.down()
-        frames = []
-        for step in range(PAN_STEPS):
-            start = time.perf_counter()
-            page.mouse.move(600 + 2 * step, 400 + step)
-            page.evaluate(PAINTED, "")
-            frames.append(time.perf_counter() - start)
-        page.mouse.up()
-        yield Row(f"{job}: a frame of a drag", float(np.median(frames)), note=f"the slowest took {max(frames):.3f} s")
-        page.wait_for_timeout(1000)
-        for action, change in (("filter", "page.groupBoxes[0].click()"), ("choose a call", "page.tap(99, 99)")):
-            yield Row(f"{job}: {action}", float(np.median([page.evaluate(PAINTED, change) for _ in range(5)])))
+        yield cost("a frame of a drag", lambda step: page.mouse.move(605 + 4 * step, 400))
 
 
 if __name__ == "__main__":

@@ -188,14 +188,15 @@ def test_a_large_map_says_what_it_left_out(show, sound, monkeypatch):
     monkeypatch.setattr(call_excerpts, "MOST_EXCERPTS", 3)
     rng = np.random.default_rng(0)
     rows = CALLS[[0] * 6000].with_columns(x=rng.uniform(0, 80, 6000), y=rng.uniform(0, 80, 6000))
-    page = show(rows, sound=sound)
+    page = show(
+        pl.concat([CALLS[1].with_columns(x=-5.0, y=20.0, status=pl.lit("ok")), rows[1:]]), label="species", sound=sound
+    )
+    assert [colour_at(page, -5, y) for y in (20, 21)] == ["#d55e00", "#ffffff"]
     assert "5,000 of the 6,000 rows" in page.text_content("#notes")
     assert "The other 4,997 were left out" in page.text_content("#notes")
     assert "zoom in" in page.text_content("#hint")
     page.click("#previous")
     assert page.is_visible("#silent")
-    page.mouse.move(*pixel(page, 40, 40))
-    page.mouse.wheel(0, -500)
     page.evaluate("page.plot.x_range.setv({start: 35, end: 55}); page.plot.y_range.setv({start: 35, end: 55})")
     page.wait_for_function("page.layer('ellipses').data.x.length > 100")
     page.check("#audible")
