@@ -196,6 +196,8 @@ def test_a_large_map_says_what_it_left_out(show, sound, monkeypatch):
     assert "The other 4,997 were left out" in page.text_content("#notes")
     assert "zoom in" in page.text_content("#hint")
     page.click("#previous")
+    assert page.is_visible("#excerpt")  # the latest row is the only one of its species
+    page.click("#previous")
     assert page.is_visible("#silent")
     page.evaluate("page.plot.x_range.setv({start: 35, end: 55}); page.plot.y_range.setv({start: 35, end: 55})")
     page.wait_for_function("page.layer('ellipses').data.x.length > 100")
