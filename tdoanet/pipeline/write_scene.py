@@ -5,23 +5,31 @@ import logging
 import shlex
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 import soundfile
 
 from tdoanet.atomic import replacing
 from tdoanet.io.tables import FilePath
-from tdoanet.simulation.scene import simulate_scene
+from tdoanet.simulation.scene import Scene, simulate_scene
 
 log = logging.getLogger(__name__)
 
 SURVEY_PLACES = 1  # a good field survey gives decimetres, and that is what limits real positions
+ROUGH_SURVEY = (1.5, 1.5, 0.2)  # m along each axis: a handheld GPS, and heights by tape
+CALIBRATION_ROUNDS = 6  # of the scene's six sounds: a minute
 
 
-def simulate(folder: FilePath, *, seed: int = 0) -> pl.DataFrame:
-    """Write the scene to ``folder``, and return its table of true positions."""
-    scene, folder = simulate_scene(seed), Path(folder)
+def simulate(folder: FilePath, *, seed: int = 0, free_clocks: bool = False, rough_survey: bool = False) -> pl.DataFrame:
+    """Write the scene to ``folder``, and return its table of true positions.
+
+    With ``free_clocks`` or a ``rough_survey`` it is long enough to calibrate, and true_sensors.csv holds the answer.
+    """
+    folder, uncalibrated = Path(folder), free_clocks or rough_survey
+    scene = simulate_scene(seed, rounds=CALIBRATION_ROUNDS if uncalibrated else 1, free_clocks=free_clocks)
     names = [f"R{number}" for number in range(1, len(scene.sensors) + 1)]
-    surveyed = scene.sensors.numpy().round(SURVEY_PLACES)
+    errors = np.random.default_rng(seed % 2**64).normal(0, ROUGH_SURVEY, scene.sensors.shape) * rough_survey
+    surveyed = (scene.sensors.numpy() + errors).round(SURVEY_PLACES)
     sensors = pl.DataFrame({"sensor": names, **dict(zip("xyz", surveyed.T, strict=True))})
     truth = pl.DataFrame(
         {
@@ -35,6 +43,8 @@ def simulate(folder: FilePath, *, seed: int = 0) -> pl.DataFrame:
         folder / "sensors.csv": sensors.with_columns(temperature=scene.temperature).write_csv().encode(),
         folder / "truth.csv": truth.write_csv().encode(),
     }
+    if uncalibrated:
+        files[folder / "true_sensors.csv"] = _true_sensors(scene, names).write_csv().encode()
     for name, signal in zip(names, scene.signals.numpy(), strict=True):
         soundfile.write(content := io.BytesIO(), signal, scene.sample_rate, "PCM_16", format="WAV")
         files[folder / f"{name}_20240501_053000.wav"] = content.getvalue()
@@ -45,9 +55,24 @@ def simulate(folder: FilePath, *, seed: int = 0) -> pl.DataFrame:
     for path, wanted in files.items():
         with replacing(path) as partial:
             partial.write_bytes(wanted)
-    command = ["tdoanet", "locate", str(folder), "--sensors", str(folder / "sensors.csv"), "--detect"]
+    table, commands = str(folder / "sensors.csv"), []
+    if uncalibrated:
+        commands.append(["calibrate", str(folder), "--sensors", table, "-o", table := str(folder / "calibrated.csv")])
+    commands.append(["locate", str(folder), "--sensors", table, "--detect", "--plot", "map.png"])
     log.info(
-        f"Wrote {len(names)} recordings of {len(truth)} sounds, sensors.csv and truth.csv to {folder}. Locate them:\n"
-        f"  {shlex.join(command)} --plot map.png"
+        f"Wrote {len(names)} recordings of {len(truth)} sounds, sensors.csv and truth.csv to {folder}. Locate them:"
+        + "".join(f"\n  tdoanet {shlex.join(command)}" for command in commands)
     )
     return truth
+
+
+def _true_sensors(scene: Scene, names: list[str]) -> pl.DataFrame:
+    """What a perfect calibration would write."""
+    rows = pl.DataFrame({"sensor": names, **dict(zip("xyz", scene.sensors.numpy().T, strict=True))})
+    rows = rows.with_columns(speed=scene.speed)
+    if scene.clocks is None:
+        return rows
+    offset, drift = scene.clocks.numpy().T
+    ends = 0.0, scene.signals.shape[1] / scene.sample_rate
+    knots = (rows.with_columns(time=time, clock_offset=offset + drift * time) for time in ends)
+    return pl.concat(knots).sort("sensor", maintain_order=True)

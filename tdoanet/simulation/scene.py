@@ -1,4 +1,4 @@
-"""A small outdoor scene with known answers, for trying ``locate`` with no download."""
+"""A small outdoor scene with known answers, for trying ``locate`` and ``calibrate`` with no download."""
 
 import math
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ LENGTH = 0.25  # s, of each sound
 GROUND = 0.4  # the ground's reflection coefficient
 NOISE = 0.003  # the sensors' noise, where a sound peaks at about 10 / distance in metres
 LABELS = ("clap", "whistle", "bark", "whistle", "clap", "bark")
+OFFSET, DRIFT = 0.5, 30e-6  # the most by which a free clock is off, in seconds and in seconds a second
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,11 @@ class Scene:
     positions: Tensor  # (events, 3)
     times: Tensor  # (events,): when each sound left its source
     labels: tuple[str, ...]
+    clocks: Tensor | None = None  # (sensors, 2): by how much each is ahead at time 0, and its drift
 
 
-def simulate_scene(seed: int = 0) -> Scene:
-    """Nine recorders on a 60 m field hear six sounds, one after another, with a ground echo and noise.
+def simulate_scene(seed: int = 0, *, rounds: int = 1, free_clocks: bool = False) -> Scene:
+    """Nine recorders on a 60 m field hear ``rounds`` times six sounds, one after another, with a ground echo and noise.
 
     >>> scene = simulate_scene()
     >>> scene.signals.shape, scene.positions.shape
@@ -45,28 +47,36 @@ def simulate_scene(seed: int = 0) -> Scene:
     line = torch.linspace(0, FIELD, 3)
     places = torch.cartesian_prod(line, line) + draws.uniform(-5, 5, 9, 2)
     sensors = torch.column_stack([places, torch.tensor(MASTS).repeat(5)[:9]]).double().round(decimals=2)
-    events = len(LABELS)
-    angles = 2 * math.pi * (torch.arange(events) + draws.uniform(0, 0.6, events)) / events
+    labels = LABELS * rounds
+    events = len(labels)
+    angles = 2 * math.pi * (torch.arange(events) + draws.uniform(0, 0.6, events)) / (len(LABELS) + (rounds > 1) / 3)
     spots = FIELD * (0.5 + draws.uniform(0.15, 0.6, events, 1) * torch.column_stack([angles.cos(), angles.sin()]))
     positions = torch.column_stack([spots, draws.uniform(1.5, 6, events)]).double().round(decimals=2)
     times = 0.75 + SPACING * torch.arange(events, dtype=torch.float64)
+    clocks = torch.zeros(len(sensors), 2, dtype=torch.float64)
+    if free_clocks:  # sounds at an even pace would fit several offsets equally well
+        times += OFFSET + draws.uniform(0, SPACING / 3, events).double().cumsum(0).round(decimals=2)
+        clocks = draws.uniform(-1, 1, len(sensors), 2).double() * clocks.new_tensor([OFFSET, DRIFT])
 
     speed = speed_of_sound(TEMPERATURE)
-    samples = round((SPACING * events + 1) * SAMPLE_RATE)
+    samples = round((float(times[-1]) + SPACING + 0.25 + OFFSET * free_clocks) * SAMPLE_RATE)
     signals = NOISE * draws.normal(len(sensors), samples)
     span = round(SPACING * SAMPLE_RATE)
     frequencies = torch.fft.rfftfreq(span, 1 / SAMPLE_RATE, dtype=torch.float64)
-    for label, position, time in zip(LABELS, positions, times, strict=True):
+    for label, position, time in zip(labels, positions, times, strict=True):
         images = torch.stack([position, position * torch.tensor([1, 1, -1])])
         distances = torch.cdist(images, sensors)[..., None]
         gains = torch.tensor([1, GROUND])[:, None, None] / distances
-        paths = torch.polar(gains, -2 * math.pi * frequencies * distances / speed).sum(0)
-        first = round(float(time) * SAMPLE_RATE)
-        signals[:, first : first + span] += torch.fft.irfft(
-            torch.fft.rfft(10 * _sound(label, draws), span) * paths, span
-        )
+        # Within one sound, a drift adds up to a tenth of a sample, so each is only shifted.
+        firsts, late = (clocks[:, :1] + clocks[:, 1:] * time) * SAMPLE_RATE, distances / speed
+        paths = torch.polar(gains, -2 * math.pi * frequencies * (late + firsts % 1 / SAMPLE_RATE)).sum(0)
+        heard = torch.fft.irfft(torch.fft.rfft(10 * _sound(label, draws), span) * paths, span)
+        for signal, sound, first in zip(signals, heard, firsts.floor() + round(float(time) * SAMPLE_RATE), strict=True):
+            signal[int(first) : int(first) + span] += sound
     signals *= 0.9 / signals.abs().max()
-    return Scene(signals, SAMPLE_RATE, sensors, speed, TEMPERATURE, positions, times, LABELS)
+    return Scene(
+        signals, SAMPLE_RATE, sensors, speed, TEMPERATURE, positions, times, labels, clocks if free_clocks else None
+    )
 
 
 def _sound(label: str, draws: Draws) -> Tensor:
