@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -91,7 +92,7 @@ class Processes(Pool):
         # for growing by 300 MB, which one batch of audio does.
         limits = dict.fromkeys(THREAD_LIMITS, "1") | {"LOKY_MAX_MEMORY_LEAK_SIZE": str(2**40)}
         self.processes = loky.ProcessPoolExecutor(
-            count, initializer=_start_process, initargs=(_pack(work), lifeline), env=limits
+            count, initializer=_start_process, initargs=(_pack(work), str(Path.cwd()), lifeline), env=limits
         )
         self.cleanup.callback(self.processes.shutdown, kill_workers=True)
         self.started: Future[int] = self.processes.submit(os.getpid)
@@ -146,7 +147,7 @@ class Cluster(Pool):
 
     def submit(self, task: Any) -> Wait:
         with self._reporting_losses():
-            arguments = self.release, self.packed.key, self.packed, _pack(task, is_remote=True)
+            arguments = self.release, self.packed.key, self.packed, str(Path.cwd()), _pack(task, is_remote=True)
             future = self.client.submit(_perform_remotely, *arguments, pure=False)
         return self._reporting_losses()(lambda: self._unpack(*future.result()))
 
@@ -204,19 +205,21 @@ def _use_one_thread() -> None:
     torch.set_num_threads(1)
 
 
-def _install(packed: bytes) -> None:
+def _install(packed: bytes, folder: str) -> None:
+    if folder not in sys.path:  # the command's working folder, which holds the class of a user's own network
+        sys.path.append(folder)
     _use_one_thread()
     _worker.work = pickle.loads(packed)
 
 
-def _start_process(packed: bytes, lifeline: Connection) -> None:
+def _start_process(packed: bytes, folder: str, lifeline: Connection) -> None:
     def exit_with_parent() -> None:
         wait([lifeline])
         os._exit(1)
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and is the parent's to handle
-    _install(packed)
+    _install(packed, folder)
     gc.freeze()
 
 
@@ -237,10 +240,12 @@ def _perform(task: Any) -> tuple[pl.DataFrame, list[Message]]:
         package.removeHandler(collector)
 
 
-def _perform_remotely(release: str, key: str, packed: bytes, task: bytes) -> tuple[pl.DataFrame, list[Message]]:
+def _perform_remotely(
+    release: str, key: str, packed: bytes, folder: str, task: bytes
+) -> tuple[pl.DataFrame, list[Message]]:
     if getattr(_worker, "key", None) != key:
         if (own := version("tdoanet")) != release:
             raise ValueError(f"A worker has tdoanet {own}, and this is {release}. Install the same on all.")
-        _install(packed)
+        _install(packed, folder)
         _worker.key = key
     return _perform(pickle.loads(task))

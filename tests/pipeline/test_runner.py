@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+import sys
 import threading
 from itertools import count, islice
 from pathlib import Path
@@ -11,6 +12,7 @@ import polars as pl
 import pytest
 import torch
 
+from tdoanet.networks.contract import import_networks
 from tdoanet.pipeline import pools, runner
 from tdoanet.pipeline.output import Output
 from tdoanet.pipeline.runner import Runner
@@ -77,8 +79,14 @@ def test_a_short_run_starts_no_process_and_leaves_the_host_as_it_was():
 def test_a_long_run_moves_to_processes_whose_warnings_come_home_once(monkeypatch, caplog):
     monkeypatch.setattr(pools, "TRIAL_SECONDS", 0)
     parent, drawn = os.getpid(), count()
+    Path("own_network.py").write_text("class Network: pass")
+    monkeypatch.setitem(sys.modules, "own_network", None)
+    del sys.modules["own_network"]
+    import_networks(["own_network"])
+    network = sys.modules["own_network"].Network()
 
     def work(task):
+        assert type(network).__module__ == "own_network"
         if os.getpid() == parent:
             threading.Event().wait(0.05)
         else:
