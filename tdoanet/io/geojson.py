@@ -45,6 +45,7 @@ def writer(file: TextIO, frame: EarthFrame, sensors: Sensors | None) -> Iterator
             add(_lines(pl.concat(tracked), frame))
         if sensors:
             places = pl.DataFrame({"sensor": sensors[0], **position_columns(sensors[1], frame)})
+            places = places.with_columns(pl.col(pl.Float64).round(DEGREE_PLACES))  # as the table had them
             add(_encode(in_own_units(places, frame), "sensor", "Point", _geodetic(places, frame, "")))
         if not is_open:
             file.write(opening)
