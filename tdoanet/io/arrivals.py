@@ -13,7 +13,15 @@ import polars as pl
 from tdoanet.io import positions, speeds
 from tdoanet.io.frames import Frame
 from tdoanet.io.names import NameFinder, channel_names, listed, match_channels
-from tdoanet.io.sensors import NAME_HEADINGS, Sensors, factorize, first_of_each, read_sensors, require_one_position
+from tdoanet.io.sensors import (
+    NAME_HEADINGS,
+    ROWS_AT_ONCE,
+    Sensors,
+    factorize,
+    first_of_each,
+    read_sensors,
+    require_one_position,
+)
 from tdoanet.io.tables import Column, FilePath, Table, read_table
 from tdoanet.io.times import TimeForm, counter_form, is_dated, to_seconds, to_ticks
 from tdoanet.io.units import SECONDS, parse_heading
@@ -194,7 +202,7 @@ def _pings(table: Table, sensors: Sensors, counter: TimeForm | None, group: Grou
     seconds = to_seconds(_read_times(table, "time", counter)[0])
     table.keep(np.isfinite(seconds))
     tag, sensor = factorize(table.text("tag"))[1], _sensor_indices(table, ["sensor"], sensors)
-    ping = group(tag, sensor, seconds[np.isfinite(seconds)], sensors)
+    ping = group(tag.astype(np.int64), sensor.astype(np.int64), seconds[np.isfinite(seconds)], sensors)
     table.keep(ping >= 0)
     table.require_rows()
     return ping[ping >= 0]
@@ -261,7 +269,10 @@ def _from_rows(
             log.info(f"Positions are taken from {sensors.path}, not from the columns of {table.path}.")
 
     origins = _event_origins(ticks, event, len(events))
-    seconds = form.seconds(ticks - origins.gather(event))
+    seconds = np.empty(len(event))
+    for part in (slice(first, first + ROWS_AT_ONCE) for first in range(0, len(event), ROWS_AT_ONCE)):
+        seconds[part] = form.seconds(ticks[part] - origins.gather(event[part]))
+    del ticks, sensor
     _require_one_value(table, named_by, seconds, layout.earlier, "time")
     std = _std(table, np.isfinite(seconds))
     times, std = (_spread(values, event, layout.slot, layout.slots.shape) for values in (seconds, std))
@@ -316,7 +327,7 @@ def _from_pairs(
     first, second = layout.slot.reshape(2, -1)
     table.refuse(first == second, "second", "is the first sensor too")
     width = layout.slots.shape[1]
-    codes, pair = np.unique(first * width + second, return_inverse=True)
+    codes, pair = np.unique(first * np.int64(width) + second, return_inverse=True)
     _require_size(table, len(events), len(codes))
 
     if counter is None:
@@ -429,25 +440,31 @@ def _sensor_indices(table: Table, roles: list[str], sensors: Sensors) -> np.ndar
                 rows = {name: row for name, row in found.items() if row is not None}
         if rows.keys() >= set(used):
             log.info(f"Matched {listed([f'{name} to {sensors.names[rows[name]]}' for name in used])}.")
-    indices = np.array([rows.get(name, -1) for name in used])[codes]
+    indices = np.array([rows.get(name, -1) for name in used], np.int32)[codes]
     for role, part in zip(roles, np.split(indices, len(roles)), strict=True):
         table.refuse(part < 0, role, f"is not in {sensors.path}, which names {listed(sensors.names)}")
     return indices
 
 
 def _lay_out(table: Table, event: np.ndarray, sensor: np.ndarray, events: int, sensors: int) -> _Layout:
-    keys, first_mentions, mention = np.unique(event * sensors + sensor, return_index=True, return_inverse=True)
+    is_used = np.bincount(sensor, minlength=sensors) > 0
+    width, slot = int(is_used.sum()), (is_used.cumsum(dtype=np.int32) - 1)[sensor]
+    # Where one event is heard by all, every sensor keeps one slot, so all events share one set of positions.
+    if (np.bincount(event) >= width).any():
+        _require_size(table, events, width)
+        cell = event * width + slot
+        earlier = first_of_each(cell, events * width)
+        if (earlier.reshape(events, width) < len(cell)).all(1).any():
+            return _Layout(slot, earlier[cell], np.broadcast_to(np.flatnonzero(is_used), (events, width)))
+    keys, first_mentions, mention = np.unique(
+        event * np.int64(sensors) + sensor, return_index=True, return_inverse=True
+    )
     key_event, key_sensor = np.divmod(keys, sensors)
     counts = np.bincount(key_event, minlength=events)
-    is_used = np.bincount(key_sensor, minlength=sensors) > 0
     _require_size(table, events, counts.max())
-    if is_used.sum() == counts.max():  # every sensor keeps one slot, so all events share one set of positions
-        slot = (is_used.cumsum() - 1)[key_sensor]
-        slots = np.broadcast_to(np.flatnonzero(is_used), (events, counts.max()))
-    else:
-        slot = np.arange(len(keys)) - (counts.cumsum() - counts)[key_event]
-        slots = np.full((events, counts.max()), -1)
-        slots[key_event, slot] = key_sensor
+    slot = np.arange(len(keys)) - (counts.cumsum() - counts)[key_event]
+    slots = np.full((events, counts.max()), -1)
+    slots[key_event, slot] = key_sensor
     return _Layout(slot[mention], first_mentions[mention], slots)
 
 
@@ -469,8 +486,8 @@ def _spread(
 
 def _event_origins(ticks: pl.Series, event: np.ndarray, events: int) -> pl.Series:
     """The first time listed for each event."""
-    known = np.flatnonzero(ticks.is_not_null().to_numpy())
-    return ticks.gather(np.append(known, 0)[first_of_each(event[known], events)])
+    first_rows = first_of_each(np.where(ticks.is_null().to_numpy(), events, event), events + 1)[:-1]
+    return ticks.gather(first_rows % len(event))  # an event with none gets any
 
 
 def _std(table: Table, is_measured: np.ndarray) -> np.ndarray | None:
@@ -495,9 +512,10 @@ def _event_speeds(table: Table, events: pl.Series, event: np.ndarray, sensors: S
 
 
 def _require_one_value(table: Table, column: Column, values: np.ndarray, earlier: np.ndarray, what: str) -> None:
-    differs = (values != values[earlier]) & ~(np.isnan(values) & np.isnan(values[earlier]))
+    again = np.flatnonzero(earlier != np.arange(len(earlier), dtype=np.int32))
+    differs = ~np.isclose(values[again], values[earlier[again]], rtol=0, atol=0, equal_nan=True)
     if differs.any():
-        row = int(differs.argmax())
+        row = int(again[differs.argmax()])
         remedy = "Keep one of them" if "event" in table else "Tell the events apart in a column headed event"
         raise table.error(
             row, column, f"has another {what} for this event on line {table.line(earlier[row])}. {remedy}"

@@ -70,7 +70,7 @@ def split(text: str, path: Path, names: Collection[str], implied: Sequence[str] 
     """
     if not implied and not text.strip():
         raise ValueError(f"{path} is empty.")
-    lines = text.split("\n", HEADING_LINES)[:HEADING_LINES]
+    lines = re.match(rf"(?:.*\n){{0,{HEADING_LINES - 1}}}.*", text)[0].split("\n")  # type: ignore[index]
     if implied and re.match(r"\s*(-?[\d.,]+\t|$)", text):
         skipped, separator = 0, "\t"
         headings = list(implied[: max(3, *(line.rstrip().count("\t") + 1 for line in lines))])
@@ -80,6 +80,7 @@ def split(text: str, path: Path, names: Collection[str], implied: Sequence[str] 
         raise ValueError(f"{path} has more than the {MAX_COLUMNS:,} columns that a table may have.")
 
     body = text[sum(len(line) + 1 for line in lines[:skipped]) :]
+    del text  # a large table is held as few times at once as can be
     # Raven and Audacity quote nothing, so a quotation mark in their labels is part of the label.
     is_quoted = '"' in body and not (implied and separator == "\t" and (not skipped or _RAVEN in lines[skipped - 1]))
     if "# " in body:
@@ -90,24 +91,24 @@ def split(text: str, path: Path, names: Collection[str], implied: Sequence[str] 
         body = re.sub(rf'(?<=[{separator}\n]) +(?=")|(?<=") +(?=[{separator}\n])', "", body)
     # Two spare columns catch the rows that are too long, even after a trailing separator.
     width = len(headings)
-    header = separator.join(map(str, range(width + 2)))
-    content = f"{header}\n{body}".encode()
-    quote = '"' if is_quoted and (b'\n"' in content or f'{separator}"'.encode() in content) else None
+    quote = '"' if is_quoted and (body.startswith('"') or '\n"' in body or f'{separator}"' in body) else None
+    is_padded = not body.isascii() or any(mark in body for mark in ' \t"' if mark != separator)
+    content = separator.join(map(str, range(width + 2))).encode() + b"\n" + body.encode()
+    del body
+    rows = pl.scan_csv(content, separator=separator, quote_char=quote, infer_schema=False, truncate_ragged_lines=True)
+    if is_padded:
+        rows = rows.select(pl.all().str.strip_chars()).select(pl.when(pl.all() != "").then(pl.all()))
+    overflow = pl.coalesce(pl.nth(width, width + 1)).cast(pl.Categorical)  # a quarter of the size of text
     try:
-        cells = pl.read_csv(
-            content, separator=separator, quote_char=quote, infer_schema=False, truncate_ragged_lines=True
-        )
+        cells = rows.select(pl.nth(range(width)), overflow).collect(engine="streaming")
     except pl.exceptions.ComputeError as error:
-        odd = (number for number, line in enumerate(body.split("\n"), skipped + 1) if line.count('"') % 2)
+        odd = (number for number, line in enumerate(content.split(b"\n"), skipped) if line.count(b'"') % 2)
         line_number = next(odd, None)
         raise ValueError(
             f"{path}{f', line {line_number}' if line_number else ''}: a quotation mark is out of place. "
             'Put the whole cell in quotes, and double each " inside it.'
         ) from error
-    if not body.isascii() or any(mark in body for mark in ' \t"' if mark != separator):
-        cells = cells.select(pl.all().str.strip_chars()).select(pl.when(pl.all() != "").then(pl.all()))
-    overflow = pl.coalesce(str(width), str(width + 1))
-    return Grid(headings, cells.select(*cells.columns[:width], overflow), skipped + 1, separator)
+    return Grid(headings, cells, skipped + 1, separator)
 
 
 def _find_headings(lines: list[str], names: Collection[str]) -> tuple[int, str, list[str]]:

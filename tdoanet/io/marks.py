@@ -90,8 +90,8 @@ def _named_files(table: Table, files: FileIndex) -> tuple[np.ndarray, np.ndarray
     """Each row's file, and whether no other has that name. None for a mixdown of files that all start together."""
     texts = table.text("file")
     if "folder" in table:
-        texts = pl.select(pl.concat_str(table.text("folder", required=False), texts, separator="/", ignore_nulls=True))
-        texts = texts.to_series()
+        paths = pl.concat_str(table.text("folder", required=False), texts, separator="/", ignore_nulls=True)
+        texts = pl.select(paths).to_series()
     found = {text: files.called(text, table.path) for text in texts.unique()}
     if len(found) == 1 and not files.starts.any() and not any(found.values()):
         return None

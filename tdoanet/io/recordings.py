@@ -141,7 +141,7 @@ class Recordings:
         self._close_others(is_reached, first / rate, stop / rate)
         # The channels of one file are read together, unless each has a clock of its own.
         shared: dict[tuple[Series, int], list[int]] = {}
-        for index in np.flatnonzero(is_reached & np.isin(self._owners, list(rows))):
+        for index in np.flatnonzero(is_reached & np.isin(self._owners, list(rows))).tolist():
             sensor, series, _ = self.tracks[index]
             shared.setdefault((series, self._clock_twins[sensor]), []).append(index)
 
@@ -192,7 +192,7 @@ class Recordings:
 
     def _close_others(self, is_reached: np.ndarray, start: float, end: float) -> None:
         """Only an MP3 stays open between reads, and only while they are near it."""
-        near = set()
+        near: set[SampleFile] = set()
         for index in np.flatnonzero(is_reached) if self._has_mp3 else ():
             series = self.tracks[index].series
             low, high = series.starts.searchsorted(np.array([start, end]) + series.starts[0] - self._starts[index])

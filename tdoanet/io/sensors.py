@@ -33,6 +33,7 @@ ROLES = {
     **speeds.ROLES,
 }
 MAX_SENSORS = 100_000
+ROWS_AT_ONCE = 2**18  # of a long table, to bound the memory of intermediate results
 
 
 @dataclass(frozen=True)
@@ -139,15 +140,17 @@ def _std(table: Table, role: str, units: dict[str, float]) -> np.ndarray | None:
 
 
 def factorize(text: pl.Series) -> tuple[pl.Series, np.ndarray]:
-    """The distinct values in order of appearance, and each row's index among them."""
+    """The distinct values in order of appearance, and each row's int32 index among them."""
     distinct = text.unique(maintain_order=True)
-    return distinct, text.cast(pl.Enum(distinct)).to_physical().to_numpy().astype(np.int64)
+    return distinct, text.cast(pl.Enum(distinct)).to_physical().to_numpy().astype(np.int32)
 
 
 def first_of_each(codes: np.ndarray, count: int) -> np.ndarray:
     """The first row that holds each code below ``count``; ``len(codes)`` for one that none holds."""
-    first_rows = np.full(count, len(codes))
-    np.minimum.at(first_rows, codes, np.arange(len(codes)))
+    first_rows = np.full(count, len(codes), np.int32)  # a table has too few bytes for more rows
+    for first in range(0, len(codes), ROWS_AT_ONCE):
+        part = codes[first : first + ROWS_AT_ONCE]
+        np.minimum.at(first_rows, part, np.arange(first, first + len(part), dtype=np.int32))
     return first_rows
 
 

@@ -54,14 +54,15 @@ class Table:
         self.headings = [parse_heading(text) for text in grid.headings]
         self._grid, self._roles = grid, roles
         self._found: dict[str, int] = {}
-        self._cells = grid.cells.with_row_index("record").select(pl.exclude("record"), "record")
+        self._cells = grid.cells.hstack([pl.int_range(len(grid.cells), dtype=pl.UInt32, eager=True).alias("record")])
 
         first, others = pl.nth(0), pl.nth(range(1, grid.cells.width))
         # A spreadsheet pads a remark with empty cells. An event called #3 that nobody heard has them too.
         is_remark = first.str.contains(r"^(#|```)").fill_null(True) & ~first.str.contains(r"^# ?\d+$").fill_null(False)
         # Tables that were joined end to end repeat their headings.
         is_repeat = pl.all_horizontal(pl.nth(index).eq_missing(text) for index, text in enumerate(grid.headings[:3]))
-        self.keep(self._cells.select(~(is_repeat | (pl.all_horizontal(others.is_null()) & is_remark))).to_series())
+        is_skipped = is_repeat | (pl.all_horizontal(others.is_null()) & is_remark)
+        self.keep(grid.cells.lazy().select(~is_skipped).collect(engine="streaming").to_series())
         self._take_units_row()
         if len(self) and {"total", "totals", "sum"} & {str(cell).lower() for cell in self._cells.row(-1)[:1]}:
             log.info(f"{self.place(len(self) - 1)} is skipped as a row of totals.")
@@ -202,7 +203,7 @@ class Table:
     def line(self, row: int) -> int:
         """The line of the file on which a row starts."""
         record = self._cells["record"][int(row)]
-        breaks = self._grid.cells.head(record).select(pl.all().str.count_matches("\n", literal=True).sum())
+        breaks = self._grid.cells.head(record).select(pl.col(pl.String).str.count_matches("\n", literal=True).sum())
         return self._grid.first_line + record + sum(breaks.row(0))
 
     def place(self, row: int) -> str:
@@ -220,7 +221,7 @@ class Table:
         if not len(self):
             return
         row = [(cell or "").strip("-") for cell in self._cells.row(0)[: len(self.headings)]]
-        has_numbers = self._cells.head(100).select(pl.exclude("record").str.contains(r"^[+-]?[.,]?\d").any()).row(0)
+        has_numbers = self._cells.head(100).select(pl.col(pl.String).str.contains(r"^[+-]?[.,]?\d").any()).row(0)
         is_data = any(cell.lstrip("+.")[:1].isdigit() or cell.lower() in cells.MISSING for cell in row)
         names_a_unit = any(known_unit(cell) and numbers for cell, numbers in zip(row, has_numbers, strict=False))
         if not any(row) or (names_a_unit and not is_data):
