@@ -50,7 +50,7 @@ def draw_results(
     """
     rows = pl.DataFrame(schema={"status": pl.String}) if rows is None else rows
     label = next((name for name in (label, "track", "tag") if name in rows.columns), None)
-    network = _network(frame, names, sensors)
+    network = network_of(frame, names, sensors)
     if is_page(path):
         from tdoanet.pipeline.map_page import write_page
 
@@ -69,7 +69,7 @@ def draw_plan(
 ) -> None:
     if is_page(path):
         raise ValueError(f"Cannot draw {path}: a plan has no interactive map. End the name with .png, .pdf or .svg.")
-    _save(bound_map(_network(frame, names, sensors), points, error), path)
+    _save(bound_map(network_of(frame, names, sensors), points, error), path)
 
 
 def _marks(rows: pl.DataFrame, frame: Frame, sensors: np.ndarray, label: str | None) -> Marks:
@@ -146,7 +146,7 @@ def _overlay(maps: list[np.ndarray]) -> np.ndarray | None:
     return np.max(scaled, 0) if scaled else None
 
 
-def _network(frame: Frame, names: list[str], sensors: np.ndarray) -> Network:
+def network_of(frame: Frame, names: list[str], sensors: np.ndarray) -> Network:
     if not isinstance(frame, EarthFrame):
         return Network(names, sensors, ("easting", "northing") if frame.is_map else ("x", "y"))
     longitude, latitude, _ = frame.origin
