@@ -1,0 +1,234 @@
+"""``tdoanet track``: recordings, a table or live sound → paths."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+import torch
+
+from tdoanet.geometry import SPEED_OF_LIGHT
+from tdoanet.io import Recordings, Sensors, is_recording, read_recordings, read_sensors
+from tdoanet.io.live import LiveAudio
+from tdoanet.io.tables import FilePath
+from tdoanet.pipeline.output import Output
+from tdoanet.pipeline.site import Site, SiteOptions
+from tdoanet.pipeline.stream import progress_bar
+from tdoanet.pipeline.summary import SYNCHRONISATION, Summary
+from tdoanet.pipeline.track_rows import Paths, in_order, track_rows
+from tdoanet.pipeline.track_tables import from_events, from_table
+from tdoanet.pipeline.windows import read_band, read_method
+from tdoanet.tracking import Tracker, Tracks
+
+log = logging.getLogger(__name__)
+
+READ_SAMPLES = 2**21  # of a recording at once, over all channels
+BEHIND = 0.5  # s by which live rows may fall behind their sound before a warning; the next comes at four times that
+IQ_WINDOW = 0.1  # s
+
+
+def track(
+    inputs: FilePath | Iterable[FilePath],
+    *,
+    sensors: FilePath | None = None,
+    window: float | None = None,
+    sources: int | None = None,
+    rate: float | None = None,
+    method: str | Path | torch.nn.Module = "auto",
+    band: Sequence[float] | None = None,
+    iq: bool | None = None,
+    detect: bool = False,
+    events: FilePath | Iterable[FilePath] | None = None,
+    std: float | None = None,
+    no_pool: bool = False,
+    tick_rate: float | None = None,
+    tick_bits: int | None = None,
+    output: FilePath | None = None,
+    plot: FilePath | None = None,
+    collect: bool = True,
+    **site_options: Any,
+) -> pl.DataFrame:
+    """The rows of every source's track, in order of time. ``site_options`` are the fields of `SiteOptions`.
+
+    ``inputs`` are recordings, one table, or "-" for live sound on standard input, which ends with it or at Ctrl-C.
+    """
+    given = [Path(inputs)] if isinstance(inputs, str | PathLike) else [Path(path) for path in inputs]
+    marked = [events] if isinstance(events, str | PathLike) else list(events or ())
+    out, options = Output.of(output, plot, collect), SiteOptions(**site_options)
+    out.spare([*given, *marked, sensors, method])
+    survey = None if sensors is None else read_sensors(sensors, crs=options.crs)
+    others = [path for path in given if not is_recording(path)]
+    if others and len(given) > 1:
+        raise ValueError(f"{others[0]} is not a recording, so it must be the only input. Track each table on its own.")
+    of_files = {"--detect": detect, "--events": marked, "--iq": iq}
+    of_tables = {"--std": std, "--tick-rate": tick_rate, "--tick-bits": tick_bits}
+    if others == [Path("-")]:
+        _refuse(of_files | of_tables, "live sound")
+        paths = _Listener(window, sources, method, band).live(_required(survey), options, rate)
+    elif others:
+        _refuse(of_files | {"--band": band, "--rate": rate, "--method": method != "auto"}, "a table")
+        counter = {"tick_rate": tick_rate, "tick_bits": tick_bits}
+        paths = from_table(others[0], survey, options, counter, std, pool=not no_pool, window=window, sources=sources)
+    else:
+        _refuse(of_tables, "recordings")
+        is_radio = (options.stated_speed or (survey and survey.speed) or 0) > SPEED_OF_LIGHT / 2
+        audio = read_recordings(given, survey, iq=iq or None, rate=rate, radio=is_radio)
+        out.spare(audio.paths)
+        survey = _required(audio.sensors)
+        site = options.site(
+            survey.frame, audio.positions, None if options.stated_speed else survey.speed, survey, audio.rows
+        )
+        if detect or marked or audio.is_iq:
+            window = window if detect or marked else window or IQ_WINDOW
+            flags = {"sensors": sensors, "events": marked or None, "window": window, "detect": detect, "method": method}
+            flags |= {"band": band, "iq": iq, "rate": rate, **site_options}
+            paths = from_events(given, flags, audio, site, pool=not no_pool, sources=sources)
+        else:
+            paths = _Listener(window, sources, method, band).recorded(audio, site)
+    _write(paths, out)
+    return out.table
+
+
+def _refuse(flags: dict[str, object], kind: str) -> None:
+    if used := [flag for flag, value in flags.items() if value]:
+        raise ValueError(f"{used[0]} does not apply to {kind}. Leave it out.")
+
+
+def _required(survey: Sensors | None) -> Sensors:
+    if survey is None:
+        raise ValueError("The sensors' positions are needed. Give --sensors.")
+    return survey
+
+
+def _write(paths: Paths, out: Output) -> None:
+    summary, drawn, numbers = Summary(), [], set()
+    with out.open(paths.frame, keep_partial=True, sensors=(paths.names, paths.sensors)) as write:
+        for rows in paths.rows:
+            write(rows)
+            summary.add(rows)
+            numbers.update(rows["track"].drop_nulls().unique())
+            drawn += [rows] if out.plot else []
+    log.info(f"{len(numbers):,} track{'s' * (len(numbers) != 1)}.")
+    if summary.statuses:
+        summary.report(from_recordings=False)
+    if not numbers:
+        log.warning(f"No source was heard often enough to start a track. {paths.advice} {SYNCHRONISATION}")
+    if out.plot:
+        from tdoanet.pipeline.track_picture import draw_tracks
+
+        draw_tracks(out.plot, pl.concat(drawn), paths)
+
+
+@dataclass(frozen=True)
+class _Listener:
+    """The flags for following sound."""
+
+    window: float | None
+    sources: int | None
+    method: str | Path | torch.nn.Module
+    band: Sequence[float] | None
+
+    def recorded(self, audio: Recordings, site: Site) -> Paths:
+        rate, parts = audio.sample_rate, []
+        size, method = (
+            max(READ_SAMPLES // len(audio.names), 1),
+            read_method(self.method, site.deployment.sensors.device),
+        )
+        deployment, band, born = site.deployment, read_band(self.band, audio), 0
+        with progress_bar(round(sum(end - start for start, end in audio.spans)), "s") as progress:
+
+            def blocks(first: int, stop: int) -> Iterator[np.ndarray]:
+                before = progress.n
+                for start in range(first, stop, size):
+                    yield audio.read_samples(start, min(start + size, stop))
+                    progress.update(before + (min(start + size, stop) - first) // rate - progress.n)
+
+            for start, end in audio.spans:
+                if (left := audio.clock_std((start + end) / 2)) is not None:
+                    stated, own = site.deployment.clock_std, torch.from_numpy(left).to(deployment.sensors)
+                    deployment = replace(deployment, clock_std=own if stated is None else own.hypot(stated))
+                tracker = Tracker(deployment, rate, window=self.window, sources=self.sources, method=method, band=band)
+                first, before = round(start * rate), born
+                for tracks in tracker.smooth(blocks(first, round(end * rate))):
+                    tracks = replace(tracks, track=tracks.track + before, time=tracks.time + first / rate)
+                    born = max([born, *tracks.track[:1].tolist()])
+                    rows = _sound_rows(tracks, site, audio.names, tracker)
+                    parts.append(
+                        (
+                            tracks.time.numpy(),
+                            rows.insert_column(2, audio.on_clock(tracks.time.numpy())) if audio.is_dated else rows,
+                        )
+                    )
+        advice = "For separate sounds that differ from sensor to sensor, such as shots or far calls, add --detect."
+        return Paths(_numbered(in_order(parts)), site.frame, audio.names, site.sensors, advice, (audio, deployment))
+
+    def live(self, survey: Sensors, options: SiteOptions, rate: float | None) -> Paths:
+        site = options.site(survey.frame, survey.positions, None if options.stated_speed else survey.speed, survey)
+        method, clocks = read_method(self.method, site.deployment.sensors.device), survey.clocks
+        if clocks is not None and not clocks.steady:
+            raise ValueError(
+                f"The clocks of {survey.path} drift, but one stream has one clock. Give a table without them."
+            )
+        if sys.stdin.isatty():
+            raise ValueError(
+                "Standard input is a terminal. Pipe a recorder into it, as in: arecord -c 8 | tdoanet track - ..."
+            )
+
+        def rows() -> Iterator[pl.DataFrame]:
+            with suppress(KeyboardInterrupt), closing(LiveAudio(sys.stdin.buffer, survey, rate)) as audio:
+                band = None if self.band is None else (self.band[0], self.band[1])
+                tracker = Tracker(
+                    site.deployment,
+                    audio.sample_rate,
+                    clocks=clocks,
+                    window=self.window,
+                    sources=self.sources,
+                    method=method,
+                    band=band,
+                )
+                log.info(f"Listening to {len(survey.names)} channels at {audio.sample_rate:g} Hz.")
+                yield _sound_rows(tracker.push(np.zeros((len(survey.names), 0))), site, survey.names, tracker)
+                behind, allowed = 0.0, BEHIND
+                for block in audio.blocks():
+                    began = time.perf_counter()
+                    if len(tracks := tracker.push(block)):
+                        yield _sound_rows(tracks, site, survey.names, tracker)
+                    behind = max(behind + time.perf_counter() - began - block.shape[1] / audio.sample_rate, 0)
+                    if behind > allowed:
+                        allowed = 4 * behind
+                        log.warning(
+                            f"Cannot keep up: the rows are {behind:.1f} s behind the sound. Nothing is skipped here, "
+                            "but a recorder that is kept waiting may lose samples. Use fewer channels or a lower rate."
+                        )
+                yield _sound_rows(tracker.close(), site, survey.names, tracker)
+
+        advice = "Check that the channels are in the order of the sensors."
+        return Paths(_numbered(rows()), site.frame, survey.names, site.sensors, advice)
+
+
+def _sound_rows(tracks: Tracks, site: Site, names: list[str], tracker: Tracker) -> pl.DataFrame:
+    """``start`` and ``end`` are those of the window, as the sensors hear it."""
+    seconds = tracks.time.numpy()
+    heard = (
+        seconds
+        + site.deployment.travel_times(tracks.position.to(site.deployment.sensors)).mean(1).nan_to_num().cpu().numpy()
+    )
+    start, end = ((heard + side * tracker.window / 2).clip(0).round(6) for side in (-1, 1))
+    return track_rows(
+        tracks, site.frame, names, time=pl.Series(seconds.round(6)), start=pl.Series(start), end=pl.Series(end)
+    )
+
+
+def _numbered(parts: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    """Each row is an event of its own."""
+    done = 0
+    for rows in parts:
+        yield rows.with_columns(event=pl.int_range(done + 1, done + 1 + len(rows)).cast(pl.String))
+        done += len(rows)

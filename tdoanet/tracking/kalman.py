@@ -1,0 +1,110 @@
+"""A Kalman filter that does not know how freely its source moves: interacting multiple models (Blom and Bar-Shalom,
+1988), which differ only in the density q of `motion`. The measurements decide which of them count.
+
+The state is the position, the velocity and, where arrivals are followed, the metres by which each sensor hears this
+source late. Those biases come from the survey, the clocks and bent paths, and change only as the source moves.
+"""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from tdoanet.tracking.motion import on_axes, process_noise, transition
+
+DENSITIES = 10.0 ** np.arange(-5, 1)  # of the square of a brisk speed, each second: from nearly straight to erratic
+FIRST_SPEEDS = np.geomspace(0.05, 1, len(DENSITIES))  # of a brisk speed: the spread of each model's first velocity
+SWITCH = 0.02  # the chance of passing to each neighbouring model between two measurements
+BIAS_TIME = 30.0  # s in which wind and temperature renew the biases of a source that stands still
+
+_SWITCHES = SWITCH * (np.eye(len(DENSITIES), k=1) + np.eye(len(DENSITIES), k=-1))
+_SWITCHES += np.diag(1 - _SWITCHES.sum(1))
+
+
+class Mixture:
+    """A Gaussian for each model: ``(models,)`` weights, ``(models, n)`` means and ``(models, n, n)`` covariances.
+
+    ``evidence`` is the log density of the measurement that led to it.
+    """
+
+    def __init__(self, weights: np.ndarray, means: np.ndarray, covariances: np.ndarray, evidence: float = 0.0) -> None:
+        self.weights, self.means, self.covariances, self.evidence = weights, means, covariances, evidence
+        self.mean = weights @ means
+
+    @cached_property
+    def covariance(self) -> np.ndarray:
+        apart = self.means - self.mean
+        own = self.weights @ self.covariances.reshape(len(apart), -1)
+        return own.reshape(len(self.mean), -1) + (apart.T * self.weights) @ apart
+
+    def switched(self) -> "Mixture":
+        """After each model has had its chance to give way to a neighbour."""
+        weights = _SWITCHES @ self.weights
+        shares, apart = _SWITCHES * self.weights / weights[:, None], self.means - self.mean
+        moments, means = self.covariances + apart[:, :, None] * apart[:, None], shares @ apart
+        moments = (shares @ moments.reshape(len(apart), -1)).reshape(moments.shape)
+        return Mixture(weights, self.mean + means, moments - means[:, :, None] * means[:, None])
+
+    def updated(self, innovation: np.ndarray, design: np.ndarray, noise: np.ndarray) -> "Mixture":
+        """Given a measurement that exceeds its value at `mean` by ``innovation``, with the derivative ``design``."""
+        innovations = innovation - (self.means - self.mean) @ design.T
+        cross = design @ self.covariances
+        spreads = cross @ design.T + noise
+        solved = np.linalg.solve(spreads, np.concatenate([cross, innovations[..., None]], 2))
+        changes = cross.mT @ solved
+        costs = (innovations * solved[..., -1]).sum(1) + np.linalg.slogdet(spreads)[1]
+        least, covariances = costs.min(), self.covariances - changes[..., :-1]
+        weights = self.weights * np.exp((least - costs) / 2) + 1e-30
+        evidence = math.log(total := weights.sum()) - (least + len(innovation) * math.log(2 * math.pi)) / 2
+        return Mixture(weights / total, self.means + changes[..., -1], (covariances + covariances.mT) / 2, evidence)
+
+
+class Filter:
+    """The estimate after the last measurement. Positions count from the centre of the sensors.
+
+    Args:
+        position, covariance: ``(dims,)`` metres and ``(dims, dims)`` metres², at ``time`` seconds.
+        brisk: a speed that the source is not expected to exceed by much, in metres a second.
+        far: whether only the direction is followed. The source then moves on a sphere round the sensors.
+        biases: ``(sensors,)`` metres, their standard deviations.
+        renewal: the metres that the source must move for its paths, and so the biases, to be new.
+    """
+
+    def __init__(
+        self,
+        time: float,
+        position: np.ndarray,
+        covariance: np.ndarray,
+        brisk: float,
+        far: bool,
+        biases: np.ndarray | None = None,
+        renewal: float = math.inf,
+    ) -> None:
+        self.time, self.brisk, self.far, self.dims, self.renewal = time, brisk, far, len(position), renewal
+        self.variances = np.zeros(0) if biases is None else biases**2
+        dims, models = self.dims, len(DENSITIES)
+        covariances = np.tile(np.diag(np.concatenate([np.zeros(2 * dims), self.variances])), (models, 1, 1))
+        covariances[:, :dims, :dims] = covariance
+        covariances[:, dims : 2 * dims, dims : 2 * dims] = (brisk * FIRST_SPEEDS[:, None, None]) ** 2 * np.eye(dims)
+        mean = np.concatenate([position, np.zeros(dims + len(self.variances))])
+        self.state = Mixture(np.full(models, 1 / models), np.tile(mean, (models, 1)), covariances)
+
+    def predict(self, time: float) -> Mixture:
+        state, dims, elapsed = self.state, self.dims, time - self.time
+        position, velocity = state.mean[:dims], state.mean[dims : 2 * dims]
+        pace, step = math.sqrt(velocity @ velocity), transition(elapsed)
+        if self.far and (rate := pace / math.sqrt(position @ position)):  # a straight path is then a great circle
+            cos, sin = math.cos(rate * elapsed), math.sin(rate * elapsed)
+            step = np.array([[cos, sin / rate], [-sin * rate, cos]])
+        kept = math.exp(-abs(elapsed) / BIAS_TIME - (pace * elapsed / self.renewal) ** 2)
+        matrix, axes = kept * np.eye(len(state.mean)), np.ones(dims)
+        matrix[: 2 * dims, : 2 * dims] = on_axes(step, axes)
+        covariances = matrix @ state.covariances @ matrix.T
+        noise = on_axes(process_noise(elapsed), self.brisk**2 * axes)
+        covariances[:, : 2 * dims, : 2 * dims] += DENSITIES[:, None, None] * noise
+        if len(self.variances):
+            covariances[:, 2 * dims :, 2 * dims :] += np.diag((1 - kept**2) * self.variances)
+        return Mixture(state.weights, state.means @ matrix.T, covariances)
+
+    def accept(self, time: float, state: Mixture) -> None:
+        self.time, self.state = time, state.switched()

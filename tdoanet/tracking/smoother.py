@@ -1,0 +1,354 @@
+"""One source's path with hindsight, fitted to the arrivals themselves.
+
+The unknowns are the position and velocity at each node, and each event's time of emission. The cost has the `Arrivals`
+term that `calibrate` uses, and the term of `motion` between neighbouring nodes, so its normal equations are block
+tridiagonal. Both terms have heavy tails: an echo is left out, and a sharp turn is followed. Between Gauss-Newton
+steps, the noise is measured from the residuals, and the density q by MacKay's (1992) evidence maximisation.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tdoanet.solvers.covariance import SHARED_PATH
+from tdoanet.solvers.joint.adjustment import FASTEST_SHRINKING, FINEST, MEDIAN_DEVIATE
+from tdoanet.solvers.joint.table import Table
+from tdoanet.solvers.joint.terms import CAUCHY, State
+from tdoanet.tracking.measurement import HELD
+from tdoanet.tracking.motion import on_axes, process_noise, transition
+from tdoanet.tracking.tracks import Estimates, Tracks, report
+from tdoanet.tracking.tridiagonal import Tridiagonal
+
+PIECE, OVERLAP = 4096, 128  # nodes that are fitted at once, and that are added on each side so that pieces join
+MOST_STEPS, HALVINGS = 40, 6
+SETTLED = 0.05  # the relative change in the noise and in q, and the RMS step in standard deviations, that end the fit
+TURNS = 4.0  # degrees of freedom of Student's distribution for the changes of velocity
+STIFFEST = 1e-4  # of one event's error: the least that a path may stray between nodes, which float64 can still solve
+REJECTED = 4.0  # standard deviations from the path, past which an arrival counts as left out
+BIASES = 32  # sensors whose steady errors are carried apart. In a larger network, far ones share one
+SHOWN = 64  # sensors that stand for all that hear a piece
+
+
+class Nodes(NamedTuple):
+    """The instants at which a path is wanted."""
+
+    times: np.ndarray  # (nodes,) seconds, rising
+    start: np.ndarray  # (nodes, dims): a first guess
+    node: np.ndarray  # (events,) in rising order: the nearest to each event
+    lead: np.ndarray  # (events,) seconds by which each event follows its node
+
+
+class Noise(NamedTuple):
+    """What is known of the arrivals' noise, besides the table's ``std``."""
+
+    scale: float | None = None  # of that std, or seconds if there is none; None estimates it
+    least: float = 0.0  # the lowest estimate that is believed
+
+
+def smooth(table: Table, nodes: Nodes, noise: Noise, far: bool, gridded: bool) -> Iterator[Tracks]:
+    """A row for each node, a piece at a time. With ``far``, the range stays as in the first guess.
+
+    Nodes that are ``gridded`` keep their times, and their status where they have no event. Otherwise each node is one
+    event, and its time is that of the emission, counted as the event's arrivals are.
+    """
+    count = len(nodes.times)
+    for own in np.array_split(np.arange(count), math.ceil(count / PIECE)):
+        # The overlap counts events too, so that a piece with a long pause is still held at both ends.
+        first, stop = np.searchsorted(nodes.node, [own[0] - OVERLAP, own[-1] + OVERLAP])
+        events = np.arange(max(first - 1, 0), min(stop + 1, len(nodes.node)))
+        low, high = (
+            max(min(own[0] - OVERLAP, nodes.node[events[0]]), 0),
+            max(own[-1] + OVERLAP, nodes.node[events[-1]]) + 1,
+        )
+        piece = Nodes(nodes.times[low:high], nodes.start[low:high], nodes.node[events] - low, nodes.lead[events])
+        fit = _Fit(table[torch.from_numpy(events)], piece, noise, far)
+        fit.run()
+        rows = fit.rows(gridded)[own[0] - low : own[-1] + 1 - low]
+        yield rows if gridded else replace(rows, event=table.index[own[0] : own[-1] + 1])
+
+
+class _Linear(NamedTuple):
+    """The problem at one estimate, with the emission times eliminated."""
+
+    residuals: np.ndarray  # (arrivals,) seconds
+    weights: np.ndarray  # (arrivals,) 1 / seconds²
+    gradient: np.ndarray  # (arrivals, dims), less its weighted mean in each event
+    totals: np.ndarray  # (events,) of the weights
+    means: np.ndarray  # (events, dims) of the gradient
+    system: Tridiagonal
+    pull: np.ndarray  # (nodes, 2 dims, 1)
+
+
+class _Fit:
+    def __init__(self, table: Table, nodes: Nodes, noise: Noise, far: bool) -> None:
+        self.given, self.table, self.nodes, self.noise, self.far = (
+            table.deployment,
+            table.as_arrivals(),
+            nodes,
+            noise,
+            far,
+        )
+        table, deployment = self.table, self.given
+        self.term, self.dims, self.heard = table.term(), deployment.unknowns - 1, table.heard.numpy()
+        self.event, self.count, self.speed = self.term.event.numpy(), len(nodes.times), float(deployment.speed.mean())
+        self.sensors = self.term.sensor.numpy()
+        self.centre, self.radius = self.sensors.mean(0), max(math.sqrt(self.sensors.var(0).sum()), 1e-3)
+        self.heights = None if deployment.height is None else deployment.height.expand(len(table)).numpy()
+        self.low, self.high = (
+            np.full(deployment.dims, side) if corner is None else corner[0].numpy()
+            for corner, side in ((deployment.low, -math.inf), (deployment.high, math.inf))
+        )
+        self.relative = 1.0 if table.std is None else table.std.numpy()[self.heard]
+        self.stated = (
+            np.zeros(len(self.event))
+            + self._each(deployment.clock_std) ** 2
+            + (self._each(deployment.position_std) / self.speed) ** 2
+        )
+
+        self.elapsed = np.diff(nodes.times)
+        self.interval = float(np.median(self.elapsed[self.elapsed > 0])) if self.elapsed.any() else 1.0
+        self.steps = on_axes(transition(self.elapsed), np.ones(self.dims))
+        position = (
+            nodes.start[:, : self.dims].clip(self.low[: self.dims], self.high[: self.dims])
+            if not far
+            else nodes.start[:, : self.dims]
+        )
+        self.state = np.hstack([position, np.zeros_like(position)])
+        self.reach = np.linalg.norm(position - self.centre[: self.dims], axis=1)
+        self.emission = np.zeros(len(table))
+        left = np.full(self.heard.shape, np.nan)
+        left[self.heard] = self._residuals(self.state, self.emission)
+        self.emission = np.nan_to_num(torch.from_numpy(left).nanquantile(0.5, 1).numpy())
+        # The loss starts wide enough for nearly every arrival, and the path free enough to follow them.
+        self.finest = FINEST * self.radius / self.speed / float(np.median(self.relative))
+        first = np.quantile(np.abs(self._residuals(self.state, self.emission)) / self.relative, 0.9)
+        self.scale = max(float(first), noise.scale or noise.least, self.finest)
+        bends = np.quantile(np.abs(np.diff(position, 2, 0)), 0.9) if self.count > 2 else 0.0
+        self.density = np.full(self.dims, max(bends, self._blur) ** 2 / self.interval**3)
+        self.turns = np.ones(self.count - 1)
+
+    def run(self) -> None:
+        for _ in range(MOST_STEPS):
+            self.linear = linear = self._linearise()
+            self.covariances, across = linear.system.covariances()
+            moved = self._step(linear)
+            changes = self._learn_noise(linear), self._learn_motion(across)
+            if max(moved, *changes) < SETTLED:
+                break
+
+    def rows(self, gridded: bool) -> Tracks:
+        node, dims, width = self.nodes.node, self.dims, self.given.dims
+        self.linear = self._linearise()
+        residuals, std = self.linear.residuals, self._std
+        inliers = np.abs(residuals) < REJECTED * std
+        covariance = self.linear.system.covariances()[0][:, :dims, :dims] + self._steady(inliers)
+        if self.given.survey_std is not None:
+            covariance += float(self.given.survey_std.max()) ** 2 * np.eye(dims)
+        counts = np.bincount(self.event, inliers, len(node))
+        spare = np.bincount(node, (counts - 1).clip(0), self.count).astype(np.int64)
+        shown = np.full((self.count, self.heard.shape[1]), np.nan), np.zeros((self.count, self.heard.shape[1]), bool)
+        for table, values in zip(shown, (residuals, inliers), strict=True):
+            table[node[self.event], self.heard.nonzero()[1]] = values
+        position, velocity = (np.pad(part, ((0, 0), (0, width - dims))) for part in np.split(self.state, 2, 1))
+        if self.heights is not None:
+            position[:, 2] = np.interp(np.arange(self.count), node, self.heights)
+        centres = self.given.centre.expand(len(node), -1).numpy()[
+            np.searchsorted(node, np.arange(self.count)).clip(max=len(node) - 1)
+        ]
+        states = Estimates(
+            self.nodes.times if gridded else self.emission + self.far * self.reach / self.speed,
+            position if self.far else position.clip(self.low, self.high),
+            velocity,
+            np.pad(covariance, ((0, 0), (0, width - dims), (0, width - dims))),
+            np.full(self.count, self.far),
+            np.full(self.count, self.speed * float(np.median(std))),
+            np.where(np.isfinite(centres), centres, self.centre),
+            *shown,
+            spare,
+            np.full(self.count, -1),
+        )
+        sensors = np.unique(self.sensors[:: max(1, len(self.sensors) // 997)], axis=0)
+        return report(
+            states, sensors[:: math.ceil(len(sensors) / SHOWN)], self.low, self.high, spare == 0 if gridded else None
+        )
+
+    @property
+    def _std(self) -> np.ndarray:
+        return np.sqrt((self.scale * self.relative) ** 2 + self.stated)
+
+    @property
+    def _blur(self) -> float:
+        """About the error of one event's position, in metres."""
+        return self.speed * float(np.median(self._std)) * (1 + float(np.median(self.reach)) / self.radius)
+
+    def _each(self, values: torch.Tensor | None) -> np.ndarray | float:
+        """For each arrival, from a field of the deployment that has the axes ``(events, sensors)`` or the first."""
+        if values is None:
+            return 0.0
+        return (values if values.ndim == 2 else values[:, None]).expand(self.heard.shape).numpy()[self.heard]
+
+    def _events(self, state: np.ndarray, emission: np.ndarray) -> State:
+        at = state[self.nodes.node]
+        columns = [emission, at[:, : self.dims] + at[:, self.dims :] * self.nodes.lead[:, None]]
+        events = np.column_stack(columns if self.heights is None else [*columns, self.heights])
+        return State(torch.from_numpy(events), torch.zeros(0))
+
+    def _residuals(self, state: np.ndarray, emission: np.ndarray) -> np.ndarray:
+        return self.term.residuals(self._events(state, emission)).numpy()
+
+    def _strays(self, state: np.ndarray) -> np.ndarray:
+        """``(nodes − 1, 2 dims, 1)``: how each state differs from what the one before it predicts."""
+        return state[1:, :, None] - self.steps @ state[:-1, :, None]
+
+    def _limits(self, state: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """What is known of each position besides the arrivals, as ``(nodes, k)`` residuals with their precisions and
+        ``(nodes, k, dims)`` derivatives."""
+        position, dims = state[:, : self.dims], self.dims
+        outward = position - self.centre[:dims]
+        if self.far:
+            distance = np.linalg.norm(outward, axis=1, keepdims=True)
+            return self.reach[:, None] - distance, (HELD * self.reach[:, None]) ** -2.0, (outward / distance)[:, None]
+        beyond = position.clip(self.low[:dims], self.high[:dims]) - position
+        return beyond, (beyond != 0) / self._blur**2, np.broadcast_to(np.eye(dims), (self.count, dims, dims))
+
+    def _cost(self, state: np.ndarray, emission: np.ndarray) -> float:
+        residuals, strays = torch.from_numpy(self._residuals(state, emission)), self._strays(state)
+        beyond, precisions, _ = self._limits(state)
+        return float(
+            self.term.costs(residuals).sum()
+            + (strays * (self.stiffness @ strays)).sum()
+            + (precisions * beyond**2).sum()
+        )
+
+    def _linearise(self) -> _Linear:
+        dims, node = self.dims, self.nodes.node
+        self.term = replace(self.term, std=torch.from_numpy(self._std))
+        rows = self.term.linearise(self._events(self.state, self.emission))
+        assert rows.local is not None
+        residuals, weights, gradient = (
+            rows.residuals.numpy(),
+            self.term.precisions(rows.residuals).numpy(),
+            rows.local[:, 1 : 1 + dims].numpy(),
+        )
+        totals = np.bincount(self.event, weights, len(node)) + 1e-300
+        means = _sums(self.event, gradient * weights[:, None], len(node)) / totals[:, None]
+        gradient = gradient - means[self.event]
+        weighted, lever = gradient * weights[:, None], np.column_stack([np.ones(len(node)), self.nodes.lead])
+        blocks = _sums(self.event, weighted[:, :, None] * gradient[:, None], len(node))
+        blocks = (lever[:, :, None] * lever[:, None])[:, :, None, :, None] * blocks[:, None, :, None]
+        diagonal, pull = (
+            _sums(node, blocks.reshape(-1, 2 * dims, 2 * dims), self.count),
+            self._to_nodes(weighted * residuals[:, None]),
+        )
+
+        beyond, precisions, design = self._limits(self.state)
+        diagonal[:, :dims, :dims] += design.mT @ (design * precisions[..., None])
+        pull[:, :dims] += design.mT @ (beyond * precisions)[..., None]
+        # Where nothing holds the path at all, it stays within about its own range, and moves no faster than sound.
+        widths = np.column_stack(
+            [
+                np.tile(self.reach + self.radius, (dims, 1)).T,
+                np.full((self.count, dims), min(self.speed, 1e3 * self.radius / self.interval)),
+            ]
+        )
+        diagonal += np.eye(2 * dims) / (widths**2 * self.count)[:, None]
+
+        noise = on_axes(process_noise(self.elapsed + 1e-3 * self.interval), self.density) / self.turns[:, None, None]
+        noise[:, :dims, :dims] += (STIFFEST * self._blur) ** 2 * np.eye(dims)
+        self.stiffness = np.linalg.inv(noise)
+        above, forces = -self.steps.mT @ self.stiffness, self.stiffness @ self._strays(self.state)
+        diagonal[:-1] -= above @ self.steps
+        diagonal[1:] += self.stiffness
+        pull[:-1] += self.steps.mT @ forces
+        pull[1:] -= forces
+        return _Linear(residuals, weights, gradient, totals, means, Tridiagonal(diagonal, above), pull)
+
+    def _to_nodes(self, forces: np.ndarray) -> np.ndarray:
+        """``(nodes, 2 dims, 1)`` sums of the arrivals' ``(arrivals, dims)`` pulls on the position."""
+        forces = _sums(self.event, forces, len(self.nodes.node))
+        return _sums(self.nodes.node, np.hstack([forces, forces * self.nodes.lead[:, None]]), self.count)[..., None]
+
+    def _step(self, linear: _Linear) -> float:
+        """Lower the cost, and return the step's RMS size in standard deviations."""
+        change, before = linear.system.solve(linear.pull)[..., 0], self._cost(self.state, self.emission)
+        for _ in range(HALVINGS):
+            state = self.state + change
+            # The emission times follow exactly, since a range that changes to second order moves all arrivals alike.
+            shifts = np.bincount(self.event, linear.weights * self._residuals(state, self.emission), len(self.emission))
+            if self._cost(state, emission := self.emission + shifts / linear.totals) <= before:
+                self.state, self.emission = state, emission
+                return math.sqrt(np.mean(change**2 / np.diagonal(self.covariances, axis1=1, axis2=2)))
+            change = change / 3
+        return 0.0
+
+    def _learn_noise(self, linear: _Linear) -> float:
+        """From the median residual, each scaled up by what the fit took from it. Returns the relative change."""
+        wanted = self.noise.scale
+        if wanted is None:
+            covariances = self.covariances[self.nodes.node[self.event], : self.dims, : self.dims]
+            fitted = (
+                np.einsum("ri,rij,rj->r", linear.gradient, covariances, linear.gradient) + 1 / linear.totals[self.event]
+            )
+            left = 1 - linear.weights * fitted
+            sizes = (np.abs(self._residuals(self.state, self.emission)) / self._std)[left > 0.1] / np.sqrt(
+                left[left > 0.1]
+            )
+            wanted = self.scale * float(np.median(sizes)) / MEDIAN_DEVIATE if len(sizes) else self.scale
+        before = np.median(self._std)
+        self.scale = max(wanted, FASTEST_SHRINKING * self.scale, self.noise.least, self.finest)
+        return abs(math.log(np.median(self._std) / before))
+
+    def _learn_motion(self, across: np.ndarray) -> float:
+        """q = Σ stray² / (γ − 1), where γ counts the strays that the arrivals decide. The 1 comes from a flat prior on
+        √q, and keeps a short path from being taken for straight. Height has a q of its own."""
+        if self.count < 2:
+            return 0.0
+        before, after, strays = self.covariances[:-1], self.covariances[1:], self._strays(self.state)
+        shared = self.steps @ across
+        spread = after - shared - shared.mT + self.steps @ before @ self.steps.mT
+        decided = (1 - (self.stiffness * spread).sum(2)).reshape(-1, 2, self.dims).sum(1).clip(0)
+        squares = (strays * (self.stiffness @ strays)).reshape(-1, 2, self.dims).sum(1)
+        self.turns = (TURNS + decided.sum(1)) / (TURNS + squares.sum(1) / self.turns)
+        groups = np.arange(self.dims) // 2
+        total, count = (np.bincount(groups, values.sum(0))[groups] for values in (squares, decided))
+        factors = np.maximum(total, 1 - count).clip(1e-9) / (count - 1).clip(0.1)
+        limits = np.array([STIFFEST * self._blur, self.radius + self.reach.max()]) ** 2 / self.interval**3
+        density, self.density = self.density, (self.density * factors.clip(0.03, 10)).clip(*limits)
+        # Where little is decided, q is vague, and a change of it matters that much less.
+        return float((np.abs(np.log(self.density / density)) * np.sqrt(count / (count + 50))).max())
+
+    def _steady(self, inliers: np.ndarray) -> np.ndarray:
+        """The covariance ``(nodes, dims, dims)`` from errors that last, and that no smoothing therefore averages away.
+
+        They are consider parameters: the speed, the wind, and for each sensor its clock, its survey, the bending of
+        its path, and as much of its noise as repeats from one event to the next.
+        """
+        linear, given, ids = self.linear, self.given, self.table.ids.numpy()[self.heard]
+        errors = given.path_errors(torch.tensor(self.radius, dtype=torch.float64))
+        speed, wind, path = (self._each(error.reshape(-1)) for error in errors)
+        travel = self.term.travel(self._events(self.state, self.emission))[0].numpy()
+        order = np.flatnonzero(inliers)[np.argsort(ids[inliers], kind="stable")]
+        sizes, follows = (linear.residuals / self._std)[order].clip(-CAUCHY, CAUCHY), np.diff(ids[order]) == 0
+        repeated = max(
+            float((sizes[1:] * sizes[:-1])[follows].sum() / (np.square(sizes[1:])[follows].sum() + 1e-300)), 0
+        )
+        own = self.stated + self._each(given.offset_std) ** 2 + repeated * (self.scale * self.relative) ** 2
+        own = np.sqrt(own + (path * travel.clip(max=SHARED_PATH * self.radius / self.speed)) ** 2)
+        shared = [speed * travel, *(wind * self.sensors[:, :2].T / self.speed)]
+        weighted = linear.gradient * linear.weights[:, None]
+        effects = (*shared, *(own * (ids % BIASES == group) for group in np.unique(ids % BIASES)))
+        moves = linear.system.solve(
+            np.concatenate([self._to_nodes(weighted * effect[:, None]) for effect in effects], 2)
+        )[:, : self.dims]
+        return moves @ moves.mT
+
+
+def _sums(index: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
+    """Of the rows of ``values`` that share each ``index``, which rises."""
+    sums, starts = np.zeros((count, *values.shape[1:])), np.flatnonzero(np.diff(index, prepend=-1))
+    sums[index[starts]] = np.add.reduceat(values, starts)
+    return sums
