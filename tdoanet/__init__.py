@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tdoanet import io, optim, pipeline, training
+    from tdoanet.calibration import Calibration, calibrate
     from tdoanet.estimators import Delays, estimate_delays
     from tdoanet.geometry import speed_of_sound
     from tdoanet.localize.locate import locate
@@ -16,11 +17,13 @@ if TYPE_CHECKING:
     from tdoanet.solvers import Fix, Reason, Status, cramer_rao_bound, solve
 
 __all__ = [
+    "Calibration",
     "Delays",
     "Deployment",
     "Fix",
     "Reason",
     "Status",
+    "calibrate",
     "cramer_rao_bound",
     "estimate_delays",
     "io",
@@ -34,6 +37,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Calibration": "calibration",
+    "calibrate": "calibration",
     "Delays": "estimators",
     "estimate_delays": "estimators",
     "speed_of_sound": "geometry",

@@ -18,6 +18,7 @@ COMMANDS = {
     "locate": "find positions from recordings",
     "delays": "estimate time delays between the channels of recordings",
     "solve": "find positions from a table of arrival times or delays",
+    "calibrate": "find the clocks, the survey and the speed from the data",
     "plan": "map the best accuracy that an array can reach (the Cramer-Rao bound)",
     "simulate": "write a small scene to try the other commands on",
 }
@@ -75,6 +76,10 @@ def _dispatch(argv: list[str]) -> None:
     try:
         with _importing():
             run = getattr(pipeline, flags.pop("command"))
+        if modules := flags.pop("modules", None):
+            from tdoanet.networks import import_networks
+
+            import_networks(modules)
         run(flags.pop("inputs"), **flags)
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -14,6 +14,11 @@ def add_recordings(parser: argparse.ArgumentParser) -> None:
     add_estimator(parser)
 
 
+def add_iq(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--iq", action="store_true", default=None, help="a file's two channels are I and Q")
+    parser.add_argument("--rate", type=positive, metavar="HZ", help="the sample rate of raw files")
+
+
 def add_estimator(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--method",
@@ -22,6 +27,8 @@ def add_estimator(parser: argparse.ArgumentParser) -> None:
         help="auto (default), neural, phat, scot, roth, ml, ncc, xcorr, unbiased, aed, onset, or a checkpoint's path",
     )
     parser.add_argument("--band", type=finite, nargs=2, metavar=("LOW", "HIGH"), help="the band to use, in hertz")
+    add = parser.add_argument
+    add("--import", dest="modules", action="append", metavar="MODULE", help="where a checkpoint's network is defined")
 
 
 def add_ticks(parser: argparse.ArgumentParser) -> None:

@@ -29,8 +29,9 @@ class Association(NamedTuple):
     times: Tensor  # seconds from a common origin; NaN where the sensor did not hear this source
     std: Tensor  # seconds, from the peaks alone
     live: Tensor  # neither silent nor damaged
-    elsewhere: Tensor  # shares a sound with the sensors that heard, but at a time that does not fit
+    mistimed: Tensor  # shares a sound with the sensors that heard, but at a time that does not fit
     clarity: Tensor  # (batch,): how surely the pairs would have chosen these peaks on their own
+    coherence: Tensor  # (batch,): the share of their pairs whose best peak is beyond chance
 
 
 def associate(delays: Delays, likelihoods: Likelihoods, geometry: Geometry, position: Tensor) -> Association:
@@ -73,9 +74,10 @@ def associate(delays: Delays, likelihoods: Likelihoods, geometry: Geometry, posi
         heard = ((odds[..., None] * partners).sum(1) > needed) & (support > SUPPORT * support.amax(-1, keepdim=True))
     shared = (likelihoods.strength.clamp_min(0)[..., None] * partners).sum(1) > needed
     among = (heard.double() @ ends.T == 2).double()
-    clarity = (delays.confidence.detach() * own * among).sum(-1) / among.sum(-1).clamp(min=1)
+    among = among / among.sum(-1, keepdim=True).clamp(min=1)
+    clarity, coherence = (delays.confidence.detach() * own * among).sum(-1), (delays.valid * among).sum(-1)
     live = delays.delay.isfinite().double() @ ends > 0
-    return Association(times.where(heard, math.nan), variance.sqrt(), live, shared & ~heard, clarity)
+    return Association(times.where(heard, math.nan), variance.sqrt(), live, shared & ~heard, clarity, coherence)
 
 
 def with_heard(heard: Tensor, geometry: Geometry) -> Tensor:

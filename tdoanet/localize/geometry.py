@@ -10,11 +10,9 @@ from torch import Tensor
 from tdoanet.geometry import all_pairs
 from tdoanet.inputs import batch_shape
 from tdoanet.model import Deployment
+from tdoanet.model.medium import worst_error
 from tdoanet.model.propagation import rays
 
-# Wind, temperature, bent paths and a good survey shift an arrival by up to about this share of the array's size.
-# Each event's own residuals then say how much of it is really there.
-PATH_ERROR = 0.012
 OUTDOORS = 0.05  # s to cross the array, 17 m in air: seldom in a room
 REACH = 3.0  # standard deviations of every error by which a delay may exceed what its sensors' spacing allows
 
@@ -87,6 +85,13 @@ class Geometry:
         return self.crossing > OUTDOORS
 
     @cached_property
+    def broadside(self) -> Tensor:
+        """Whether equal arrivals are only a direction, ``(batch,)``: the sensors lie in a plane (in 2D, a line)."""
+        offsets = (self.sensors - self.centre[:, None]) / self.size[:, None, None]
+        is_free = self.deployment.height is None and self.deployment.low is None
+        return (torch.linalg.det(offsets.mT @ offsets / offsets.shape[1]) < 1e-9) & (is_free or offsets.shape[2] == 2)
+
+    @cached_property
     def lateness(self) -> Tensor | None:
         late = self.deployment.lateness()
         return None if late is None else late.detach().expand(self.sensors.shape[:2])
@@ -108,7 +113,7 @@ class Geometry:
     @cached_property
     def path_error(self) -> Tensor:
         """An arrival's standard deviation from the medium, at worst: ``(batch,)`` seconds."""
-        deployment, share = self.deployment, torch.full_like(self.crossing, PATH_ERROR)
+        deployment, share = self.deployment, worst_error(self.size)
         if any(error is not None for error in (deployment.speed_std, deployment.wind_std, deployment.path_std)):
             share = share.maximum(
                 torch.stack(torch.broadcast_tensors(*deployment.path_errors(share, False))).norm(dim=0)

@@ -23,7 +23,6 @@ EDGE = 0.998  # of the ball: 175 array sizes away, where every wavefront is flat
 FIRST_CELLS = {2: 16, 3: 8}  # along each axis, before the first halving; after the last, a cell covers about one bin
 BEAMS = (128, 256, 256, 64, 16)  # cells halved at each level: most at first, when scores say least
 OUTSIDE = 1e3  # score lost by a cell beyond the bounds
-DOUBT = 0.05  # the probability of other places from which a position is ambiguous
 POINTS = 4096  # of a map, scored at once
 APART = 4.0  # tolerances between the delays of two positions that count as different answers
 
@@ -31,8 +30,8 @@ APART = 4.0  # tolerances between the delays of two positions that count as diff
 class Maximum(NamedTuple):
     position: Tensor  # (batch, dims)
     log_odds: Tensor  # (batch,): one source somewhere, against unrelated channels
-    rival: Tensor  # (batch, dims): the best place that needs other peaks
-    doubt: Tensor  # (batch,): the probability of all such places
+    second_mode: Tensor  # (batch, dims): the best place that needs other peaks
+    other_probability: Tensor  # (batch,): the probability of all such places
 
 
 def cell_scores(likelihoods: Likelihoods, bins: Tensor, widths: Tensor) -> Tensor:
@@ -100,10 +99,10 @@ def grid_search(likelihoods: Likelihoods, geometry: Geometry) -> Maximum:
         masses.append(scores / math.sqrt(overcount) + math.log(volume))
         apart.append(((bins - chosen[..., None]).abs_().sub_(widths).sub_(margin.float()[..., None])).amax(1) > 0)
     shares = torch.cat(masses, 1).softmax(1) * torch.cat(apart, 1)
-    rival = torch.cat(places, 2)[rows, :, shares.argmax(1)]
+    second_mode = torch.cat(places, 2)[rows, :, shares.argmax(1)]
     log_odds = torch.cat(marginal, 1).logsumexp(1) + likelihoods.strength.sum(1)
-    position, rival = (geometry.centre + geometry.size[:, None] * point for point in (position, rival))
-    return Maximum(position, log_odds, rival, shares.sum(1))
+    position, second_mode = (geometry.centre + geometry.size[:, None] * point for point in (position, second_mode))
+    return Maximum(position, log_odds, second_mode, shares.sum(1))
 
 
 def _box(geometry: Geometry) -> Tensor | None:

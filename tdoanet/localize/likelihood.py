@@ -19,12 +19,12 @@ from torch.nn import functional
 
 from tdoanet.localize.geometry import Geometry
 
-BINS = 256  # across each pair's possible delays: finer than PATH_ERROR
+BINS = 256  # across each pair's possible delays: finer than WORST_PATH
 MISLED = 0.05  # the chance that a pair's peaks all miss the source
 CERTAIN = 18.0  # nats: a peak six standard deviations high is real, and only echoes or other sounds can rival it
 CHANCE = 2.0  # the mean tempered ratio of unrelated channels: a correlation's evidence is fitted, so seldom below 0
 PROBES = 33  # lags whose median stands for all
-KERNEL = ((0.25, 0.65), (1.5, 0.25), (5.0, 0.1))  # boxes: half-width in units of PATH_ERROR, and weight
+KERNEL = ((0.25, 0.65), (1.5, 0.25), (5.0, 0.1))  # boxes: half-width in units of WORST_PATH, and weight
 GREATEST_EVIDENCE = 1e7  # so that tempered ratios and their sums fit float32
 PEAK_GAP = 2  # lags: a dip shorter than twice this is only a carrier's zero crossing
 PEAK_FOOT = 1e-4  # of a peak's tempered ratio

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from tdoanet import dsp
 from tdoanet.estimators.checks import as_signals, condition
+from tdoanet.estimators.common_mode import remove_common_mode
 from tdoanet.inputs import Array, Band, as_tensor, positive
 from tdoanet.localize.fit import fit_arrivals
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.grid_search import score_points
-from tdoanet.localize.measurement import Estimator, Measurement
-from tdoanet.localize.policy import measure_sources
+from tdoanet.localize.measurement import Estimator, Measurement, alike
+from tdoanet.localize.policy import checked_lags, measure_sources
 from tdoanet.model import Deployment, Knowledge
 from tdoanet.solvers import Fix, solve
 
@@ -57,12 +58,17 @@ def locate(
     estimator = Estimator(positive(sample_rate, "sample_rate", "hertz"), method, band)
     if sources is not None and not (isinstance(sources, Integral) and 1 <= sources <= MOST_SOURCES):
         raise ValueError(f"sources must be a whole number from 1 to {MOST_SOURCES}, or None, got {sources!r}.")
-    signals, geometry, batch = _windows(signals, estimator.sample_rate, Deployment.of(sensors, **known))
+    signals, geometry, batch, cleaned = _windows(signals, estimator.sample_rate, Deployment.of(sensors, **known))
     count, shape = int(sources or 1), (*batch, *([] if sources is None else [int(sources)]))
     if len(signals):
         measured = Measurement(*(field.flatten(0, 1) for field in measure_sources(signals, estimator, geometry, count)))
         window = torch.arange(len(signals), device=signals.device).repeat_interleave(count)
-        fix = fit_arrivals(measured, geometry[window] if count > 1 else geometry)
+        wired = torch.zeros_like(measured.onset)
+        if cleaned is not None:  # what is left of a signal that was set aside still arrives everywhere at once
+            recorded = measured.times.detach() + cleaned[window]
+            wired = alike(recorded, torch.zeros_like(recorded), recorded.new_full((1,), 0.5 / estimator.sample_rate))
+            wired &= recorded.isfinite().any(-1)
+        fix = fit_arrivals(measured, geometry[window] if count > 1 else geometry, wired)
         first, sensor = measured.times.detach().where(fix.inliers, torch.inf).min(-1)
         fix = replace(fix, time=fix.time - first + _loudest(signals.detach()[window, sensor], estimator))
     else:
@@ -96,35 +102,46 @@ def likelihood_map(
     True
     """
     estimator = Estimator(positive(sample_rate, "sample_rate", "hertz"), method, band)
-    signals, geometry, batch = _windows(signals, estimator.sample_rate, Deployment.of(sensors, **known))
+    signals, geometry, batch, _ = _windows(signals, estimator.sample_rate, Deployment.of(sensors, **known))
     points, dims = as_tensor(points, "points").to(geometry.sensors), geometry.deployment.dims
     if batch or points.ndim < 2 or points.shape[-1] != dims or not points.isfinite().all():
         raise ValueError(
             f"likelihood_map takes one window and finite points of shape (..., {dims}), "
             f"got a batch of {batch} and points {tuple(points.shape)}."
         )
-    if measure_sources(signals, estimator, geometry, 1).onset:
-        estimator = estimator.using("onset")
-    elif method == "auto" and geometry.outdoors:
-        estimator = estimator.using("scot")
+    if method == "auto" and geometry.outdoors and not signals.is_complex():
+        estimator = estimator.using("onset" if measure_sources(signals, estimator, geometry, 1).onset else "scot")
     return score_points(points, estimator.likelihoods(signals, geometry)[1], geometry)
 
 
-def _windows(signals: Array, sample_rate: float, deployment: Deployment) -> tuple[Tensor, Geometry, tuple[int, ...]]:
-    """Checked ``(windows, sensors, samples)``, with the whole samples of each sensor's offset taken off."""
+def _windows(
+    signals: Array, sample_rate: float, deployment: Deployment
+) -> tuple[Tensor, Geometry, tuple[int, ...], Tensor | None]:
+    """Checked ``(windows, sensors, samples)``, less any common-mode signal and the whole samples of each offset.
+
+    Also returns the geometry, the batch's shape and, if a common-mode signal was found, the seconds by which each
+    channel was moved: NaN in the windows that had none.
+    """
     signals = as_signals(signals)
     geometry, batch = Geometry.of(deployment, signals)
     signals = signals.expand(*batch, -1, -1).reshape(-1, *signals.shape[-2:])
+    if len(signals):
+        checked_lags(signals, sample_rate, geometry)
     offsets, clock_std = geometry.deployment.offsets, geometry.deployment.clock_std
     if clock_std is not None and clock_std.isinf().any():
         signals = signals * clock_std.isfinite()[..., None]
+    raw, signals = signals, remove_common_mode(signals, sample_rate, geometry.crossing, geometry.broadside)
+    moved = None
+    if signals is not raw:
+        moved = geometry.sensors.new_zeros(signals.shape[:2]).where((signals != raw).any(-1).any(-1, True), torch.nan)
     if offsets is None or not len(signals):
-        return signals, geometry, batch
+        return signals, geometry, batch, moved
     shifts = ((offsets - offsets.median(-1, keepdim=True).values).detach() * sample_rate).round()
     index = torch.arange(signals.shape[-1], device=signals.device) + shifts.long()[..., None]
     # Past an end its last sample is held, which adds no step.
     signals = signals.gather(-1, index.clamp(0, signals.shape[-1] - 1).expand_as(signals))
-    return signals, Geometry(replace(geometry.deployment, offsets=offsets - shifts / sample_rate), len(signals)), batch
+    geometry = replace(geometry, deployment=replace(geometry.deployment, offsets=offsets - shifts / sample_rate))
+    return signals, geometry, batch, None if moved is None else moved + shifts / sample_rate
 
 
 def _loudest(channels: Tensor, estimator: Estimator) -> Tensor:

@@ -10,6 +10,11 @@ import torch
 from torch import Tensor
 
 OUTDOORS = 8.0  # m of RMS radius: few rooms hold a wider array
+# Wind, temperature and bent paths shift an arrival by up to about this share of the array's width.
+# An event's own residuals then say how much of it is really there.
+WORST_PATH = 0.012
+# A survey by hand is off by about these metres, or on a small frame by this share of its width.
+HAND_SURVEY, FRAME_SURVEY = 0.05, 0.02
 
 
 class PathErrors(NamedTuple):
@@ -17,7 +22,7 @@ class PathErrors(NamedTuple):
 
     speed: Tensor
     wind: Tensor  # along each horizontal axis; in water, the current
-    path: Tensor  # what bending and detours add to each path, independently
+    path: Tensor  # what bending, detours and a tape measure's error add to each path, independently
 
 
 # The speeds, in metres a second, at which one medium gives way to the next in the table below.
@@ -26,10 +31,10 @@ _UNKNOWN = (0.0, 0.0, 0.0)
 _ERRORS = {  # for an array within OUTDOORS, and for a wider one
     "slower than air": (_UNKNOWN, _UNKNOWN),
     # 2 °C is 0.35% of the speed. A draught is about 0.1 m/s, and the wind at a few metres' height 2.5 m/s an axis.
-    "air": ((3.5e-3, 3e-4, 0.0), (3.5e-3, 7e-3, 3e-3)),
+    "air": ((3.5e-3, 3e-4, 5e-3), (3.5e-3, 7e-3, 3e-3)),
     "between air and water": (_UNKNOWN, _UNKNOWN),
     # 2 °C or 5 parts of salt in a thousand are 0.4% of the speed. Currents are about 0.3 m/s.
-    "water": ((4e-3, 2e-4, 0.0), (4e-3, 2e-4, 1e-3)),
+    "water": ((4e-3, 2e-4, 5e-3), (4e-3, 2e-4, 1e-3)),
     "solids": (_UNKNOWN, _UNKNOWN),
     # The air slows radio by 3 parts in 10,000 at sea level, and by less higher up.
     "radio": ((3e-4, 0.0, 0.0), (3e-4, 0.0, 1e-4)),
@@ -39,6 +44,11 @@ _ERRORS = {  # for an array within OUTDOORS, and for a wider one
 def is_above_ground(speed: Tensor) -> Tensor:
     """Whether a signal of this speed travels through the air, so that its source cannot lie deep below the sensors."""
     return (speed < 1000) | (speed > 10_000)
+
+
+def worst_error(width: Tensor) -> Tensor:
+    """An arrival's standard deviation from the medium and the survey, at worst, as a share of the array's ``width``."""
+    return (HAND_SURVEY / width).clamp_(max=FRAME_SURVEY).square_().add_(WORST_PATH**2).sqrt_()
 
 
 def typical_errors(speed: Tensor, radius: Tensor) -> PathErrors:

@@ -67,7 +67,7 @@ def plan(
     flat = points.reshape(-1, points.shape[-1])
     spread = spread_columns(frame.upright(flat, covariance.reshape(len(flat), *covariance.shape[-2:])))
     rows = pl.DataFrame(position_columns(flat, frame) | spread)
-    with out.open() as write:
+    with out.open(frame) as write:
         write(rows.with_columns(error=(pl.col("std_x") ** 2 + pl.col("std_y") ** 2).sqrt().round_sig_figs(5)))
     if out.plot:
         from tdoanet.pipeline.pictures import draw_plan

@@ -86,7 +86,9 @@ class SiteOptions:
         if dims > positions.shape[-1]:
             positions = np.concatenate([positions, frame.level(positions, 0.0)[..., None]], -1)
         positions, middle = positions[..., :dims], positions[..., :dims].mean(-2)
-        bounds = None if self.bounds is None else frame.box(_corners(self.bounds, frame, dims, self.height))
+        bounds, height = None, None if self.height is None else self.height * frame.scales[2]
+        if self.bounds is not None:
+            bounds = frame.box(_corners(self.bounds, frame, dims, self.height) * frame.scales[:dims])
         if dims == 3 and frame.is_depth and self.height is None and not is_above_ground(speed).any():
             bounds = _below(frame.level(middle, 0.0), bounds)
 
@@ -111,7 +113,7 @@ class SiteOptions:
             clock_std=_together(self.clock_std, clock_std),
             position_std=_together(self.position_std, position_std),
             survey_std=self.survey_std,
-            height=None if self.height is None else frame.level(middle, self.height),
+            height=None if height is None else frame.level(middle, height),
             bounds=bounds,
             on_ground=frame.is_map,
         )
@@ -122,7 +124,7 @@ class SiteOptions:
                     f"Sources are taken to be no more than {fall:.0f} m below the lowest sensor that heard them. "
                     "--bounds with heights lifts this."
                 )
-        return Site(deployment, frame, self.height, along_ground)
+        return Site(deployment, frame, height, along_ground)
 
 
 @dataclass(frozen=True)
@@ -131,7 +133,7 @@ class Site:
 
     deployment: Deployment
     frame: Frame
-    height: float | None  # of the source, in the sensors' own coordinates
+    height: float | None  # of the source, in metres on the sensor table's datum
     along_ground: bool  # whether paths follow the ground, as they do between far sensors that have no heights
 
     @property

@@ -11,6 +11,7 @@ from tdoanet.solvers.covariance import medium_covariance, plane_wave_covariance,
 from tdoanet.solvers.curvature import Minima
 from tdoanet.solvers.far_field import SINGULAR, UNCHECKED_RANGE, VAGUE, far_field_test
 from tdoanet.solvers.noise import DECISIVE, Noise
+from tdoanet.solvers.normalisation import Normalised
 from tdoanet.solvers.problem import FAR, Problem
 from tdoanet.solvers.status import FitTests, decide
 
@@ -25,22 +26,17 @@ class Assessment(NamedTuple):
     alternative: Tensor  # (dims, batch)
 
 
-def assess(
-    problem: Problem,
-    noise: Noise,
-    minima: Minima,
-    errors: PathErrors | None = None,
-    hidden: Tensor | None = None,
-    open_loops: Tensor | None = None,
-) -> Assessment:
+def assess(problem: Problem, noise: Noise, minima: Minima, normalised: Normalised, hidden: Tensor | None) -> Assessment:
     """``hidden`` is noise that no residual shows, as a multiple of the stated variance."""
+    errors, open_loops, largest = normalised.errors, normalised.open_loops, normalised.scaling.worst_noise()
+    variances = problem.variance()
     pool, best, curvature = minima
-    scale, wide, dof = noise.scales(best.cost, best.spare)
+    scale, wide, dof = noise.scales(best.cost, best.spare, 1 + largest * largest / variances)
     if hidden is not None:
         wide = wide + hidden
     information, unit_covariance = curvature.information, curvature.covariance
     if problem.box is not None:  # no position is less certain than its box is wide
-        half_width = ((problem.box[1] - problem.box[0]) / 2).clamp(min=1e-3 * (wide * problem.variance()).sqrt())
+        half_width = ((problem.box[1] - problem.box[0]) / 2).clamp(min=1e-3 * (wide * variances).sqrt())
         limit = torch.where(half_width < FAR / 4, wide / half_width**2, 0.0)
         information = information + limit * identity(problem.dims, limit)
         unit_covariance = inverse(information)
@@ -50,7 +46,7 @@ def assess(
     noise_unknown = None if noise.stated else best.spare == 0
     unchecked = (best.spare == 0) & (dot(heading, heading) > UNCHECKED_RANGE**2) & (not noise.stated)
     loose = (variance * scale > VAGUE**2) | (variance * trace(information) > SINGULAR)
-    noisy = wide * problem.variance() * DECISIVE > NOISY**2
+    noisy = wide * variances * DECISIVE > NOISY**2
     hard = where_true((curvature.nonlinear | curvature.remote | unchecked | loose | noisy) & (best.spare >= 0))
     if hard.shape[0]:
         some, fit = take(kept, hard), take(best, hard)
@@ -65,10 +61,10 @@ def assess(
 
     alternative, second, unfinished, misfit = torch.full_like(heading, torch.nan), None, None, None
     if pool is not None:  # otherwise every event has converged, and fits
-        covariance, alternative = second_modes(problem, noise, pool, best, covariance, dof)
+        covariance, alternative = second_modes(problem, noise, pool, best, covariance, dof, largest)
         second, unfinished = ~alternative[0].isnan(), ~best.converged
         spare = best.spare if far is None else best.spare + far  # a range that is not fitted uses nothing up
-        misfit = noise.misfit(best.cost, spare, problem.variance())
+        misfit = noise.misfit(best.cost, spare, variances, largest)
     too_few = ~((best.spare >= 0) & (variance + best.cost < torch.inf))
     tests = FitTests(noise_unknown, second, unfinished, far, blind, misfit, open_loops, too_few)
     status, reason = decide(tests, torch.zeros_like(best.event))

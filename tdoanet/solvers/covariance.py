@@ -98,13 +98,15 @@ def second_order_covariance(kept: Problem, position: Tensor, information: Tensor
 
 
 def second_modes(
-    problem: Problem, noise: Noise, pool: Candidates, best: Candidates, covariance: Tensor, dof: Tensor
+    problem: Problem, noise: Noise, pool: Candidates, best: Candidates, covariance: Tensor, dof: Tensor, largest: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The covariance widened for likely minima nearby, and the likeliest separate one."""
     count, event = best.event.shape[0], pool.event
     # A score integrates over the noise's scale. The factor makes a gap between two of them a likelihood ratio.
     close = (pool.score - best.score[event]) * (1 + 1 / dof[event]) < DECISIVE
-    close &= (pool.cost == best.cost[event]) | ~noise.misfit(pool.cost, pool.spare, problem.variance()[event])
+    close &= (pool.cost == best.cost[event]) | ~noise.misfit(
+        pool.cost, pool.spare, problem.variance()[event], largest[event]
+    )
 
     offset = pool.position - pick(best.position, event)
     apart = dot(offset, times(pick(inverse(covariance), event), offset))

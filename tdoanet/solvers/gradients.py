@@ -40,4 +40,4 @@ def follow_covariance(kept: Problem, noise: Noise, position: Tensor, covariance:
 def _linear_covariance(kept: Problem, noise: Noise, position: Tensor) -> Tensor:
     system = kept.linearise(position).gram
     inverted = torch.linalg.inv_ex(system[:-1, :-1].permute(2, 0, 1)).inverse.permute(1, 2, 0)
-    return inverted * noise.scales(system[-1, -1], kept.spare)[1]
+    return inverted * noise.scales(system[-1, -1], kept.spare, torch.full_like(kept.total, torch.inf))[1]

@@ -20,8 +20,8 @@ OUTLIER_RATE = 0.05
 OUTLIER_PENALTY = -2 * math.log(OUTLIER_RATE * 0.75 / math.log(1000))
 EARLY_PENALTY = 2 * math.log(3)
 
+CONTRADICTED = 1.645  # normal deviates: the 95% point
 MISFIT_LEVEL = 4.0  # normal deviates: honest noise is called inconsistent once in 30,000 events
-LARGEST_NOISE = 0.04  # radii, for one spare measurement; unrelated times leave more, and real arrays less
 
 
 class Noise(NamedTuple):
@@ -56,7 +56,7 @@ class Noise(NamedTuple):
         spread = spare.reciprocal().mul_(2 / 9)
         return (cost / spare).pow_(1 / 3).add_(spread).sub_(spread.sqrt(), alpha=level) > 1
 
-    def misfit(self, cost: Tensor, spare: Tensor, variance: Tensor, largest: float = LARGEST_NOISE) -> Tensor:
+    def misfit(self, cost: Tensor, spare: Tensor, variance: Tensor, largest: Tensor | float) -> Tensor:
         """Whether noise cannot account for the cost. ``variance`` is a typical arrival's, as stated."""
         exceeded = self.exceeded(cost, spare)
         if self.dof == KNOWN:
@@ -65,8 +65,11 @@ class Noise(NamedTuple):
         huge = cost * variance > spare.clamp(min=1).mul_(spare.clamp(1, 6)).mul_(largest**2)
         return exceeded | huge if self.dof else exceeded & huge
 
-    def scales(self, cost: Tensor, spare: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The scale's estimate, the same widened so that 95% ellipses cover, and its degrees of freedom."""
+    def scales(self, cost: Tensor, spare: Tensor, worst: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The scale's estimate, the same widened so that 95% ellipses cover, and its degrees of freedom.
+
+        ``worst`` is the scale that the worst paths and survey would give.
+        """
         squares, dof = self.posterior(cost, spare)
         if not self.dof:
             squares = cost
@@ -74,9 +77,10 @@ class Noise(NamedTuple):
         # The F(2, ν) distribution's 95% point over the χ²(2) distribution's, both of which have closed forms.
         level = -2 * math.log(0.05)
         wide = squares * dof.reciprocal().mul_(level).expm1() / level
-        if self.stated and not self.dof:  # believed until the residuals contradict it
-            believed = ~self.exceeded(cost, spare, level=1.645)
-            return scale.clamp(min=1), wide.masked_fill(believed, 1.0), dof.masked_fill(believed, KNOWN)
+        if self.stated and not self.dof:
+            # The noise lies between the floor and the worst, unless the residuals show more.
+            wide = wide.where(self.exceeded(cost / worst, spare, CONTRADICTED), wide.minimum(worst))
+            dof = dof.masked_fill(~self.exceeded(cost, spare, CONTRADICTED), KNOWN)
         return scale.clamp(min=1), wide.clamp(min=1), dof
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tdoanet.model import Deployment
-from tdoanet.model.medium import PathErrors
+from tdoanet.model.medium import PathErrors, worst_error
 from tdoanet.solvers.algebra import dot, identity, outer
 from tdoanet.solvers.measurements import Measurements
 from tdoanet.solvers.noise import KNOWN
@@ -15,6 +15,7 @@ from tdoanet.solvers.problem import FAR, Problem
 
 QUIETEST = 1e-9  # radii: the least noise assumed, well above what the solver's own rounding adds
 LATEST = 1e3  # radii: a time further than this from the rest is plainly wrong, and is cut to keep the sums finite
+WIDTH = 3.0  # radii across a typical array
 OPEN_LOOP = 0.04  # radii of misclosure among the kept pairs, past which they cannot describe one source
 
 
@@ -26,6 +27,10 @@ class Scaling(NamedTuple):
     rate: Tensor  # (batch,) radii a second
     origin: Tensor  # (batch,) seconds: the time from which the arrivals count
     height: Tensor | None  # (batch,) radii
+
+    def worst_noise(self) -> Tensor:
+        """The most that the medium and the survey add to a real array's arrivals, in radii."""
+        return WIDTH * worst_error(WIDTH * self.radius)
 
     def to_radii(self, points: Tensor) -> Tensor:
         return (points - self.centre) / self.radius

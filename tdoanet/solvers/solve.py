@@ -93,11 +93,11 @@ def _solve(
         if deployment.offset_std is not None:
             hidden = (deployment.offset_std * scaling.rate) ** 2 / problem.variance()
         minima = search(problem, noise, start)
-        assessment = assess(problem, noise, minima, normalised.errors, hidden, normalised.open_loops)
+        assessment = assess(problem, noise, minima, normalised, hidden)
         position = minima.best.position
         if make is not None:
             minima, position, arrived = descend(problem, noise, minima, start, make, iterations)
-            reached = assess(problem, noise, minima, normalised.errors, hidden, normalised.open_loops)
+            reached = assess(problem, noise, minima, normalised, hidden)
             status, reason = after_descent(assessment.reason, reached.reason, arrived)
             placed, shortfall = has_position(status), outer(position - minima.best.position)
             covariance, heading = reached.covariance + shortfall * placed, position.where(placed, reached.heading)

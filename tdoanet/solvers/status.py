@@ -38,8 +38,9 @@ class Reason(IntEnum):
     MISFIT = 10  # the residuals are more than noise can explain
     OPEN_LOOPS = 11  # the delays do not add up round loops of sensors
     TOO_FEW_SENSORS = 12  # fewer heard the event than it has unknowns
-    NO_SIGNAL = 13  # the channels share no more than chance would give
-    NO_TRACK = 14  # the event fits no track, and too few like it follow to start one
+    COMMON_MODE = 13  # what the channels share reached them by wire, all at once
+    NO_SIGNAL = 14  # the channels share no more than chance would give
+    NO_TRACK = 15  # the event fits no track, and too few like it follow to start one
 
 
 STATUS = {
@@ -49,7 +50,8 @@ STATUS = {
     Reason.FAR_SOURCE: Status.DIRECTION_ONLY,
     **dict.fromkeys([Reason.CHANCE_FIT, Reason.MISFIT, Reason.OPEN_LOOPS], Status.INCONSISTENT),
     **dict.fromkeys(
-        [Reason.GEOMETRY, Reason.TOO_FEW_SENSORS, Reason.NO_SIGNAL, Reason.NO_TRACK], Status.UNDERDETERMINED
+        [Reason.GEOMETRY, Reason.TOO_FEW_SENSORS, Reason.COMMON_MODE, Reason.NO_SIGNAL, Reason.NO_TRACK],
+        Status.UNDERDETERMINED,
     ),
 }
 _STATUSES = [STATUS[reason].value for reason in Reason]
@@ -73,8 +75,10 @@ class SearchTests(NamedTuple):
 
     imprecise: Tensor
     unchecked: Tensor
+    second_position: Tensor
     other_peaks: Tensor
     chance_fit: Tensor
+    common_mode: Tensor
     no_signal: Tensor
 
 

@@ -184,8 +184,8 @@ def test_a_steady_tone_is_never_ok_in_the_wrong_place(planted, record):
     assert not (fix.ok & (errors(fix, sources) > 0.3)).any()
 
 
-@pytest.mark.parametrize("stated", [{"clock_std": 3e-4}, {"position_std": 0.1}])
-def test_stated_errors_widen_the_search_and_the_covariance(planted, record, stated):
+@pytest.mark.parametrize("stated", [{"clock_std": 3e-4}, {"position_std": 0.1}, {}])
+def test_errors_of_clocks_widen_the_covariance_whether_stated_or_seen(planted, record, stated):
     sensors, sources = planted(20, 10, dims=2)
     signals = record(sensors, sources, 2048, late=3e-4 * torch.randn(20, 10))
     fix = locate(signals, RATE, sensors, speed=SPEED, method="phat", **stated)
@@ -193,7 +193,13 @@ def test_stated_errors_widen_the_search_and_the_covariance(planted, record, stat
     squares = (offsets * torch.linalg.solve(fix.covariance[fix.ok], offsets)).sum(-1)
     assert fix.ok.sum() >= 18
     assert (squares < 5.99).float().mean() > 0.8
-    assert locate(signals, RATE, sensors, speed=SPEED, method="phat").ok.sum() <= 5
+
+
+def test_stated_errors_widen_the_search(planted, record):
+    sensors, sources = planted(10, 10, dims=2)
+    signals = record(sensors, sources, 2048, late=1.5e-3 * torch.randn(10, 10))
+    assert locate(signals, RATE, sensors, speed=SPEED, method="phat", clock_std=1.5e-3).inliers.all(-1).sum() >= 8
+    assert locate(signals, RATE, sensors, speed=SPEED, method="phat").inliers.all(-1).sum() <= 3
 
 
 def test_a_flat_array_is_ambiguous_until_height_or_bounds_decide(planted, record):
