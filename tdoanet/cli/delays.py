@@ -8,6 +8,7 @@ from tdoanet.cli import options, workers
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_recordings(parser)
+    options.add_iq(parser)
     add = parser.add_argument
     add("--sensors", type=Path, metavar="TABLE", help="names and start times for the recordings")
     add("--max-delay", type=options.positive, metavar="S", help="the longest delay to search (default: any)")
