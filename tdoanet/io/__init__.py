@@ -4,7 +4,8 @@ from tdoanet.io.arrivals import Arrivals, read_arrivals
 from tdoanet.io.audio import AudioFile, audio_files, read_audio
 from tdoanet.io.events import Events, read_events
 from tdoanet.io.frames import Frame
-from tdoanet.io.recordings import Recordings, is_recording, read_recordings
+from tdoanet.io.opening import is_recording, read_recordings
+from tdoanet.io.recordings import Recordings
 from tdoanet.io.sensors import Sensors, read_sensors
 from tdoanet.io.tables import Table, read_table
 

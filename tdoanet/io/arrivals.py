@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -22,6 +21,7 @@ from tdoanet.io.sensors import (
     read_sensors,
     require_one_position,
 )
+from tdoanet.io.slots import lay_out, place, require_size, spread
 from tdoanet.io.tables import Column, FilePath, Table, read_table
 from tdoanet.io.times import TimeForm, counter_form, is_dated, to_seconds, to_ticks
 from tdoanet.io.units import SECONDS, parse_heading
@@ -50,7 +50,6 @@ ROLES = {
 # From each detection's tag, sensor and seconds to its ping's number from 0, or -1 for one to drop.
 Group = Callable[[np.ndarray, np.ndarray, np.ndarray, Sensors], np.ndarray]
 TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
-MAX_CELLS = 10**8  # events times the most measurements that one event has
 
 
 @dataclass(frozen=True)
@@ -92,14 +91,6 @@ class Arrivals:
         if self.origins is None or self.times is None:  # delays tell nothing of when
             return pl.repeat(None, len(self.events), dtype=pl.Float64, eager=True).alias("time")
         return self.form.write(self.origins, seconds)
-
-
-class _Layout(NamedTuple):
-    """Where each mention of a sensor in an event goes."""
-
-    slot: np.ndarray  # (mentions,)
-    earlier: np.ndarray  # (mentions,): the first mention of the same sensor in the same event
-    slots: np.ndarray  # as in Arrivals
 
 
 def read_arrivals(
@@ -257,14 +248,14 @@ def _from_rows(
         places = pl.DataFrame(local).select(pl.concat_str(pl.all(), separator=" ")) if named_by == "time" else None
         distinct, sensor = factorize(table.text(named_by) if places is None else places.to_series())
         names = distinct.to_list() if places is None else channel_names(len(distinct))
-    layout = _lay_out(table, event, sensor, len(events), len(names))
+    layout = lay_out(table, event, sensor, len(events), len(names))
     if sensors is None:
         require_one_position(table, named_by, local, layout.earlier)
         # A slot that no sensor fills takes the place of one that does, and so leaves the array's size as it is.
         placed = np.repeat(local[first_of_each(event, len(events)), None], layout.slots.shape[1], 1)
         placed[event, layout.slot] = local
     else:
-        placed, frame = _place(layout.slots, sensors), sensors.frame
+        placed, frame = place(layout.slots, sensors), sensors.frame
         if positions.has_positions(table) and sensors.path != table.path:
             log.info(f"Positions are taken from {sensors.path}, not from the columns of {table.path}.")
 
@@ -275,7 +266,7 @@ def _from_rows(
     del ticks, sensor
     _require_one_value(table, named_by, seconds, layout.earlier, "time")
     std = _std(table, np.isfinite(seconds))
-    times, std = (_spread(values, event, layout.slot, layout.slots.shape) for values in (seconds, std))
+    times, std = (spread(values, event, layout.slot, layout.slots.shape) for values in (seconds, std))
     frame, placed = frame.per_event(placed)
     return Arrivals(events, names, layout.slots, placed, frame, times, None, None, std, None, origins, form)
 
@@ -298,9 +289,9 @@ def _from_columns(
     origins = pl.select(pl.coalesce(map(pl.lit, own))).to_series()
     seconds = form.seconds(pl.concat([ticks - origins for ticks in (*own, *others.values())]))
     times, other_times = np.split(seconds.reshape(-1, len(events)).T, [len(columns)], 1)
-    spread = np.fmax.reduce(np.abs(times), 1)
+    reach = np.fmax.reduce(np.abs(times), 1)
     for index, values in zip(others, other_times.T, strict=True):
-        if 2 * (np.abs(values) <= 3 * spread).sum() > np.isfinite(values).sum():
+        if 2 * (np.abs(values) <= 3 * reach).sum() > np.isfinite(values).sum():
             problem = f"looks like an arrival, but {sensors.path} has no such sensor. Add it, or remove the column"
             table.refuse(np.isfinite(values), index, problem)
     if others:
@@ -323,12 +314,12 @@ def _from_pairs(
     counter: TimeForm | None,
 ) -> Arrivals:
     sensor = _sensor_indices(table, ["first", "second"], sensors)
-    layout = _lay_out(table, np.tile(event, 2), sensor, len(events), len(sensors.names))
+    layout = lay_out(table, np.tile(event, 2), sensor, len(events), len(sensors.names))
     first, second = layout.slot.reshape(2, -1)
     table.refuse(first == second, "second", "is the first sensor too")
     width = layout.slots.shape[1]
     codes, pair = np.unique(first * np.int64(width) + second, return_inverse=True)
-    _require_size(table, len(events), len(codes))
+    require_size(table, len(events), len(codes))
 
     if counter is None:
         seconds = table.numbers("delay", SECONDS, required=False)
@@ -341,8 +332,8 @@ def _from_pairs(
     cell = event * len(codes) + pair
     _require_one_value(table, "second", seconds, first_of_each(cell, len(events) * len(codes))[cell], "delay")
     std = _std(table, np.isfinite(seconds))
-    delays, std = (_spread(values, event, pair, (len(events), len(codes))) for values in (seconds, std))
-    frame, placed = sensors.frame.per_event(_place(layout.slots, sensors))
+    delays, std = (spread(values, event, pair, (len(events), len(codes))) for values in (seconds, std))
+    frame, placed = sensors.frame.per_event(place(layout.slots, sensors))
     pairs = np.stack(np.divmod(codes, width), -1)
     origins, form = None, TimeForm()
     if timed_by := next((role for role in ("time", "start") if role in table), None):
@@ -446,44 +437,6 @@ def _sensor_indices(table: Table, roles: list[str], sensors: Sensors) -> np.ndar
     return indices
 
 
-def _lay_out(table: Table, event: np.ndarray, sensor: np.ndarray, events: int, sensors: int) -> _Layout:
-    is_used = np.bincount(sensor, minlength=sensors) > 0
-    width, slot = int(is_used.sum()), (is_used.cumsum(dtype=np.int32) - 1)[sensor]
-    # Where one event is heard by all, every sensor keeps one slot, so all events share one set of positions.
-    if (np.bincount(event) >= width).any():
-        _require_size(table, events, width)
-        cell = event * width + slot
-        earlier = first_of_each(cell, events * width)
-        if (earlier.reshape(events, width) < len(cell)).all(1).any():
-            return _Layout(slot, earlier[cell], np.broadcast_to(np.flatnonzero(is_used), (events, width)))
-    keys, first_mentions, mention = np.unique(
-        event * np.int64(sensors) + sensor, return_index=True, return_inverse=True
-    )
-    key_event, key_sensor = np.divmod(keys, sensors)
-    counts = np.bincount(key_event, minlength=events)
-    _require_size(table, events, counts.max())
-    slot = np.arange(len(keys)) - (counts.cumsum() - counts)[key_event]
-    slots = np.full((events, counts.max()), -1)
-    slots[key_event, slot] = key_sensor
-    return _Layout(slot[mention], first_mentions[mention], slots)
-
-
-def _place(slots: np.ndarray, sensors: Sensors) -> np.ndarray:
-    if (slots == slots[0]).all():
-        return sensors.positions[slots[0]]
-    return sensors.positions[np.where(slots < 0, slots[:, :1], slots)]
-
-
-def _spread(
-    values: np.ndarray | None, event: np.ndarray, slot: np.ndarray, shape: tuple[int, ...]
-) -> np.ndarray | None:
-    if values is None:
-        return None
-    spread = np.full(shape, np.nan)
-    spread[event, slot] = values
-    return spread
-
-
 def _event_origins(ticks: pl.Series, event: np.ndarray, events: int) -> pl.Series:
     """The first time listed for each event."""
     first_rows = first_of_each(np.where(ticks.is_null().to_numpy(), events, event), events + 1)[:-1]
@@ -519,12 +472,4 @@ def _require_one_value(table: Table, column: Column, values: np.ndarray, earlier
         remedy = "Keep one of them" if "event" in table else "Tell the events apart in a column headed event"
         raise table.error(
             row, column, f"has another {what} for this event on line {table.line(earlier[row])}. {remedy}"
-        )
-
-
-def _require_size(table: Table, events: int, width: int) -> None:
-    if events * width > MAX_CELLS:
-        raise ValueError(
-            f"{table.path} has {events:,} events with up to {width:,} measurements each; "
-            f"their product may be {MAX_CELLS:,}. Split the table."
         )

@@ -71,7 +71,7 @@ def split(text: str, path: Path, names: Collection[str], implied: Sequence[str] 
     if not implied and not text.strip():
         raise ValueError(f"{path} is empty.")
     lines = re.match(rf"(?:.*\n){{0,{HEADING_LINES - 1}}}.*", text)[0].split("\n")  # type: ignore[index]
-    if implied and re.match(r"\s*(-?[\d.,]+\t|$)", text):
+    if implied and re.match(r"\s*(-?[\d.,]+([eE][+-]?\d+)?\t|$)", text):
         skipped, separator = 0, "\t"
         headings = list(implied[: max(3, *(line.rstrip().count("\t") + 1 for line in lines))])
     else:

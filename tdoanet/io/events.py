@@ -60,7 +60,7 @@ def read_events(path: FilePath, recordings: Recordings | None = None) -> Events:
     audacity_bands = _take_audacity_bands(table, start)
     # locaR tables have rows that hold only a comment. A row with a station or a frequency is more than that.
     stations = [index for index, heading in enumerate(table.headings) if re.fullmatch(r"station\d+", heading.name)]
-    telling = [*(role for role in ("start", "end", "low", "high") if role in table), *stations]
+    telling = [*(role for role in ("start", "end", "duration", "low", "high") if role in table), *stations]
     is_event = ~np.all([cells.is_missing(table.text(column, required=False)).to_numpy() for column in telling], 0)
     if "code" in table:  # BirdNET writes this row for a recording in which it found nothing
         is_event &= table.text("code", required=False).ne_missing("nocall").to_numpy()

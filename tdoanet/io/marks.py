@@ -7,7 +7,8 @@ import numpy as np
 import polars as pl
 
 from tdoanet.io.names import PathFinder
-from tdoanet.io.recordings import SPLIT_SECONDS, Recordings
+from tdoanet.io.opening import SPLIT_SECONDS
+from tdoanet.io.recordings import Recordings
 from tdoanet.io.tables import Table
 
 ROUNDING = 1e-3  # seconds, by which a table's times may miss the edge of a file
@@ -54,7 +55,8 @@ def place(table: Table, seconds: np.ndarray, recordings: Recordings) -> tuple[np
     stems = (".".join(parts[:count]) + ".wav" for count in range(len(parts) - 1, 0, -1))
     own = next((found for stem in stems if (found := files.called(stem, table.path))), [])
 
-    if "file" in table and table.text("file", required=False).count():
+    has_files = "file" in table and table.text("file", required=False).count() > 0
+    if has_files:
         named = _named_files(table, files)
         if named is None:
             return seconds, [None] * len(table)
@@ -74,7 +76,7 @@ def place(table: Table, seconds: np.ndarray, recordings: Recordings) -> tuple[np
         return seconds, [None] * len(table)
 
     outside = (seconds < -ROUNDING) | (seconds > files.lengths[file] + ROUNDING)
-    if outside.any():
+    if outside.any() and (has_files or own):
         row = int(outside.argmax())
         raise ValueError(
             f"{table.place(row)}: the event starts {seconds[row]:.10g} s into {files.paths[file[row]].name}, which is "

@@ -44,6 +44,7 @@ def match_sources(
     elif _is_one_recorder(files, owners := [find(_labels(file.path)) for file in files], sensors, unreadable):
         sources = _by_channel(files, sensors, channels)
     else:
+        owners = owners if any(owner is not None for owner in owners) else _by_number(files, sensors)
         sources = [
             Source(owner, file, _channel(file, sensors, owner, channels if file.channels > 1 else None))
             for owner, file in zip(owners, files, strict=True)
@@ -91,6 +92,12 @@ def _is_one_recorder(
     if set(owners) >= set(range(len(sensors.names))) or (unreadable and set(owners) != {None}):
         return False
     return all(file.channels >= len(sensors.names) for file in files)
+
+
+def _by_number(files: Sequence[SampleFile], sensors: Sensors) -> list[int | None]:
+    """The owners of a recorder's one file a channel, as of ``take_Tr3.wav`` by ``Mic 3``, if all the numbers match."""
+    own, theirs = name_numbers([file.path.stem for file in files]) or [], name_numbers(sensors.names) or []
+    return [theirs.index(number) for number in own] if own and set(own) == set(theirs) else [None] * len(files)
 
 
 def _tracks(file: SampleFile) -> dict[int, str]:

@@ -12,7 +12,7 @@ _OFFSET = r"(?:0\d|1[0-4])[:_]?(?:00|30|45)(?!\d)"
 # In a name, digits after a dash or an underscore are a `tail`: perhaps a fraction, and perhaps some other number.
 _NAME_ENDING = (
     rf"(?:[.,]?(?P<fraction>\d+)|(?!-{_OFFSET})[-_](?P<tail>\d{{2,6}})(?:ms|us)?(?![^\W_TZ]))?"
-    rf"(?P<utc>Z|_?UTC)?(?P<offset>[+-]{_OFFSET}|\+\d\d?(?!\d))?"
+    rf"(?P<utc>Z|_?UTC)?\(?(?P<offset>[+-]{_OFFSET}|\+\d\d?(?!\d))?"
 )
 NAME_STAMPS = [
     # 20240501_053000 (AudioMoth, Song Meter), 20200617$090000 (synchronised Song Meter), S20250308T051000676+1000

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from tdoanet.atomic import replacing
 from tdoanet.io import geojson
 from tdoanet.io.frames import EarthFrame, Frame
-from tdoanet.io.recordings import SUFFIXES
+from tdoanet.io.opening import SUFFIXES
 from tdoanet.io.results import in_own_units
 
 log = logging.getLogger(__name__)

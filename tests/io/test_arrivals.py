@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 
-from tdoanet.io import arrivals, read_arrivals, read_sensors
+from tdoanet.io import read_arrivals, read_sensors, slots
 
 SENSORS = "sensor,x,y\nA,0,0\nB,10,0\nRidge_N,0,10\n"
 
@@ -93,7 +93,7 @@ def test_two_positions_for_a_sensor_in_one_event_are_refused(save):
 
 
 def test_a_table_too_wide_for_its_length_is_refused(save, sensors, monkeypatch):
-    monkeypatch.setattr(arrivals, "MAX_CELLS", 3)
+    monkeypatch.setattr(slots, "MAX_CELLS", 3)
     with pytest.raises(ValueError, match="2 events with up to 2 measurements"):
         read_arrivals(save("event,sensor,time\n1,A,0\n1,B,0\n2,A,0\n"), sensors)
 

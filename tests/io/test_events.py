@@ -80,6 +80,7 @@ def test_events_may_be_dated(save, recordings):
         ("Station1,From,To\nZ,3,4\n", "line 2: Station1 'Z' is not in"),
         ("Station1,From,To\nA,,\n", "line 2: From is empty"),
         ("start,end,file\n3,4,other.wav\n", "line 2: file 'other.wav' is not one of the recordings"),
+        ("IN FILE,OFFSET,DURATION\na.wav,,3\n", "line 2: OFFSET is empty"),
         ("when,what\n1,wren\n", "no start column"),
     ],
 )

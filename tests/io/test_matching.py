@@ -54,3 +54,9 @@ def test_a_file_column_may_hold_how_the_names_begin(tmp_path, table, record, ass
     for ending in ("", "."):
         sensors = table("near", "far", file=[f"REC9.10{ending}", f"rec9.1{ending}"])
         assert_aligned(read_recordings(tmp_path, sensors), 2, 4, gains=[1, 0.1])
+
+
+def test_a_file_for_each_channel_matches_the_name_with_its_number(tmp_path, table, record, assert_aligned):
+    for channel in (1, 2, 3):
+        record(tmp_path / f"ZOOM0007_Tr{channel}.WAV", gains=[channel / 10])
+    assert_aligned(read_recordings(tmp_path, table("Mic 3", "Mic 1", "Mic 2")), gains=[0.3, 0.1, 0.2])
