@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tdoanet.model import Deployment
     from tdoanet.networks import load
     from tdoanet.solvers import Fix, Reason, Status, cramer_rao_bound, solve
+    from tdoanet.tracking import Tracker, Tracks, track
 
 __all__ = [
     "Calibration",
@@ -23,6 +24,8 @@ __all__ = [
     "Fix",
     "Reason",
     "Status",
+    "Tracker",
+    "Tracks",
     "calibrate",
     "cramer_rao_bound",
     "estimate_delays",
@@ -33,6 +36,7 @@ __all__ = [
     "pipeline",
     "solve",
     "speed_of_sound",
+    "track",
     "training",
 ]
 
@@ -50,6 +54,9 @@ _HOMES = {
     "Status": "solvers",
     "cramer_rao_bound": "solvers",
     "solve": "solvers",
+    "Tracker": "tracking",
+    "Tracks": "tracking",
+    "track": "tracking",
 }
 
 

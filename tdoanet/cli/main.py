@@ -19,6 +19,7 @@ COMMANDS = {
     "delays": "estimate time delays between the channels of recordings",
     "solve": "find positions from a table of arrival times or delays",
     "calibrate": "find the clocks, the survey and the speed from the data",
+    "track": "follow moving sources through recordings, a table or live sound",
     "plan": "map the best accuracy that an array can reach (the Cramer-Rao bound)",
     "simulate": "write a small scene to try the other commands on",
 }

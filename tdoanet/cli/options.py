@@ -14,12 +14,12 @@ def add_recordings(parser: argparse.ArgumentParser) -> None:
     add_estimator(parser)
 
 
-def add_iq(parser: argparse.ArgumentParser) -> None:
+def add_iq(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--iq", action="store_true", default=None, help="a file's two channels are I and Q")
     parser.add_argument("--rate", type=positive, metavar="HZ", help="the sample rate of raw files")
 
 
-def add_estimator(parser: argparse.ArgumentParser) -> None:
+def add_estimator(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--method",
         default="auto",
@@ -31,7 +31,7 @@ def add_estimator(parser: argparse.ArgumentParser) -> None:
     add("--import", dest="modules", action="append", metavar="MODULE", help="where a checkpoint's network is defined")
 
 
-def add_ticks(parser: argparse.ArgumentParser) -> None:
+def add_ticks(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--tick-rate", type=positive, metavar="HZ", help="the rate of the counter in a column of ticks")
     parser.add_argument("--tick-bits", type=int, metavar="N", help="the bits at which that counter wraps")
 

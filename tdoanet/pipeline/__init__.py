@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tdoanet.pipeline.pair_delays import delays as delays
     from tdoanet.pipeline.plan_array import plan as plan
     from tdoanet.pipeline.solve_table import solve as solve
+    from tdoanet.pipeline.track_sources import track as track
     from tdoanet.pipeline.write_scene import simulate as simulate
 
 # Each function loads on first use, so that a command imports only what it runs.
@@ -24,6 +25,7 @@ _HOMES = {
     "plan": "plan_array",
     "simulate": "write_scene",
     "solve": "solve_table",
+    "track": "track_sources",
 }
 __all__ = list(_HOMES)
 
