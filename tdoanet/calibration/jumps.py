@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-CLEAR = 6.0  # standard deviations of one residual. A smaller step is left to the wander
+CLEAR = 7.0  # times the scatter over the root of the arrivals on each side: about four standard errors of the step
 NARROWEST, WIDEST = 3, 15  # arrivals on each side that must agree on a step
 WINDOWS = 12  # within those limits, a side holds this share (1 / 12) of the sensor's arrivals
 UNDONE = 0.25  # of a step: if the next one leaves less than this, the two are a passing echo and not the clock
@@ -31,16 +31,19 @@ def find_steps(
     for number in np.unique(sensor):
         own = np.flatnonzero(sensor == number)
         own = own[np.argsort(time[own])]
-        steps += _steps(int(number), time[own], residuals[own], spot[own], least)
+        series, width = (time[own], residuals[own], spot[own]), int(np.clip(len(own) // WINDOWS, NARROWEST, WIDEST))
+        steps += _steps(int(number), *series, width, CLEAR / np.sqrt(width), least)
+        # Near the ends too few arrivals lie on one side of a step, so it must be far clearer.
+        for end in (slice(width + 2), slice(-width - 2, None)) if width > 2 * NARROWEST else ():
+            steps += _steps(int(number), *(values[end] for values in series), NARROWEST + 1, 2 * CLEAR, least)
     chosen: list[Step] = []
     for step in sorted(steps, key=lambda step: 0.1 * step.size - abs(step.size)):
-        if not any(other.sensor != step.sensor and other.first <= step.time <= other.last for other in chosen):
+        if not any(other.first <= step.time <= other.last for other in chosen):
             chosen.append(step)
     return chosen
 
 
-def _steps(sensor: int, time: np.ndarray, residuals: np.ndarray, spot: np.ndarray, least: float) -> list[Step]:
-    width = int(np.clip(len(time) // WINDOWS, NARROWEST, WIDEST))
+def _steps(sensor: int, time: np.ndarray, residuals: np.ndarray, spot: np.ndarray, width: int, clear: float, least: float) -> list[Step]:
     if len(time) < 2 * width + 1:
         return []
     # The residuals also change when the source moves to another spot, often by more than their noise.
@@ -53,7 +56,7 @@ def _steps(sensor: int, time: np.ndarray, residuals: np.ndarray, spot: np.ndarra
     clarity = np.abs(sizes) / np.maximum(np.maximum(scatter[width:], scatter[:-width]), noise)
 
     steps = []
-    while clarity.max() > CLEAR:
+    while clarity.max() > clear:
         start = int(clarity.argmax())
         near = residuals[start : start + 2 * width]
         misfit = (np.abs(near - levels[start]) - np.abs(near - levels[start + width])).cumsum()[:-1]

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from tdoanet.calibration.coarse import Lines
-from tdoanet.calibration.jumps import CLEAR, find_steps
+from tdoanet.calibration.jumps import WIDEST, find_steps
 from tdoanet.solvers import solve
 from tdoanet.solvers.joint.adjustment import FINEST, Adjustment, group_medians, source_prior
 from tdoanet.solvers.joint.clocks import SHORTEST_SPAN, WANDER, ClockParameters
-from tdoanet.solvers.joint.least_squares import LeastSquares, best_events, cost
+from tdoanet.solvers.joint.least_squares import LeastSquares, best_events, cost, event_costs
 from tdoanet.solvers.joint.table import Table, repeats
 from tdoanet.solvers.joint.terms import WIDE_CAUCHY, Linear, Prior, State
 from tdoanet.solvers.noise import DECISIVE
@@ -22,6 +22,7 @@ FREE = 3.0  # crossings of the radius: the prior on a free clock, about its coar
 LEVEL = 0.1  # radii: the least height of the region that sources are expected in, however flat the network
 ARRIVALS_A_KNOT = 6  # at the median sensor: fewer cannot tell wander from noise
 MOST_KNOTS = 1500  # over all clocks. The time of a step grows with the cube of this
+REAL_JUMP = 4.0  # standard deviations of one arrival. A smaller step is left to the wander
 UNFOLLOWED = 0.1  # of the noise: the part of the wander that may be left between the knots
 STEPS, WANDER_STEPS, ROUNDS = 25, 4, 6  # of least squares in a round and on the finest knots, and of rounds
 
@@ -100,24 +101,31 @@ class Network:
         self.fit.state = self.fit.timed(state)
 
     def run(self) -> None:
-        """Fit, then look for what small steps cannot reach, and fit again while anything is found."""
-        self.fit.run(STEPS)
-        for _ in range(ROUNDS):
-            self._refresh()
-            changed = self._add_jumps() or self.fit.search_widths()
-            self.fit.run(STEPS)
-            if not changed:
-                break
-        if self.dims == 2 and self.try_heights():
-            self.fit.run(STEPS)
-        if self.clocks.knots > 1:
+        """The clocks come first, with the geometry kept near its survey: it would bend to suit any fault of theirs."""
+        fit, supple = self.fit, {name: self.fit.priors[name] for name in ("survey", "speed")}
+        fit.priors |= {name: replace(prior, guess=None, knee=math.inf) for name, prior in supple.items()}
+        fit.run(STEPS)
+        self._settle()
+        if fit.noise > SURVEY * self.table.crossing:
             self._follow_wander()
+        fit.priors |= supple
+        fit.run(STEPS)
+        self._settle(search=True)
+        if self.dims == 2 and self.try_heights():
+            fit.run(STEPS)
+        self._follow_wander()
+        self._settle(prune=True)
+
+    def _settle(self, search: bool = False, prune: bool = False) -> None:
+        """Look for what small steps cannot reach, and fit again while anything is found."""
         for _ in range(ROUNDS):
             self._refresh()
-            changed = self._drop_jumps() or self._add_jumps()
+            changed = self._move_jumps() or (prune and self._drop_jumps()) or self._add_jumps() or (search and self.fit.search_widths())
             self.fit.run(STEPS)
             if not changed:
                 break
+        if prune and self._drop_jumps():
+            self.fit.run(STEPS)
 
     def try_heights(self) -> bool:
         """Let sources stand above a survey that has no heights, if that fits better than chance would."""
@@ -212,10 +220,11 @@ class Network:
             # A straight line between knots h apart misses a random walk in frequency by wander · √(h³ / 60), RMS.
             return 1 + math.ceil(span / (60 * (UNFOLLOWED * fit.noise / wander) ** 2) ** (1 / 3))
 
-        if most <= 2:
+        if most <= 2 or self.clocks.knots == 1:
             return
-        self._set_knots(most, WANDER)
-        if fit.search_widths() or needed(WANDER) > 2:
+        wander = float(fit.priors["wander"].std) if "wander" in fit.priors else WANDER
+        self._set_knots(most, wander)
+        if fit.search_widths() or needed(wander) > 2:
             fit.run(WANDER_STEPS)
         wander = float(fit.priors["wander"].std)
         self._set_knots(min(needed(wander), most), wander)
@@ -232,7 +241,7 @@ class Network:
     def _add_jumps(self) -> bool:
         if self.clocks.knots == 1:
             return False
-        residuals = self.fit.arrivals.residuals(self.fit.state)
+        residuals = self.fit.solver.standardised(self.fit.terms, self.fit.state)
         columns = self.sensor, self.when, residuals, self.spots[0][self.event]
         steps = find_steps(*(column.numpy() for column in columns), least=FINEST * self.table.crossing)  # type: ignore[misc]
         steps = [
@@ -248,6 +257,33 @@ class Network:
             self._set_jumps(jumps)
         return bool(steps)
 
+    def _move_jumps(self) -> bool:
+        """Put each jump between the two arrivals that suit it best, by fitting those near it to its other side too."""
+        fit, clocks = self.fit, self.clocks
+        change, nearby = torch.zeros_like(self.when), []
+        for sensor, times in clocks.jumps.items():
+            own = (self.sensor == sensor).nonzero()[:, 0]
+            own = own[self.when[own].argsort()]
+            cuts = [0, *torch.searchsorted(self.when[own], times).tolist(), len(own)]
+            for number, size in enumerate(fit.state.shared[clocks.offsets[clocks.owners == sensor]].diff()):
+                last, cut, following = cuts[number : number + 3]
+                first, stop = cut - min(WIDEST, (cut - last) // 2), cut + min(WIDEST, (following - cut) // 2)
+                change[own[first:cut]], change[own[cut:stop]] = -size, size
+                nearby.append((sensor, number, own[max(first - 1, 0) : stop + 1], cut - max(first - 1, 0)))
+        if not nearby:
+            return False
+        terms = [replace(fit.arrivals, time=fit.arrivals.time + change), fit.sources]
+        other = LeastSquares(fit.solver.free).move_events(terms, fit.state, 8)
+        extra = (event_costs(terms, other) - event_costs(fit.terms, fit.state))[self.event]
+        jumps, moved = {sensor: times.tolist() for sensor, times in clocks.jumps.items()}, False
+        for sensor, number, rows, cut in nearby:
+            costs = (extra[rows] * torch.where(torch.arange(len(rows)) < cut, -1, 1)).cumsum(0)[:-1]
+            if 0 < cut < len(rows) and costs.min() < costs[cut - 1] - 1:
+                jumps[sensor][number], moved = float(self.when[rows[int(costs.argmin()) :][:2]].mean()), True
+        if moved:
+            self._set_jumps(jumps)
+        return moved
+
     def _drop_jumps(self) -> bool:
         """Take out the jumps that the fit has shrunk to the noise, or that wander across a gap could explain."""
         clocks = self.clocks
@@ -258,7 +294,7 @@ class Network:
             clocks.offsets[after, None] - torch.arange(2), torch.tensor([1.0, -1]).double().expand(len(after), 2)
         )
         errors = (steps.variance(self.fit.normal().covariance()).clamp(min=0) + self.fit.noise**2).sqrt()
-        real = steps(self.fit.state.shared).abs() > CLEAR / 2 * errors
+        real = steps(self.fit.state.shared).abs() > REAL_JUMP * errors
         if not real.all():
             self._set_jumps(
                 {sensor: times[real[clocks.owners[after] == sensor]].tolist() for sensor, times in clocks.jumps.items()}

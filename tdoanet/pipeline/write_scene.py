@@ -11,6 +11,7 @@ import soundfile
 
 from tdoanet.atomic import replacing
 from tdoanet.io.tables import FilePath
+from tdoanet.simulation.moving import simulate_moving
 from tdoanet.simulation.scene import Scene, simulate_scene
 
 log = logging.getLogger(__name__)
@@ -20,13 +21,17 @@ ROUGH_SURVEY = (1.5, 1.5, 0.2)  # m along each axis: a handheld GPS, and heights
 CALIBRATION_ROUNDS = 6  # of the scene's six sounds: a minute
 
 
-def simulate(folder: FilePath, *, seed: int = 0, free_clocks: bool = False, rough_survey: bool = False) -> pl.DataFrame:
+def simulate(folder: FilePath, *, seed: int = 0, free_clocks: bool = False, rough_survey: bool = False, moving: bool = False) -> pl.DataFrame:
     """Write the scene to ``folder``, and return its table of true positions.
 
     With ``free_clocks`` or a ``rough_survey`` it is long enough to calibrate, and true_sensors.csv holds the answer.
+    With ``moving`` the sources move, and the table holds their paths.
     """
     folder, uncalibrated = Path(folder), free_clocks or rough_survey
-    scene = simulate_scene(seed, rounds=CALIBRATION_ROUNDS if uncalibrated else 1, free_clocks=free_clocks)
+    if moving and uncalibrated:
+        raise ValueError("The moving scene is too short to calibrate. Leave out --free-clocks and --rough-survey.")
+    rounds = CALIBRATION_ROUNDS if uncalibrated else 1
+    scene = simulate_moving(seed) if moving else simulate_scene(seed, rounds=rounds, free_clocks=free_clocks)
     names = [f"R{number}" for number in range(1, len(scene.sensors) + 1)]
     errors = np.random.default_rng(seed % 2**64).normal(0, ROUGH_SURVEY, scene.sensors.shape) * rough_survey
     surveyed = (scene.sensors.numpy() + errors).round(SURVEY_PLACES)
@@ -39,6 +44,7 @@ def simulate(folder: FilePath, *, seed: int = 0, free_clocks: bool = False, roug
             "label": scene.labels,
         }
     )
+    truth = truth.drop("event") if moving else truth
     files = {
         folder / "sensors.csv": sensors.with_columns(temperature=scene.temperature).write_csv().encode(),
         folder / "truth.csv": truth.write_csv().encode(),
@@ -58,9 +64,11 @@ def simulate(folder: FilePath, *, seed: int = 0, free_clocks: bool = False, roug
     table, commands = str(folder / "sensors.csv"), []
     if uncalibrated:
         commands.append(["calibrate", str(folder), "--sensors", table, "-o", table := str(folder / "calibrated.csv")])
-    commands.append(["locate", str(folder), "--sensors", table, "--detect", "--plot", "map.png"])
+    command, *flags = ("track", "--plot", "tracks.png") if moving else ("locate", "--detect", "--plot", "map.png")
+    commands.append([command, str(folder), "--sensors", table, *flags])
+    sources = f"{truth['label'].n_unique()} moving sources" if moving else f"{len(truth)} sounds"
     log.info(
-        f"Wrote {len(names)} recordings of {len(truth)} sounds, sensors.csv and truth.csv to {folder}. Locate them:"
+        f"Wrote {len(names)} recordings of {sources}, sensors.csv and truth.csv to {folder}. {command.title()} them:"
         + "".join(f"\n  tdoanet {shlex.join(command)}" for command in commands)
     )
     return truth

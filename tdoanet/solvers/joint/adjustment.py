@@ -18,7 +18,7 @@ FASTEST_SHRINKING = 0.5  # of the noise in one step, so that good arrivals are n
 SETTLED = 0.02  # the relative change in the noise and widths below which they have converged
 SETTLED_GAIN = 0.003  # the same for the fall in cost, for each arrival
 FAR_WIDER = 4.0  # times: a width that is nearer than this to its best gets there by steps
-FINEST = 1e-6  # of the array's radius: the least noise, which keeps exact data from making the equations singular
+FINEST = 1e-5  # of the array's radius: the least noise, which keeps exact data from making the equations singular
 SOURCE_SPREAD = 2.0  # radii, along each axis: the width of the heavy-tailed prior that keeps an event from running off
 
 
@@ -75,12 +75,14 @@ class Adjustment:
 
         The steps of `run` cannot do so: a prior that is much too narrow hides what it holds back.
         """
-        covariance, widened = self.normal().covariance(), False
+        normal, widened = self.normal(), False
+        covariance = normal.covariance()
+        best = self.state._replace(shared=self.state.shared + covariance @ normal.pull)
         for name, prior in self.priors.items():
             if prior.guess is not None:
-                rows, residuals = prior.of.dense(len(covariance)) / prior.std, prior.residuals(self.state)
+                rows, residuals = prior.of.dense(len(covariance)) / prior.std, prior.residuals(best)
                 posterior = torch.linalg.inv(rows @ covariance @ rows.T)
-                information = posterior - torch.diag(prior.precisions(residuals) * prior.std**2)
+                information = posterior - torch.diag(prior.precisions(prior.residuals(self.state)) * prior.std**2)
                 factors = torch.logspace(0, 5, 21, dtype=torch.float64)
                 gains = evidence(information, posterior @ (residuals / prior.std), factors)
                 if gains[factors > FAR_WIDER].max() > gains[factors <= FAR_WIDER].max() + DECISIVE:

@@ -15,6 +15,7 @@ from tdoanet.solvers.joint.terms import Rows, State, Term
 CHUNK = 256  # events eliminated at once. Events that are close in time touch few of a clock's parameters
 LEAST_DAMPING = 1e-12  # of the diagonal: what float64 needs to factor a matrix that only a weak prior makes definite
 FIRST_DAMPING = 1e-3  # of the diagonal, after a step that failed without any
+LEAST_REDUNDANCY = 0.01  # a measurement that is checked less than this has a residual of mere rounding
 TRIES = 6  # each with ten times the damping
 
 
@@ -86,6 +87,14 @@ class LeastSquares:
                 return moved, gain
             self.damping = max(self.damping * 10, FIRST_DAMPING / 10)
         return state, 0.0
+
+    def standardised(self, terms: Sequence[Term], state: State) -> Tensor:
+        """The first term's residuals over √(1 − leverage), of which a wrong measurement's is the largest (Baarda)."""
+        rows = _linearise([term for term in terms if term.event is not None], state, shared=False)
+        term, (residuals, local, _), precisions = rows[0]
+        assert local is not None
+        whitened = (self._factors(rows, self.event_damping * 0)[term.event] * local.unsqueeze(1)).sum(2)
+        return residuals / (1 - precisions * whitened.square().sum(1)).clamp(min=LEAST_REDUNDANCY).sqrt()
 
     def _factors(self, rows: list[tuple[Term, Rows, Tensor]], damping: Tensor) -> Tensor:
         count, width = self.free.shape

@@ -208,7 +208,7 @@ class Prior(Term):
             return self
         residuals = self.residuals(state)
         squares = float((self.precisions(residuals) * (residuals * self.std).square()).sum()) / self.guess**2
-        determined, (low, high) = float(self.determined(state, covariance).sum()), (-20.0, 20.0)
+        determined, (low, high) = float(self.determined(state, covariance).sum()), (-8.0, 20.0)
         while high - low > 1e-3:  # the slope of the log evidence in log(std / guess) falls steadily
             middle = (low + high) / 2
             rising = squares * math.exp(-2 * middle) > determined + middle / self.spread**2
