@@ -3,16 +3,28 @@
 import argparse
 from pathlib import Path
 
-from tdoanet.cli import options
+from tdoanet.cli import options, workers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_recordings(parser)
-    options.add_sensors(parser, required=True)
+    options.add_sensors(parser, required=False)
     events = parser.add_argument_group("events (default: the whole recording is one)").add_mutually_exclusive_group()
-    events.add_argument("--events", type=Path, metavar="TABLE", help="a Raven, BirdNET, Audacity or locaR table")
+    events.add_argument(
+        "--events",
+        type=Path,
+        action="append",
+        metavar="TABLE",
+        help="a Raven, BirdNET, Kaleidoscope, Audacity or locaR table, or a folder of them; may be repeated",
+    )
     events.add_argument("--window", type=options.positive, metavar="S", help="an event every S seconds")
     events.add_argument("--detect", action="store_true", help="find the sounds, and locate each")
     parser.add_argument("--sources", type=options.count, metavar="K", help="find K sources at once in each event")
+    parser.add_argument(
+        "--import", dest="modules", action="append", default=[], metavar="MODULE", help="holds your network's class"
+    )
+    parser.add_argument("--iq", action="store_true", help="a file's two channels are I and Q")
+    parser.add_argument("--rate", type=options.positive, metavar="HZ", help="the sample rate of raw IQ files")
     options.add_site(parser)
     options.add_output(parser, options.POSITION_FORMATS)
+    workers.add_arguments(parser)

@@ -1,27 +1,61 @@
 """Events: the sounds in a recording of any length, found piece by piece."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Unpack
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from tdoanet import dsp
 from tdoanet.estimators.checks import as_signals, relative_band
 from tdoanet.inputs import Array, Band, as_tensor, positive
-from tdoanet.localize.detection import CONTEXT, ECHO_TIME, GAP, LONGEST, MARGIN, find_spans
+from tdoanet.localize.detection import FAINTEST, LONGEST, NOTE, Pursuit, Sound, is_large, nearest_sensors
 from tdoanet.localize.geometry import Geometry
+from tdoanet.localize.spectrogram import Analysis, spread
 from tdoanet.model import Deployment, Knowledge
 
-PIECE = 30.0  # s examined at once, besides the overlap; noise floors follow the recording at this pace
+PIECE = 60.0  # s examined at once, besides the overlap; noise floors follow the recording at this pace
+PIECE_SECONDS = 8000.0  # over all sensors, for a network so large that a piece must be shorter: 250 MB of cells
+READ_SAMPLES = 2**25  # over the channels that are read at once: 128 MB
+MARGIN = 0.15  # s kept before and after a sound: its onset is judged against what came before
 FADE = 0.005  # s over which `Event.isolate` opens and closes a channel
+BACKGROUND = 0.3  # of the noise's amplitude, to which `Event.isolate` turns down what is not the event's
+SMALL = 0.05  # s to cross an array whose sensors all hear every sound, and are cheap to search together
+FEWEST = 6  # sensors that an event gets, whether or not each was seen to hear it: its waveform may yet be found there
+
+# From the first sample, the stop and some sensors to their ``(sensors, samples)``.
+Read = Callable[[int, int, Sequence[int]], Array]
 
 
 @dataclass(frozen=True)
 class Event:
-    """One sound. ``spans`` is ``(sensors, 2)``: the seconds between which each sensor hears it."""
+    """One sound. Times are seconds from the start of the recording.
+
+    Attributes:
+        spans: ``(sensors, 2)``, the times between which each sensor hears it, with a margin. They are equal for a
+            sensor that is too far away to be of use.
+        sensors: the indices of the others, from the one that heard it best.
+        heard: how many of those were seen to hear it.
+        onsets: when it starts at each of ``sensors``.
+        levels: decibels over the noise at each of ``sensors``, in its own frames and bands.
+        band: ``(low, high)`` hertz.
+        pattern: ``(frames, bands)`` nats over the noise at its best sensor, and 0 where it has no part.
+    """
 
     spans: Tensor
+    sensors: tuple[int, ...]
+    heard: int
+    onsets: np.ndarray
+    levels: np.ndarray
+    band: tuple[float, float]
+    pattern: np.ndarray = field(repr=False)
+    blur: int = field(repr=False)
+    analysis: Analysis = field(repr=False)
 
     @property
     def start(self) -> float:
@@ -31,17 +65,139 @@ class Event:
     def end(self) -> float:
         return float(self.spans.max())
 
+    @property
+    def onset(self) -> float:
+        """When it first reaches a sensor that heard it."""
+        return max(self.start, float(self.onsets[: self.heard].min()))
+
+    @property
+    def duration(self) -> float:
+        """Of the sound itself."""
+        return len(self.pattern) / self.analysis.rate
+
+    def at_best(self, count: int) -> "Event":
+        """The same for signals that hold only the first ``count`` of ``sensors``, in the recording's order."""
+        rows = sorted(self.sensors[:count])
+        return replace(
+            self,
+            spans=self.spans[rows],
+            sensors=tuple(rows.index(sensor) for sensor in self.sensors[:count]),
+            heard=min(self.heard, count),
+            onsets=self.onsets[:count],
+            levels=self.levels[:count],
+        )
+
     def isolate(self, signals: Array, sample_rate: float) -> Tensor:
-        """Silence each channel outside its span. ``signals`` is ``(sensors, samples)`` and begins at ``start``."""
+        """Silence each channel outside its span, and other sounds within it.
+
+        ``signals`` is ``(sensors, samples)`` and begins at ``start``.
+        """
         signals = as_tensor(signals, "signals")
         if not (signals.is_floating_point() or signals.is_complex()):
             signals = signals.float()
         first, last = (self.spans.to(signals.device) - self.start).float().T[..., None]
         time = torch.arange(signals.shape[-1], device=signals.device) / sample_rate
-        gate = (torch.minimum(time - first, last - time) / FADE).clamp(0, 1)
+        gate = (torch.minimum(time - first, last - time) / FADE).clamp(0, 1) * (signals != 0)
         # The gate would turn an offset into a step.
-        offset = (signals * gate).sum(-1, keepdim=True) / (gate * (signals != 0)).sum(-1, keepdim=True).clamp(min=1)
-        return (signals - offset) * gate * (signals != 0)
+        signals = signals - (signals * gate).sum(-1, keepdim=True) / gate.sum(-1, keepdim=True).clamp(min=1)
+        rows = list(self.sensors)
+        signals[rows] = self._without_others(signals[rows] * (gate[rows] > 0), sample_rate)
+        return signals * gate
+
+    def _without_others(self, signals: Tensor, sample_rate: float) -> Tensor:
+        """Turn every cell outside the pattern down below the noise. That leaves steady noise, as estimators expect."""
+        analysis, samples = self.analysis, signals.shape[-1]
+        hop = analysis.hop
+        window = torch.hann_window(2 * hop, dtype=signals.real.dtype, device=signals.device).sqrt()
+        frames = functional.pad(signals, (hop, hop + -samples % hop)).unfold(-1, 2 * hop, hop)
+        spectra = dsp.spectrum(frames * window, 2 * hop)
+        power, reach = dsp.power(spectra), analysis.frames(NOTE / 2) + self.blur
+        pattern = spread(spread(np.pad(self.pattern > 0, ((reach, reach), (0, 0))), reach, reach), 1, 1, -1)
+        own = np.zeros(power.shape, bool)
+        cells = pattern @ analysis.members.T > 0
+        for mask, onset in zip(own, self.onsets, strict=True):
+            first = round((onset - self.start) * sample_rate / hop) - reach
+            part = mask[max(0, first) : max(0, first + len(cells))]
+            part[:] = cells[max(0, -first) :][: len(part)]
+        some = power[:, :: max(1, power.shape[1] // 64)]
+        floor = some.where(some > 0, math.nan).nanmedian(1, keepdim=True).values.nan_to_num()
+        gains = (2 * floor / power.clamp(min=1e-30)).clamp(max=1).sqrt() * BACKGROUND
+        gains = gains.masked_fill(torch.from_numpy(own).to(gains.device), 1)
+        inverse = torch.fft.ifft if signals.is_complex() else torch.fft.irfft
+        halves = (inverse(spectra * gains) * window).unflatten(-1, (2, hop))
+        return (halves[:, :-1, 1] + halves[:, 1:, 0]).flatten(1)[:, :samples]
+
+
+@dataclass(frozen=True)
+class Detector:
+    """Finds the sounds of one piece of a recording at a time. No piece needs anything of another."""
+
+    deployment: Deployment
+    analysis: Analysis
+    nearest: np.ndarray  # (sensors, a few): those at which a sound is sought that each hears best
+    is_small: bool  # whether every sensor serves every sound
+    overlap: int  # samples on each side of a piece
+    length: int  # of a piece
+
+    @classmethod
+    def of(cls, deployment: Deployment, sample_rate: float, band: Band, is_complex: bool) -> "Detector":
+        relative_band(band, sample_rate, is_complex)
+        analysis, nearest = Analysis(sample_rate, band, is_complex), nearest_sensors(deployment)
+        places, speed = deployment.sensors.detach().cpu(), float(deployment.speed.detach())
+        late = 0 if deployment.offsets is None else float(deployment.offsets.max() - deployment.offsets.min())
+        travel = float((places[nearest] - places[:, None]).norm(dim=-1).max()) / speed + late
+        seconds = max(min(PIECE, max(PIECE_SECONDS / len(places) - 2 * LONGEST, 2 * LONGEST)), 4 * travel)
+        overlap, length = (analysis.frames(time) * analysis.hop for time in (LONGEST + travel, seconds))
+        is_small = not is_large(deployment) and float(torch.pdist(places).max()) / speed + late < SMALL
+        return cls(deployment, analysis, nearest, is_small, overlap, length)
+
+    def events(
+        self,
+        read: Read,
+        start: int,
+        stop: int,
+        limits: tuple[int, int],
+        sensors: Sequence[int] | None = None,
+        together: int = 1,
+    ) -> list[Event]:
+        """The sounds from sample ``start`` to ``stop`` and in the overlap, at all or some sensors, in order of onset.
+
+        The recording runs between the ``limits``, and is best read so many channels ``together``.
+        """
+        first, last = max(limits[0], start - self.overlap), min(limits[1], stop + self.overlap)
+        first -= (first - limits[0]) % self.analysis.hop  # so that neighbouring pieces have the same frames
+        sensors = range(self.deployment.count) if sensors is None else sensors
+        step = max(1, min(together, READ_SAMPLES // (last - first)))
+        channels = (
+            pair
+            for group in (sensors[index : index + step] for index in range(0, len(sensors), step))
+            for pair in zip(group, as_tensor(read(first, last, group), "signals"), strict=True)
+        )
+        sounds = Pursuit(channels, last - first, self.analysis, self.deployment).sounds()
+        return sorted((self._event(sound, first, limits) for sound in sounds), key=lambda event: event.onset)
+
+    def _event(self, sound: Sound, first: int, limits: tuple[int, int]) -> Event:
+        analysis, count = self.analysis, self.deployment.count
+        used, blur = count if self.is_small else max(sound.heard, FEWEST), sound.blur
+        sensors, lags, levels = sound.sensors[:used], sound.lags[:used], sound.levels[:used]
+        if self.is_small and len(others := np.setdiff1d(np.arange(count), sensors)):
+            sensors, blur = np.r_[sensors, others], blur + analysis.frames(SMALL)
+            lags, levels = (np.pad(values, (0, len(others))) for values in (lags, levels))
+        onsets = first / analysis.sample_rate + (sound.first + lags) / analysis.rate
+        spans = np.full((count, 2), onsets.min())
+        spans[sensors] = onsets[:, None] + [-MARGIN, len(sound.pattern) / analysis.rate + MARGIN]
+        loud = np.flatnonzero(sound.pattern.max(0) > max(0, sound.pattern.max() - FAINTEST))
+        return Event(
+            torch.from_numpy(spans.clip(*np.divide(limits, analysis.sample_rate))),
+            tuple(sensors.tolist()),
+            sound.heard,
+            onsets,
+            levels * (10 / math.log(10)),
+            analysis.edges(loud[0], loud[-1]),
+            sound.pattern,
+            blur,
+            analysis,
+        )
 
 
 def detect_events(
@@ -76,26 +232,17 @@ def scan_events(
     **known: Unpack[Knowledge],
 ) -> Iterator[Event]:
     """`detect_events` for any length of recording, of which ``read(first, stop)`` gives a stretch of samples."""
-    sample_rate = positive(sample_rate, "sample_rate", "hertz")
-    geometry, batch = Geometry.of(Deployment.of(sensors, **known), as_signals(read(0, min(samples, 2048))))
-    if batch:
+    sample_rate, opening = positive(sample_rate, "sample_rate", "hertz"), as_signals(read(0, min(samples, 2048)))
+    deployment = Deployment.of(sensors, **known)
+    if batch := Geometry.of(deployment, opening)[1]:
         raise ValueError(
             f"Events are detected in one recording at a time, got a batch of {tuple(batch)}. Loop over it."
         )
-    travel = float(geometry.limits.max())
-    core = round(max(PIECE, 4 * travel) * sample_rate)
-    before, after = (round((2 * travel + seconds) * sample_rate) for seconds in (ECHO_TIME + CONTEXT, LONGEST))
-    previous: list[Tensor] = []
-    for start in range(0, samples, core):
-        first, stop = max(0, start - before), min(samples, start + core + after)
-        signals = as_signals(read(first, stop))
-        relative_band(band, sample_rate, signals.is_complex())
-        found = [spans + first / sample_rate for spans in find_spans(signals, sample_rate, geometry, band)]
-        # Two pieces may time one sound a little differently, so they overlap by GAP and compare.
-        own = [
-            spans for spans in found if start - GAP * sample_rate <= (spans.min() + MARGIN) * sample_rate < start + core
-        ]
-        for spans in sorted(own, key=torch.min):
-            if not any((spans - other)[:, 0].abs().median() < GAP / 2 for other in previous):
-                yield Event(spans.clamp(0, samples / sample_rate))
-        previous = own
+    detector = Detector.of(deployment.at(None), sample_rate, band, opening.is_complex())
+    stretch = lru_cache(1)(lambda first, stop: as_signals(read(first, stop)).detach())
+    for start in range(0, samples, detector.length):
+        stop = start + detector.length
+        events = detector.events(
+            lambda first, last, rows: stretch(first, last)[rows[0] : rows[-1] + 1], start, stop, (0, samples)
+        )
+        yield from (event for event in events if start <= round(event.onset * sample_rate) < stop)

@@ -1,7 +1,8 @@
-"""``tdoanet locate``: recordings → positions, a batch of events at a time."""
+"""``tdoanet locate``: recordings → positions, a task at a time."""
 
 from collections.abc import Iterable, Sequence
-from functools import cache, partial
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,20 @@ import numpy as np
 import polars as pl
 import torch
 
+from tdoanet.geometry import SPEED_OF_LIGHT
 from tdoanet.io import Events, Sensors, read_events, read_recordings, read_sensors
 from tdoanet.io.speeds import read_speeds
 from tdoanet.io.tables import FilePath
+from tdoanet.networks import import_networks
+from tdoanet.pipeline.detections import Detections, are_detections, event_tables, join_events, label_heading
 from tdoanet.pipeline.locator import Locator
 from tdoanet.pipeline.output import Output
+from tdoanet.pipeline.runner import Runner
 from tdoanet.pipeline.site import SiteOptions
-from tdoanet.pipeline.stream import work_through
 from tdoanet.pipeline.summary import Summary
-from tdoanet.pipeline.windows import Window, plan_windows, read_band, read_method
+from tdoanet.pipeline.survey import Survey
+from tdoanet.pipeline.windowed import Windowed
+from tdoanet.pipeline.windows import read_band, read_method
 
 MAPPED_EVENTS = 12  # whose likelihood a plot shows
 
@@ -25,67 +31,101 @@ MAPPED_EVENTS = 12  # whose likelihood a plot shows
 def locate(
     recordings: FilePath | Iterable[FilePath],
     *,
-    sensors: FilePath,
-    events: FilePath | None = None,
+    sensors: FilePath | None = None,
+    events: FilePath | Iterable[FilePath] | None = None,
     window: float | None = None,
     detect: bool = False,
     sources: int | None = None,
     method: str | Path | torch.nn.Module = "auto",
     band: Sequence[float] | None = None,
+    modules: Sequence[str] = (),
+    iq: bool | None = None,
+    rate: float | None = None,
     output: FilePath | None = None,
     plot: FilePath | None = None,
     collect: bool = True,
+    arrivals: bool = False,
+    workers: int | str | None = None,
+    scheduler: str | None = None,
+    resume: bool = False,
     **site_options: Any,
 ) -> pl.DataFrame:
-    """A position for each event of the recordings. ``site_options`` are the fields of `SiteOptions`."""
+    """A position for each event of the recordings. ``site_options`` are the fields of `SiteOptions`.
+
+    ``arrivals`` adds a column of arrays: when each row's sound reached each sensor, or NaN for one that was not used.
+    """
     if (events is not None) + (window is not None) + detect > 1:
         raise ValueError("Give only one of --events, --window and --detect.")
     out, options = Output.of(output, plot, collect), SiteOptions(**site_options)
-    survey = read_sensors(sensors, crs=options.crs)
-    audio = read_recordings(recordings, survey)
-    out.spare([*audio.paths, sensors, events, method])
-    marked = read_events(events, audio) if events else None
-    speeds = None if options.stated_speed else _table_speeds(survey, marked)
-    site = options.site(survey.frame, audio.positions, speeds, survey, [survey.names.index(one) for one in audio.names])
-    device, edges = site.deployment.sensors.device, read_band(band, audio)
-    locator = Locator(audio, site, marked, read_method(method, device), sources)
-    windows, count = (
-        (locator.detect(edges), None) if detect else plan_windows(audio, marked, window, edges, cache(locator.travel))
-    )
+    import_networks(modules)
+    runner = Runner(out, workers, scheduler, resume, options.device)
+    survey = None if sensors is None else read_sensors(sensors, crs=options.crs)
+    is_radio = (options.stated_speed or (survey and survey.speed) or 0) > SPEED_OF_LIGHT / 2
+    audio = read_recordings(recordings, survey, iq=iq or None, rate=rate, radio=is_radio)
+    if (survey := audio.sensors) is None:
+        raise ValueError("The sensors' positions are needed, and these recordings do not hold them. Give --sensors.")
+    paths = event_tables(events)
+    out.spare(inputs := [*audio.paths, sensors, *paths, method])
+    tables = [read_events(path, audio) for path in paths]
+    speeds = None if options.stated_speed else _table_speeds(survey, tables)
+    site = options.site(survey.frame, audio.positions, speeds, survey, audio.rows)
+    locator = Locator(audio, site, read_method(method, site.deployment.sensors.device), sources, arrivals)
+    edges, marked = read_band(band, audio), join_events(tables) if tables else None
+    job: Survey | Windowed
+    if detect or are_detections(tables):
+        job, tasks, total = Survey.plan(locator, edges, marked and Detections.of(marked, audio))
+    else:
+        job, tasks, total = Windowed.plan(locator, edges, tables, window)
 
-    summary = Summary()
-    drawn: list[pl.DataFrame] = []
-    mapped: list[Window] = []
-    with out.open(site.frame, keep_partial=True) as write:
-        for batch, rows in work_through(windows, count, audio, device, locator):
-            write(rows)
-            summary.add(rows)
-            if out.plot:
-                is_found = (rows["status"] != "underdetermined").to_numpy()
-                drawn.append(rows.filter(is_found))
-                mapped += [batch[row] for row in np.flatnonzero(is_found[:: sources or 1])]
-                del mapped[MAPPED_EVENTS:]
-        if not summary.statuses:  # there was no event, and the table still has its headings
-            write(rows := locator([], torch.zeros(0, len(audio.names), audio.sample_rate)))
-            drawn.append(rows)
-    summary.report(from_recordings=True)
-    if out.plot:
-        from tdoanet.pipeline.pictures import draw_results
-
-        likelihoods = {
-            marked.names[one.index] if marked else str(one.index + 1): partial(locator.likelihood, one)
-            for one in mapped
-        }
-        draw_results(out.plot, pl.concat(drawn), site.frame, audio.names, site.sensors, likelihoods)
+    summary, drawn = Summary(), [job.headings()]
+    flags = {
+        "window": window,
+        "detect": detect,
+        "sources": sources,
+        "method": method,
+        "band": band,
+        "iq": iq,
+        "rate": rate,
+    }
+    with runner.run(
+        job, tasks, total=total, unit=job.UNIT, size=job.size, inputs=inputs, options=flags | site_options
+    ) as results:
+        with out.open(site.frame, keep_partial=True, sensors=(audio.names, site.sensors)) as write:
+            for _, found in results:
+                if len(found):
+                    write(rows := job.number(found, summary.statuses.total()))
+                    summary.add(rows)
+                    drawn += [rows] if out.plot else []
+            if not summary.statuses:
+                write(drawn[0])
+        summary.report(from_recordings=True)
+        if out.plot:
+            _draw(out.plot, pl.concat(drawn), job, label_heading(marked.columns) if marked else None)
     return out.table
 
 
-def _table_speeds(sensors: Sensors, events: Events | None) -> float | np.ndarray | None:
-    """Each event's own speed where the event table has a column for it, and else the sensor table's."""
-    speeds = read_speeds(events.table) if events else None
-    if events is None or speeds is None:
+def _draw(path: Path, rows: pl.DataFrame, job: Survey | Windowed, label: str | None) -> None:
+    from tdoanet.pipeline.pictures import draw_results
+
+    site, audio = job.locator.site, job.locator.recordings
+    firsts = rows.filter(pl.col("source") == 1).with_row_index("index").filter(pl.col("status") != "underdetermined")
+    likelihoods = {row["event"]: partial(job.likelihood, row) for row in firsts.head(MAPPED_EVENTS).to_dicts()}
+    deployment = job.locator.steady(audio.spans[0][0])
+    if isinstance(job, Windowed) and site.deployment.speed.ndim:
+        deployment = replace(deployment, speed=site.deployment.speed.repeat_interleave(job.locator.sources or 1))
+    draw_results(path, rows, site.frame, audio.names, site.sensors, likelihoods, label=label, sound=(audio, deployment))
+
+
+def _table_speeds(sensors: Sensors, tables: list[Events]) -> float | np.ndarray | None:
+    """Each event's own speed where an event table has a column for it, and else the sensor table's."""
+    columns = [read_speeds(events.table) for events in tables]
+    if all(speeds is None or not len(speeds) for speeds in columns):
         return sensors.speed
-    speeds = np.where(np.isnan(speeds), sensors.speed or np.nan, speeds)
-    role = "speed" if "speed" in events.table else "temperature"
-    events.table.refuse(np.isnan(speeds), role, "the event needs one. Fill it in, or give --speed or --temperature")
-    return speeds
+    filled = []
+    for events, column in zip(tables, columns, strict=True):
+        speeds = np.full(len(events.starts), np.nan) if column is None else column
+        filled.append(np.where(np.isnan(speeds), sensors.speed or np.nan, speeds))
+        role = next(role for role in ("speed", "temperature", "start", "end") if role in events.table)
+        problem = "the event needs a speed or temperature. Fill it in, or give --speed or --temperature"
+        events.table.refuse(np.isnan(filled[-1]), role, problem)
+    return np.concatenate(filled)

@@ -1,23 +1,24 @@
 """From windows of the recordings to rows of positions."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import polars as pl
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from tdoanet.inputs import Band
-from tdoanet.io import Events, Recordings
+from tdoanet.io import Recordings
 from tdoanet.io.results import fix_rows
-from tdoanet.localize import likelihood_map, locate, scan_events
+from tdoanet.localize import likelihood_map, locate
 from tdoanet.localize.geometry import Geometry
 from tdoanet.model import Deployment
 from tdoanet.pipeline.site import Site
-from tdoanet.pipeline.stream import progress_bar, read_windows
-from tdoanet.pipeline.windows import Window, frame_rows
+from tdoanet.pipeline.stream import read_windows
+from tdoanet.pipeline.windows import Window
+from tdoanet.solvers import Fix
 
 CURVATURE_SHARE = 0.1  # of a position's error: what the Earth's curve must add to a path, for a second search
 
@@ -28,53 +29,113 @@ class Locator:
 
     recordings: Recordings
     site: Site
-    events: Events | None
     method: str | torch.nn.Module
     sources: int | None
+    arrivals: bool = False  # whether rows have a column of each sensor's arrival
 
-    def __call__(self, batch: list[Window], signals: Tensor) -> pl.DataFrame:
-        """The rows of like windows, whose signals are ``(windows, sensors, samples)``."""
-        rate, band, count = self.recordings.sample_rate, batch[0].band if batch else None, self.sources or 1
-        search = partial(locate, signals, rate, method=self.method, band=band, sources=self.sources)
-        fix = self.site.fit(search, self.deployment(batch), CURVATURE_SHARE)
-        names = [self.recordings.names[sensor] for sensor in batch[0].sensors] if batch else self.recordings.names
-        starts = pl.Series(np.repeat([window.first / rate for window in batch], count), dtype=pl.Float64)
-        rows = fix_rows(fix, self.site.frame, names).with_columns((pl.col("time") + starts).round(6))
-        rows.insert_column(0, pl.Series("source", np.tile(np.arange(count) + 1, len(batch))))
-        return frame_rows(batch, rows, self.events)
+    def rows(self, batches: list[list[Window]]) -> pl.DataFrame:
+        """The rows of some batches of like windows, from ``source`` on. With none, it is the table's headings."""
+        recordings, count = self.recordings, self.sources or 1
+        windows = [window for batch in batches for window in batch]
+        widest = max((len(window.sensors) for window in windows), default=2)
+        slots = np.zeros((len(windows), widest), int)
+        for slot, window in zip(slots, windows, strict=True):
+            slot[: len(window.sensors)] = window.sensors
+        fixes = [self._fix(batch) for batch in batches or [[]]]
+        first, *others = (_widened(fix, widest) for fix in fixes)
+        fix = first.map(lambda *parts: torch.cat(parts), *others)
+        rows = fix_rows(fix, self.site.frame, recordings.names, slots.repeat(count, 0))
+        rows = rows.with_columns(pl.col("time").round(6))
+        rows.insert_column(0, pl.Series("source", np.tile(np.arange(count) + 1, len(windows))))
+        if recordings.is_dated:  # an event that has no time of its own is still dated, by its start
+            times = rows["time"].fill_null(pl.Series(np.repeat([float(window.start) for window in windows], count)))
+            rows.insert_column(rows.get_column_index("time") + 1, recordings.on_clock(times.to_numpy()))
+        if self.arrivals:
+            arrivals = np.concatenate([self._arrivals(*pair) for pair in zip(fixes, batches or [[]], strict=True)])
+            rows = rows.with_columns(pl.Series("arrivals", arrivals, pl.Array(pl.Float64, len(recordings.names))))
+        return rows
+
+    def _arrivals(self, fix: Fix, batch: list[Window]) -> np.ndarray:
+        """``(rows, all sensors)`` seconds."""
+        arrivals = np.full((fix.time.numel(), len(self.recordings.names)), np.nan)
+        if batch:
+            times = fix.time[..., None] + _travel_times(fix, self.deployment(batch)) + fix.residuals
+            arrivals[:, batch[0].sensors] = times.where(fix.inliers, torch.nan).flatten(0, -2).cpu().numpy()
+        return arrivals
+
+    def _fix(self, batch: list[Window]) -> Fix:
+        """Its ``time`` is on the recordings' axis."""
+        deployment, rate = self.deployment(batch), self.recordings.sample_rate
+        signals = read_windows(batch, self.recordings) if batch else torch.zeros(0, deployment.count, rate)
+        band = batch[0].band if batch else None
+        search = partial(locate, signals.to(self.device), rate, method=self.method, band=band, sources=self.sources)
+        fix = self.site.fit(search, deployment, CURVATURE_SHARE)
+        if batch and batch[0].onset:
+            sensor, onset = batch[0].onset
+            return replace(fix, time=onset - _travel_times(fix, deployment)[..., batch[0].sensors.index(sensor)])
+        starts = fix.time.new_tensor([window.first / rate for window in batch])
+        return replace(fix, time=fix.time + (starts if self.sources is None else starts[:, None]))
+
+    @property
+    def device(self) -> torch.device:
+        return self.site.deployment.sensors.device
 
     def deployment(self, batch: list[Window]) -> Deployment:
-        """As it is for these windows: with their sensors, and each one's own speed."""
+        """As it is for these windows: with their sensors, and each one's own speed and clock errors."""
         deployment = self.site.deployment
         if deployment.speed.ndim:
             deployment = replace(deployment, speed=deployment.speed[[window.index for window in batch]])
-        return deployment.take(batch[0].sensors) if batch else deployment
+        if not batch:
+            return deployment.take(range(2))
+        middles = np.array([(window.start + window.end) / 2 for window in batch])
+        return self._with_clock_errors(deployment, middles).take(batch[0].sensors)
+
+    def steady(self, seconds: float) -> Deployment:
+        """As it is at about this time, with the lowest speed of any event, and for sources anywhere."""
+        deployment = self.site.deployment
+        return self._with_clock_errors(replace(deployment, speed=deployment.speed.min(), low=None, high=None), seconds)
 
     def travel(self, sensors: tuple[int, ...]) -> float:
         """The seconds by which a sound may reach one of these sensors before another."""
-        deployment = replace(self.site.deployment.take(sensors), low=None, high=None)
-        return float(Geometry(replace(deployment, speed=deployment.speed.min()).flatten(()), 1).limits.max())
-
-    def detect(self, band: Band) -> Iterator[Window]:
-        recordings, deployment = self.recordings, self.site.deployment
-        rate, everyone, index = recordings.sample_rate, tuple(range(deployment.count)), 0
-        with progress_bar(round(sum(end - start for start, end in recordings.spans)), "s") as progress:
-
-            def read(offset: int, done: int, first: int, stop: int) -> Tensor:
-                progress.update(done + first // rate - progress.n)
-                signals = recordings.read_samples(offset + first, offset + stop)
-                return torch.from_numpy(signals).to(deployment.sensors.device)
-
-            for start, end in recordings.spans:
-                offset, samples = round(start * rate), round((end - start) * rate)
-                for event in scan_events(partial(read, offset, progress.n), samples, rate, deployment, band=band):
-                    first, stop = (offset + round(time * rate) for time in (event.start, event.end))
-                    isolate = partial(event.isolate, sample_rate=rate)
-                    yield Window(index, first / rate, stop / rate, first, stop, everyone, band, isolate)
-                    index += 1
+        if sensors not in self._travel:
+            self._travel[sensors] = float(Geometry(self._slowest.take(sensors).flatten(()), 1).limits.max())
+        return self._travel[sensors]
 
     def likelihood(self, window: Window, points: np.ndarray) -> np.ndarray:
-        deployment, rate = self.deployment([window]), self.recordings.sample_rate
-        deployment = replace(deployment, speed=deployment.speed.squeeze(), low=None, high=None, height=None)
-        signals = read_windows([window], self.recordings)[0].to(deployment.sensors.device)
+        deployment, rate = self.deployment([window]).flatten((1,)), self.recordings.sample_rate
+        alone: dict[str, Any] = {name: value[0] for name, value in deployment.tensors.items()}
+        deployment = replace(deployment, **alone | {"low": None, "high": None, "height": None})
+        signals = read_windows([window], self.recordings)[0].to(self.device)
         return likelihood_map(signals, rate, deployment, points, method=self.method, band=window.band).cpu().numpy()
+
+    def _with_clock_errors(self, deployment: Deployment, seconds: float | np.ndarray) -> Deployment:
+        """What a calibrated table leaves in each clock adds to the stated error."""
+        if (left := self.recordings.clock_std(seconds)) is None:
+            return deployment
+        std = torch.from_numpy(left).to(deployment.sensors)
+        return replace(deployment, clock_std=std if deployment.clock_std is None else std.hypot(deployment.clock_std))
+
+    @cached_property
+    def _slowest(self) -> Deployment:
+        return self.steady(self.recordings.spans[0][0])
+
+    @cached_property
+    def _travel(self) -> dict[tuple[int, ...], float]:
+        return {}
+
+
+def _widened(fix: Fix, sensors: int) -> Fix:
+    """With its fields for each sensor padded, so that fixes from different numbers of them can be joined."""
+    more = (0, sensors - fix.rejected.shape[-1])
+    return replace(
+        fix, **{name: functional.pad(getattr(fix, name), more) for name in ("residuals", "inliers", "rejected")}
+    )
+
+
+def _travel_times(fix: Fix, deployment: Deployment) -> Tensor:
+    """Seconds ``(..., sensors)`` from each source or, where there is only a direction, from the array's centre."""
+    # Any axis of sources goes first, so that the windows' axis meets that of their speeds.
+    position, direction = fix.position.movedim(0, -2), fix.direction.movedim(0, -2)
+    plane = -(direction @ (deployment.sensors - deployment.centre).T) / deployment.speed[..., None]
+    times = deployment.travel_times(position)
+    return times.where(times.isfinite(), plane).movedim(-2, 0)

@@ -37,6 +37,7 @@ class Window:
     sensors: tuple[int, ...]
     band: Band
     isolate: Callable[[Tensor], Tensor] | None = None  # silences what belongs to other events
+    onset: tuple[int, float] | None = None  # of a detected sound: a sensor, and the second at which it starts there
 
 
 def plan_windows(
@@ -82,7 +83,7 @@ def read_band(band: Sequence[float] | None, recordings: Recordings) -> Band:
     if band is None:
         return None
     (low, high), nyquist = band, recordings.sample_rate / 2
-    if not (-nyquist if getattr(recordings, "is_iq", False) else 0) <= low < high:
+    if not (-nyquist if recordings.is_iq else 0) <= low < high:
         raise ValueError(f"--band {low:g} {high:g} must be two frequencies in hertz, the lower first.")
     if high > nyquist:
         raise ValueError(
@@ -113,9 +114,15 @@ def frame_rows(batch: list[Window], rows: pl.DataFrame, events: Events | None) -
         orient="row",
     )
     rows = heads[owners].hstack(rows)
-    if events is None or not events.columns.width:
+    indices = np.array([window.index for window in batch], int)
+    return rows if events is None else with_columns(rows, events.columns, indices[owners])
+
+
+def with_columns(rows: pl.DataFrame, columns: pl.DataFrame, indices: np.ndarray) -> pl.DataFrame:
+    """``rows``, each followed by its own row of an event table's other columns."""
+    if not columns.width:
         return rows
-    others = events.columns[[window.index for window in batch]][owners]
+    others = columns[indices]
     # GIS programs do not tell Elevation from elevation, and GeoJSON output has a property called feature.
     taken = {"feature", *rows.columns}
     names = {name: f"event_{name}" for name in others.columns if name.lower() in taken}
