@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch._dynamo.exc import UserError
 
 from tdoanet.atomic import replacing
 from tdoanet.estimators.checks import MIN_SAMPLES
@@ -61,22 +62,26 @@ def export_onnx(model: torch.nn.Module, path: str | os.PathLike[str], *, samples
         raise ValueError(f"samples must be from {MIN_SAMPLES} to {MAX_SAMPLES:,}, got {samples}.")
     graph = PairDelay(as_network(model), samples, max_delay)
     sound = torch.randn(PROBES, samples + 1, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
-    probes, shapes = torch.stack([sound[:, :-1], sound[:, 1:]], 1), ({0: torch.export.Dim("batch")},)
+    probes, shapes = torch.stack([sound[:, :-1], sound[:, 1:]], 1), ({0: torch.export.Dim.DYNAMIC},)
     try:
         with evaluating(graph):
             expected = graph(probes)[0].detach().numpy()
             # Traced on fewer pairs than it is tried on, so that a graph that is bound to its batch size shows.
             example = probes[:3].clone()
-            traced = torch.export.export(graph, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+            try:
+                traced = torch.export.export(graph, (example,), dynamic_shapes=shapes)
+            except UserError:  # len(signals) fixes the batch size, unless the bytecode is traced
+                traced = torch.export.export(graph, (example,), dynamic_shapes=shapes, strict=True)
         program = torch.onnx.export(
             RealGraph(traced),
             (example,),
             input_names=["signals"],
             output_names=["delay", "confidence"],
-            dynamic_shapes=(shapes,),
+            dynamic_shapes=(({0: "batch"},),),
             opset_version=20,
             verbose=False,
         )
+        assert program is not None
         program.model.metadata_props["sample_rate"] = f"{graph.rate:g}"
         contents = program.model_proto.SerializeToString()
         session = onnxruntime.InferenceSession(contents, providers=["CPUExecutionProvider"])
@@ -87,7 +92,7 @@ def export_onnx(model: torch.nn.Module, path: str | os.PathLike[str], *, samples
             cause = cause.__cause__
         raise ValueError(
             f"{type(graph.network).__name__} cannot be exported: {str(cause).splitlines()[0]:.400}\n"
-            "forward must not branch on values, nor fix the batch size: write signals.shape[0], not len(signals)."
+            "forward must be traceable: it must not branch on values, leave torch, or loop over the batch."
         ) from error
     # Where two peaks tie, rounding may pick either, so most of the probes decide.
     if (abs(found - expected) * graph.rate <= TOLERANCE).sum() <= PROBES // 2:

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from typing import Any, Self
 
@@ -75,13 +76,13 @@ class DelayNetwork(nn.Module):
         signals, delays = batch[:2]
         swapped = torch.arange(len(signals), device=signals.device) % 2 == 1
         signals = signals.flip(1).where(swapped[:, None, None], signals)
-        _, logits, target = self._answer(signals, (-delays).where(swapped, delays))
+        _, logits, target = self._logits_and_targets(signals, (-delays).where(swapped, delays))
         return {"cross_entropy": F.cross_entropy(logits, target)}
 
     def assess(self, batch: Batch) -> Assessment:
         """Answer a validation or test batch."""
         signals, delays = batch[:2]
-        lags, logits, target = self._answer(signals, delays)
+        lags, logits, target = self._logits_and_targets(signals, delays)
         errors = (lags[logits.argmax(-1)] - delays).abs()
         metrics = {
             "miss": (errors > NEAR * self.valid_input()["sample_rate"]).float(),
@@ -89,7 +90,7 @@ class DelayNetwork(nn.Module):
         }
         return Assessment(lags, logits.softmax(-1), target, errors, metrics=metrics)
 
-    @property
+    @cached_property
     def target_width(self) -> float:
         """The spread, in lags, that the loss asks of even a certain answer. ``std`` leaves it out."""
         return TARGET_WIDTH if type(self).loss_terms is DelayNetwork.loss_terms else 0.0
@@ -149,7 +150,7 @@ class DelayNetwork(nn.Module):
             )
         return logits.where(~logits.isneginf(), IMPOSSIBLE)
 
-    def _answer(self, signals: Tensor, delays: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _logits_and_targets(self, signals: Tensor, delays: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Lags, logits and targets. A delay that is NaN or past ``max_lag`` has a target of zeros, and so no loss."""
         if signals.ndim != 3 or signals.shape[1] != 2 or delays.shape != signals.shape[:1]:
             raise ValueError(

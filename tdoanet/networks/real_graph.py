@@ -17,6 +17,7 @@ LINEAR = {
     *("select", "slice", "split_with_sizes", "index", "index_select", "gather", "cat", "flip", "constant_pad_nd"),
     *("copy", "select_scatter", "slice_scatter", "index_put", "where", "neg", "sum", "mean", "cumsum"),
 }
+FILLED = {"scalar_tensor", "full", "full_like"}  # from their last argument
 BILINEAR = {"mul", "mm", "bmm"}
 
 
@@ -48,8 +49,12 @@ class _Interpreter(fx.Interpreter):
         if name in LINEAR:
             real, imag = (target(*tree_map(_part_of(part), args), **kwargs) for part in ("real", "imag"))
             return list(map(Parts, real, imag)) if isinstance(real, list | tuple) else Parts(real, imag)
+        if name in FILLED:
+            *shape, fill = *tree_map(_part_of("real"), args[:-1]), _parts(args[-1])
+            kwargs = {**kwargs, "dtype": kwargs["dtype"].to_real()} if kwargs.get("dtype") else kwargs
+            return Parts(target(*shape, fill.real, **kwargs), target(*shape, fill.imag, **kwargs))
         if name in BILINEAR:
-            return _product(*args, getattr(torch, name))
+            return _product(args[0], args[1], getattr(torch, name))
         if name not in RULES:
             raise ValueError(f"Export has no real form of the complex operation {name}. Write it with real and imag")
         return RULES[name](*args, **kwargs)
@@ -137,14 +142,16 @@ def _real_inverse_fft(value: Any, axes: list[int], normalization: int, length: i
     return _fft(whole, [axis], normalization, forward=False).real
 
 
-# Operations that make complex tensors from real ones.
+# Operations that ONNX lacks although their inputs are real.
 MAKERS: dict[str, Callable[..., Any]] = {
     "complex": lambda real, imag: Parts(*torch.broadcast_tensors(real, imag)),
     "view_as_complex": lambda pairs: Parts(*pairs.unbind(-1)),
     "polar": _polar,
+    "_neg_view": torch.neg,  # the imaginary part of a conjugate
     "_fft_r2c": _real_fft,
 }
-RULES = MAKERS | {
+RULES: dict[str, Callable[..., Any]] = {
+    **MAKERS,
     "_fft_c2c": _fft,
     "_fft_c2r": _real_inverse_fft,
     "view_as_real": lambda z: torch.stack([_parts(z).real, _parts(z).imag], -1),
@@ -156,6 +163,7 @@ RULES = MAKERS | {
     "abs": _magnitude,
     "sgn": lambda z: _product(z, 1 / _magnitude(z).clamp(min=torch.finfo(z.real.dtype).tiny)),
     "angle": lambda z: torch.atan2(z.imag, z.real),
+    "pow": lambda z, power: _polar(_magnitude(_parts(z)) ** power, torch.atan2(_parts(z).imag, _parts(z).real) * power),
     "exp": lambda z: _polar(z.real.exp(), z.imag),
     **dict.fromkeys(("_conj", "_conj_physical", "conj_physical"), lambda z: Parts(_parts(z).real, -_parts(z).imag)),
 }

@@ -37,6 +37,9 @@ class RecordingDataModule(StreamDataModule):
         seed: Chooses the windows.
     """
 
+    pairs: dict[str, list[LabelledPair]]
+    limit: float  # samples
+
     def __init__(
         self,
         labels: str,

@@ -48,6 +48,30 @@ def test_a_users_complex_arithmetic_is_exported_with_its_windows(tmp_path):
     assert_agrees(tmp_path / "model.onnx", network, scenes(1500), 0.001)
 
 
+class Spectrogram(MyNet):
+    """The same idea in as many other complex operations as it can hold."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("ramp", torch.exp(0.01j * torch.arange(129))[:, None])
+        self.turn = torch.nn.Parameter(torch.linspace(0, 0.3, 129))
+
+    def forward(self, signals):
+        spectra = torch.stft(
+            signals.reshape(2 * len(signals), -1), 256, window=torch.hann_window(256), return_complex=True
+        )
+        first, second = spectra.view(len(signals), 2, 129, -1).unbind(1)
+        cross = torch.einsum("bft,bft->bf", first.sgn() * self.ramp, torch.exp(-1j * second.angle()))
+        cross = (cross + 0.1 - 0.2j) * torch.polar(torch.ones(129), self.turn) / (2 + self.ramp[:, 0] ** 2)
+        cross = torch.complex(cross.real, cross.conj().imag.neg())
+        return 20 * torch.fft.fftshift(torch.fft.irfft(cross), -1)[:, 96:161]
+
+
+def test_other_complex_operations_and_len_are_exported(tmp_path):
+    export_onnx(Spectrogram(), tmp_path / "model.onnx", samples=1024, max_delay=0.002)
+    assert_agrees(tmp_path / "model.onnx", Spectrogram(), scenes(1024), 0.002)
+
+
 class Branching(MyNet):
     def forward(self, signals):
         return super().forward(signals if signals.sum() > 0 else -signals)
