@@ -50,6 +50,11 @@ def segments(signals: Tensor, length: int, overlap: int) -> Tensor:
     return signals.unfold(-1, samples - (count - 1) * step, step)
 
 
+def split(values: Tensor, size: int, axis: int = 0) -> Sequence[Tensor]:
+    """``torch.split``, at no cost where there is one part."""
+    return (values,) if values.shape[axis] <= size else values.split(size, axis)
+
+
 def join(parts: Sequence[Tensor]) -> Tensor:
     """``torch.cat``, with no copy of a lone part."""
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
@@ -84,22 +89,30 @@ def cross_correlate(signals: Tensor, pairs: Tensor, max_lag: int) -> Tensor:
 
 
 def largest(values: Tensor, count: int, block: int = 64) -> tuple[Tensor, Tensor]:
-    """``topk`` of non-negative values, unsorted. In a long row it looks only in the blocks with the largest maxima."""
+    """``topk``, unsorted. In a long row it looks only in the blocks with the largest maxima."""
     length = values.shape[-1]
     if length < 4 * count * block:
         return values.topk(count, sorted=False)
-    blocks = torch.nn.functional.pad(values, (0, -length % block), value=-1).unflatten(-1, (-1, block))
-    best = blocks.amax(-1).topk(count, sorted=False).indices
-    tops, index = blocks.gather(-2, best[..., None].expand(*best.shape, block)).flatten(-2).topk(count, sorted=False)
-    return tops, best.gather(-1, index // block) * block + index % block
+    best = values.unfold(-1, block, block).amax(-1).topk(count, sorted=False).indices
+    places = (best[..., None] * block + torch.arange(block, device=values.device)).flatten(-2)
+    tail = torch.arange(length - length % block, length, device=values.device).expand(*places.shape[:-1], -1)
+    places = torch.cat([places, tail], -1)
+    tops, index = values.gather(-1, places).topk(count, sorted=False)
+    return tops, places.gather(-1, index)
+
+
+def argmax(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The largest value and its index, each ``(..., 1)``."""
+    # torch finds a maximum eight times as fast as its place, which pays for the blocks once there are enough values.
+    return largest(values, 1) if values.numel() > 2**15 else tuple(values.max(-1, keepdim=True))  # type: ignore[return-value]
 
 
 def cosine_peak(before: Tensor, middle: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
-    """The offset and height of ``A · cos(ω · (n - offset))`` through three samples round a positive peak.
+    """The offset and height ``A`` of ``A · cos(ω · (n - offset))`` through three samples round a peak of either sign.
 
     The fit is exact for a narrow band at any carrier. For a full band sampled twice over it is good to 0.01 sample.
     """
-    cosine = ((before + after) / (2 * middle)).clamp(-0.5, 1 - 1e-9)
-    frequency = cosine.acos()
-    phase = torch.atan2(after - before, 2 * middle * frequency.sin()).clamp(-frequency, frequency)
+    twice = middle + middle
+    frequency = ((before + after) / twice).clamp(-0.5, 1 - 1e-9).acos()
+    phase = ((after - before) / (twice * frequency.sin())).atan().clamp(-frequency, frequency)
     return phase / frequency, middle / phase.cos().clamp(min=0.5)

@@ -39,8 +39,12 @@ def as_signals(signals: Array) -> Tensor:
 def lag_limits(max_delay: Array | None, sample_rate: float, signals: Tensor, pairs: int) -> tuple[Tensor, int]:
     """Each pair's largest lag in samples, ``(batch, pairs)``, and a whole number that none exceeds."""
     shape, longest = (*signals.shape[:-2], pairs), signals.shape[-1] - 1
-    seconds = as_tensor(math.inf if max_delay is None else max_delay, "max_delay").detach().double()
-    least, most = (extreme.item() for extreme in seconds.aminmax()) if seconds.numel() else (0, 0)
+    if max_delay is None or isinstance(max_delay, int | float):
+        seconds, least = None, math.inf if max_delay is None else max_delay
+        most = least
+    else:
+        seconds = as_tensor(max_delay, "max_delay").detach().double()
+        least, most = (extreme.item() for extreme in seconds.aminmax()) if seconds.numel() else (0, 0)
     if not least >= 0:
         raise ValueError(f"max_delay must be zero or more seconds, got {least}. Use None to search every lag.")
     max_lag = math.ceil(min(most * sample_rate, longest))
@@ -49,6 +53,9 @@ def lag_limits(max_delay: Array | None, sample_rate: float, signals: Tensor, pai
             f"A search over ±{max_lag:,} lags is past the limit of ±{MAX_LAG:,}. "
             "Give max_delay: the sensors' spacing over the speed."
         )
+    if seconds is None:
+        limit, rows = min(most * sample_rate, longest), math.prod(shape[:-1])
+        return torch.full((rows, pairs), limit, dtype=torch.float64, device=signals.device), max_lag
     try:
         limits = (seconds * sample_rate).clamp(max=longest).to(signals.device).expand(shape)
     except RuntimeError:
@@ -88,12 +95,12 @@ def condition(signals: Tensor) -> tuple[Tensor, Tensor]:
         signals = signals.float() if signals.element_size() < 4 else signals.double()
     parts = torch.view_as_real(signals.detach().resolve_conj()).mT if signals.is_complex() else signals.detach()
     span = parts.amax(-1, keepdim=True) - parts.amin(-1, keepdim=True)
-    scale = (span.sum(-2) if signals.is_complex() else span).reciprocal().nan_to_num(0, 0)
+    scale = (span.sum(-2) if signals.is_complex() else span).reciprocal_().nan_to_num_(0, 0)
     conditioned = (signals - signals.mean(-1, keepdim=True)).mul_(scale)
     if not signals.requires_grad:
         conditioned = conditioned.to(torch.complex64 if signals.is_complex() else torch.float32)
-    dead = scale[..., 0] == 0
-    if not signals.is_cpu or dead.any():  # asking would make a GPU wait
+    alive = scale.squeeze(-1).bool()
+    if not (signals.is_cpu and alive.all()):  # asking would make a GPU wait
         conditioned = conditioned.nan_to_num_(0, 0, 0)
-        conditioned[..., signals.shape[-1] // 2].add_(dead)
-    return conditioned, ~dead
+        conditioned[..., signals.shape[-1] // 2].add_(~alive)
+    return conditioned, alive

@@ -12,14 +12,14 @@ log-likelihood ratio of a delay at ``τ`` is therefore ``Kρ²`` while ``ρ`` is
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tdoanet.dsp import cosine_peak, largest
+from tdoanet.dsp import argmax, cosine_peak, largest
 from tdoanet.estimators.response import INVERTED_LOG_ODDS, Peak
 
 OVERSAMPLING = 2  # values a sample: enough that no peak hides between two of them
@@ -33,6 +33,10 @@ CLEAR_NATS = 4.0  # above the usual highest peak of chance: here a source is as 
 LOBE = 2.5  # radians over the bandwidth: how far a peak's envelope reaches
 LEAST_MISFIT = 1e-6  # of 1 - ρ²: the rounding of single precision
 FIT_ERROR = 0.003  # samples: the three-point fit's own error
+ALONE = 0.3  # of a peak's height: above a flat band's first side lobe of 0.22, and far too low to be a rival
+ALONE_NATS = 80.0  # of Kρ²: with the most lags that are ever searched, chance is then below one in ten thousand
+_TINY = 1e-60  # below any value of single precision, so that adding it never leaves 0
+_MAIN_LOBE = torch.tensor([-1, 0, 1, -2, 2], device="cpu")  # a flat band's, in values: first those that place the peak
 
 
 class WeightStatistics(NamedTuple):
@@ -82,6 +86,41 @@ class Correlation:
         return self.statistics
 
     def best(self) -> Peak:
+        """Most often one peak stands alone, and the others need not be weighed against it."""
+        if self.emphasis is not None or not self.values.is_cpu:  # asking would make a GPU wait
+            return self._likeliest()
+        heights = self._heights().detach()
+        top, index = argmax(heights)
+        around = (index + _MAIN_LOBE).clamp_(0, heights.shape[-1] - 1)
+        delay, height, sign = self._fit(self.values.gather(-1, around[..., :3]), index)
+        square = height.square()
+        rival = heights.scatter_(-1, around, 0).amax(-1, keepdim=True)
+        # Each of the three conditions holds where its margin is positive.
+        margin = torch.minimum(square * self.statistics.bins - ALONE_NATS, top.sub_(rival, alpha=1 / ALONE))
+        alone = margin.minimum(self.limits - delay.abs()).squeeze(-1) > 0
+        std = self._variance(square).sqrt()
+        if self.step != 1:
+            delay, std = delay * self.step, std * self.step
+        sign = sign.squeeze(-1)
+        peak = Peak(delay.squeeze(-1), std.squeeze(-1), sign.abs(), sign, alone)
+        if alone.all():
+            return peak
+        if not alone.any():
+            return self._likeliest()
+        rest = (~alone).nonzero(as_tuple=True)
+        others = self._select(rest)._likeliest()
+        return Peak(*(field.index_put(rest, other[0]) for field, other in zip(peak, others, strict=True)))
+
+    def _select(self, places: tuple[Tensor, ...]) -> "Correlation":
+        """The pairs at these places, as one item of a batch."""
+
+        def pick(field: Tensor) -> Tensor:
+            return field[places][None] if field.ndim == 3 else field
+
+        statistics = WeightStatistics(*map(pick, self.statistics))
+        return replace(self, values=pick(self.values), limits=pick(self.limits), statistics=statistics)
+
+    def _likeliest(self) -> Peak:
         inside = self._heights().detach() * self._inside()
         if self.emphasis is not None:
             inside = inside * self.emphasis
@@ -113,9 +152,12 @@ class Correlation:
         odds = excess.minimum(ECHO_NATS * (excess.relu() / ECHO_NATS).log1p()) + gap + prior
         shares = F.pad(odds, (0, 1)).softmax(-1)[..., :-1] * same_peak
         confidence = shares.sum(-1, keepdim=True)
-        variance = self._variance(best_height) + (shares * distance).sum(-1, keepdim=True) / (confidence + 1e-300)
+        variance = self._variance(best_height.square()) + (shares * distance).sum(-1, keepdim=True) / (
+            confidence + 1e-300
+        )
         fields = torch.cat(
-            [best_delay * self.step, variance.sqrt() * self.step, confidence, polarity, best_nats - looks], -1
+            [best_delay * self.step, variance.sqrt() * self.step, confidence * (1 - 1e-9), polarity, best_nats - looks],
+            -1,
         )
         delay, std, confidence, polarity, lead = fields.unbind(-1)
         return Peak(delay, std, confidence, polarity, lead > -math.log(FALSE_ALARM))
@@ -128,7 +170,7 @@ class Correlation:
         values = self.values.detach().gather(-1, index)
         heights = values.abs() if values.is_complex() else values.maximum(-0.7 * self.invertible * values)
         delay, height, _ = self._interpolate(index.gather(-1, heights.argmax(-1, keepdim=True)) - 1)
-        return delay[..., 0] * self.step, self._variance(height)[..., 0].sqrt() * self.step
+        return delay[..., 0] * self.step, self._variance(height.square())[..., 0].sqrt() * self.step
 
     def height_at(self, delay: Tensor) -> Tensor:
         """``|ρ|`` of the peaks at ``(batch, pairs)`` delays."""
@@ -161,15 +203,19 @@ class Correlation:
 
     def _interpolate(self, before: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The lag, height and sign of the peaks that follow the indices ``before``."""
-        three = torch.stack([self.values[..., shift:].gather(-1, before) for shift in range(3)], -1)
-        three = (three.abs() if three.is_complex() else three).double()
-        sign = (
-            three.new_ones(()).copysign(three[..., 1].detach()) if self.invertible else torch.ones_like(three[..., 1])
+        three = self.values.gather(-1, (before[..., None] + torch.arange(3, device=before.device)).flatten(-2))
+        delay, height, sign = (
+            field[..., 0] for field in self._fit(three.unflatten(-1, (-1, 3)), before[..., None] + 1)
         )
-        first, middle, last = (three * sign[..., None]).unbind(-1)
-        offset, height = cosine_peak(first, middle.clamp(min=1e-12), last)
-        delay = (offset + (before + (1 - self.values.shape[-1] // 2))) / OVERSAMPLING
         return delay.clamp(-self.limits, self.limits), height, sign
+
+    def _fit(self, three: Tensor, middle: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The same, each ``(..., 1)``, from the ``(..., 3)`` values round the index ``middle``."""
+        first, centre, last = (three.abs() if three.is_complex() else three).double().chunk(3, -1)
+        centre = centre + _TINY if self.invertible else centre.clamp(min=_TINY)
+        offset, height = cosine_peak(first, centre, last)
+        delay = (offset + middle).sub(self.values.shape[-1] // 2) / OVERSAMPLING
+        return delay, height.abs(), centre.detach().sign()
 
     def _nats(self, height: Tensor) -> Tensor:
         square = height.square().clamp(max=1 - LEAST_MISFIT)
@@ -179,8 +225,8 @@ class Correlation:
         # Whitening spreads some of the noise over all lags, hence the floor.
         return (1 - lags.abs() / self.samples).clamp(min=0.4)
 
-    def _variance(self, height: Tensor) -> Tensor:
-        """In steps². ``E[sin² φ]`` runs from ``1 - ρ²`` for a clean peak to 1/2 for none."""
-        square = height.square().clamp(1e-12, 1 - LEAST_MISFIT)
-        variance = (1 - square) / ((2 - square) * square) * self.statistics.jitter + FIT_ERROR**2
+    def _variance(self, square: Tensor) -> Tensor:
+        """In steps², from ``ρ²``. ``E[sin² φ]`` runs from ``1 - ρ²`` for a clean peak to 1/2 for none."""
+        square = square.clamp(1e-12, 1 - LEAST_MISFIT)
+        variance = (square - 1) / ((square - 2) * square) * self.statistics.jitter + FIT_ERROR**2
         return variance.minimum(self.limits.square() + 1)

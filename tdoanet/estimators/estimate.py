@@ -8,11 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tdoanet import dsp
 from tdoanet.estimators import aed, auto, checks, gcc, neural
 from tdoanet.estimators.common_mode import remove_common_mode
 from tdoanet.estimators.delays import Delays
 from tdoanet.estimators.envelope import correlate_onsets
-from tdoanet.estimators.response import Job, Response
+from tdoanet.estimators.response import Job, Peak, Response
 from tdoanet.geometry import all_pairs
 from tdoanet.inputs import Array, as_pairs, choose, positive
 
@@ -66,10 +67,10 @@ def estimate_delays(
     signals = checks.as_signals(signals)
     sensors, device = signals.shape[-2], signals.device
     pairs = all_pairs(sensors, device) if pairs is None else as_pairs(pairs, sensors, device)
-    if not len(pairs):
+    if not pairs.shape[0]:
         raise ValueError("pairs is empty. Name at least one pair, or leave it out to get them all.")
-    limits, max_lag = checks.lag_limits(max_delay, sample_rate, signals, len(pairs))
-    shape = (*signals.shape[:-2], len(pairs))
+    limits, max_lag = checks.lag_limits(max_delay, sample_rate, signals, pairs.shape[0])
+    shape = (*signals.shape[:-2], pairs.shape[0])
     whole = Job(
         signals.reshape(-1, *signals.shape[-2:]),
         sample_rate,
@@ -88,52 +89,56 @@ def estimate_delays(
     tracked = signals.requires_grad or (
         isinstance(method, torch.nn.Module) and any(p.requires_grad for p in method.parameters())
     )
-    peaks, alive, responses = [], [], []
+    peaks, responses = [], []
     with torch.inference_mode(not (tracked and torch.is_grad_enabled())):
-        for job, live in _parts(whole):
+        for job, alive in _parts(whole):
             part = estimator(job)
-            peaks.append(part.best())
-            alive.append(live)
+            peak = part.best()
+            peaks.append(peak if alive is None else _unless_dead(peak, alive))
             if response:
                 responses.append(part)
-    dead = ~_join(alive, shape)
     delay, std, confidence, polarity, valid = (_join(field, shape) for field in zip(*peaks, strict=True))
-    delays = Delays(
-        delay=(delay / sample_rate).masked_fill(dead, math.nan),
-        std=(std / sample_rate).masked_fill(dead, math.inf),
-        confidence=confidence.masked_fill(dead, 0),
-        polarity=polarity.long().masked_fill(dead, 1),
-        valid=valid.masked_fill(dead, False),
-        pairs=pairs,
+    delay, std, confidence, polarity, valid = (
+        delay / sample_rate,
+        std / sample_rate,
+        confidence.clone(),
+        polarity.long(),
+        valid.clone(),
     )
-    return _with_response(delays, responses, alive, sample_rate) if response else delays
+    delays = Delays(delay, std, confidence, polarity, valid, pairs)
+    return _with_response(delays, responses, [peak.valid.shape for peak in peaks], sample_rate) if response else delays
 
 
-def _parts(whole: Job) -> Iterator[tuple[Job, Tensor]]:
-    """Conditioned parts of bounded size, in the order of the result, and which of their pairs are alive."""
-    batch, sensors, samples = whole.signals.shape
+def _unless_dead(peak: Peak, alive: Tensor) -> Peak:
+    return Peak(
+        *(field.where(alive, dead) for field, dead in zip(peak, (math.nan, math.inf, 0, 1, False), strict=True))
+    )
+
+
+def _parts(whole: Job) -> Iterator[tuple[Job, Tensor | None]]:
+    """Conditioned parts of bounded size, in the order of the result, and which pairs are alive, unless all are."""
+    _, sensors, samples = whole.signals.shape
     factor = 1 if whole.signals.is_cpu else GPU_PARTS
     pairs_at_once = max(1, factor * PART_LAGS // (2 * whole.max_lag + 1))
-    rows = max(1, min(factor * PART_SAMPLES // (sensors * samples), pairs_at_once // len(whole.pairs)))
+    rows = max(1, min(factor * PART_SAMPLES // (sensors * samples), pairs_at_once // whole.pairs.shape[0]))
     if rows == 1:  # splitting one item's pairs repeats the work on its sensors, so it is the last resort
         pairs_at_once = max(1, 32 * factor * PART_LAGS // (2 * whole.max_lag + min(samples, 2 * gcc.SEGMENT) // 4))
-    for row in range(0, batch, rows):
-        recorded = whole.signals[row : row + rows]
+    for recorded, row_limits in zip(dsp.split(whole.signals, rows), dsp.split(whole.limits, rows), strict=True):
         signals, alive = checks.condition(recorded)
-        for start in range(0, len(whole.pairs), pairs_at_once):
-            pairs = whole.pairs[start : start + pairs_at_once]
-            limits = whole.limits[row : row + rows, start : start + pairs_at_once]
+        some = zip(dsp.split(whole.pairs, pairs_at_once), dsp.split(row_limits, pairs_at_once, 1), strict=True)
+        for pairs, limits in some:
             yield (
                 Job(signals, whole.sample_rate, pairs, limits, whole.max_lag, whole.band, recorded),
-                alive[:, pairs].all(-1),
+                None if alive.is_cpu and alive.all() else alive[:, pairs].all(-1),
             )
 
 
 def _join(parts: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
-    return (parts[0] if len(parts) == 1 else torch.cat([part.flatten(0, 1) for part in parts])).reshape(shape)
+    joined = parts[0] if len(parts) == 1 else torch.cat([part.flatten(0, 1) for part in parts])
+    return joined if joined.shape == shape else joined.reshape(shape)
 
 
-def _with_response(delays: Delays, responses: list[Response], alive: list[Tensor], sample_rate: float) -> Delays:
+def _with_response(delays: Delays, responses: list[Response], sizes: list[torch.Size], sample_rate: float) -> Delays:
     shape, dead = delays.delay.shape, delays.delay.isnan()
     response, evidence = (
         _join(curve, (*shape, -1)) for curve in zip(*(part.curves() for part in responses), strict=True)
@@ -146,18 +151,19 @@ def _with_response(delays: Delays, responses: list[Response], alive: list[Tensor
         lags=lags,
         response=response.masked_fill(dead[..., None], 0),
         evidence=evidence.masked_fill(dead[..., None] & evidence.isfinite(), 0),
-        _near=partial(_near, responses, alive, sample_rate),
+        _near=partial(_near, responses, sizes, dead, sample_rate),
     )
 
 
-def _near(responses: list[Response], alive: list[Tensor], sample_rate: float, guess: Tensor) -> tuple[Tensor, Tensor]:
+def _near(
+    responses: list[Response], sizes: list[torch.Size], dead: Tensor, sample_rate: float, guess: Tensor
+) -> tuple[Tensor, Tensor]:
     """``Delays.near`` over the parts of a job."""
     if not responses:
         return guess, guess
-    guesses = (guess.nan_to_num() * sample_rate).flatten().split([live.numel() for live in alive])
-    found = [part.near(some.view_as(live)) for part, some, live in zip(responses, guesses, alive, strict=True)]
+    guesses = (guess.nan_to_num() * sample_rate).flatten().split([size.numel() for size in sizes])
+    found = [part.near(some.view(size)) for part, some, size in zip(responses, guesses, sizes, strict=True)]
     delay, std = (_join(field, guess.shape) / sample_rate for field in zip(*found, strict=True))
-    dead = ~_join(alive, guess.shape)
     return delay.masked_fill(dead | guess.isnan(), math.nan), std.masked_fill(dead, math.inf)
 
 
@@ -171,5 +177,5 @@ def _no_delays(shape: tuple[int, ...], pairs: Tensor, response: bool) -> Delays:
         lags=empty.new_zeros(1),
         response=empty[..., None],
         evidence=empty[..., None],
-        _near=partial(_near, [], [], 1.0),
+        _near=partial(_near, [], [], delays.valid, 1.0),
     )

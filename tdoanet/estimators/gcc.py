@@ -94,22 +94,31 @@ def correlate(job: Job, weighting: Weighting) -> Correlation:
     length = max(SEGMENT, 8 * reach)
     segments = dsp.segments(job.signals, length if samples > 2 * length else samples, reach + LONGEST_RAMP)
     length = segments.shape[-1]
-    transform = make_transform(length, dsp.fast_length(length + reach), job.band, segments.dtype, segments.device)
+    transform = make_transform(
+        length, dsp.fast_length(length + min(reach, length)), job.band, segments.dtype, segments.device, reach
+    )
     values, sums = [], []
-    for spectra in _cross_spectra(segments, job.pairs, transform, weighting):
-        weights = transform.band if weighting.weights is None else weighting.weights(spectra) * transform.band
-        values.append(transform.correlation(spectra.cross * weights, reach).flatten(0, 1))
+    # One segment's phases are the same whether each sensor or each pair is whitened, and sensors are fewer.
+    phases = weighting.flat and segments.shape[2] == 1 and len(job.pairs) > segments.shape[1]
+    for spectra in _cross_spectra(segments, job.pairs, transform, weighting, phases):
+        cross = spectra.cross
+        if not phases:
+            weights = transform.flat_band if weighting.flat else transform.band
+            weights = weights if weighting.weights is None else weighting.weights(spectra) * weights
+            cross = cross * weights
+        values.append(transform.correlation(cross, reach))
         if not weighting.flat:
-            sums.append(transform.sums(spectra.magnitude.detach() * weights.detach()).flatten(0, 1))
+            sums.append(transform.sums(spectra.magnitude.detach() * weights.detach()))
     size = (*job.limits.shape, -1)
     emphasis = None
     if weighting.unbiased:
         # Where less than an eighth of the samples overlap, the mean of so few products would outvote any peak.
         lags = torch.linspace(-reach, reach, values[0].shape[-1], device=segments.device)
         emphasis = (1 - lags.abs() / samples).clamp(min=1 / 8).reciprocal()
-    statistics = transform.statistics(dsp.join(sums).view(size)) if sums else transform.flat
+    statistics = transform.statistics(_join(sums, size)) if sums else transform.flat
+    joined = _join(values, size)
     return Correlation(
-        dsp.join(values).view(size) * statistics.scale,
+        joined * statistics.scale if sums else joined,
         job.limits[..., None],
         statistics,
         samples=length,
@@ -118,24 +127,41 @@ def correlate(job: Job, weighting: Weighting) -> Correlation:
     )
 
 
-def _cross_spectra(segments: Tensor, pairs: Tensor, transform: Transform, weighting: Weighting) -> Iterator[Spectra]:
-    """From ``(batch, sensors, segments, samples)``, a cache's worth of the batch and the pairs at a time, in order."""
+def _join(parts: list[Tensor], size: tuple[int, ...]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat([part.flatten(0, 1) for part in parts]).view(size)
+
+
+def _cross_spectra(
+    segments: Tensor, pairs: Tensor, transform: Transform, weighting: Weighting, phases: bool
+) -> Iterator[Spectra]:
+    """From ``(batch, sensors, segments, samples)``, a cache's worth of the batch and the pairs at a time, in order.
+
+    With ``phases`` the spectra come already weighted by PHAT.
+    """
     _, sensors, count, _ = segments.shape
-    at_once = max(1, (CACHE_BINS * torch.get_num_threads() if segments.is_cpu else 2**26) // len(transform.band))
-    blocks = [(some, *some.unbind(-1)) for some in pairs.split(at_once)]
-    for part in segments.split(max(1, at_once // (max(len(pairs), sensors) * count))):
+    at_once = max(1, (CACHE_BINS * torch.get_num_threads() if segments.is_cpu else 2**26) // transform.bins)
+    blocks = [
+        (some, some.tolist() if some.shape[0] == 1 and some.is_cpu else None) for some in dsp.split(pairs, at_once)
+    ]
+    for part in dsp.split(segments, max(1, at_once // (max(pairs.shape[0], sensors) * count))):
         crosses: list[Tensor] = []
         power = None
-        for group in part.split(max(1, at_once // sensors), 2):
+        for group in dsp.split(part, max(1, at_once // sensors), 2):
             group = dsp.spectrum(group * transform.taper if weighting.weights else group, transform.size)
             if weighting.smoothed:
                 power = transform.smooth(dsp.power(group)).sum(2) + (FLOOR if power is None else power)
-            for spectra, conjugates in zip(group.unbind(2), group.conj_physical().unbind(2), strict=True):
-                for index, (_, first, second) in enumerate(blocks):
-                    factors = spectra.index_select(1, first), conjugates.index_select(1, second)
+            if phases:
+                group = group * (dsp.power(group).add_(FLOOR).rsqrt() * transform.flat_band.sqrt())
+            for spectra in group.unbind(2):
+                conjugates = spectra.conj_physical() if pairs.shape[0] > 1 else spectra.conj()
+                for index, (some, lone) in enumerate(blocks):
+                    if lone:  # views spare two copies
+                        factors = spectra.narrow(1, lone[0][0], 1), conjugates.narrow(1, lone[0][1], 1)
+                    else:
+                        factors = spectra.index_select(1, some[:, 0]), conjugates.index_select(1, some[:, 1])
                     if index < len(crosses):
                         crosses[index].addcmul_(*factors)
                     else:
                         crosses.append(torch.mul(*factors))
-        for cross, (some, _, _) in zip(crosses, blocks, strict=True):
+        for cross, (some, _) in zip(crosses, blocks, strict=True):
             yield Spectra(cross, None if power is None else power[:, some], transform)

@@ -13,22 +13,30 @@ from tdoanet.estimators.correlation import OVERSAMPLING, WeightStatistics, weigh
 
 LONGEST_RAMP = 256  # samples of taper at each end of a window
 CACHED_SIZE = 2**16  # larger transforms are not kept: they would hold on to much memory
+# A few lags are oversampled by a filter, at half the cost of a longer inverse transform. It is exact to a thousandth
+# below PASSBAND, so the last 1.6% of the spectrum, where a recorder's own filter leaves nothing, is not used then.
+FEW_LAGS, TAPS = 128, 112  # samples either side
+PASSBAND = 0.492  # cycles a sample
+KAISER = 5.6  # the window's β for 60 dB
 
 
 @dataclass(frozen=True)
 class Transform:
     size: int  # of the FFT
+    bins: int
     real: bool  # whether the signals are
     redundancy: float  # bins for each independent one, from the zero padding
     width: int  # bins in a block of a smoothed spectrum
     taper: Tensor  # (samples,)
     band: Tensor  # (bins,), 1 inside and 0 outside
+    flat_band: Tensor  # the same, scaled so that phases which all agree give a correlation of 1
     moments: Tensor  # (3, bins): the powers 0, 1 and 2 of ω inside the band
+    interpolator: Tensor | None  # (whole lags, oversampled lags), where few lags are wanted
     flat: WeightStatistics  # of weights that are all 1
 
     def smooth(self, values: Tensor) -> Tensor:
         """The mean over about two blocks, for each block. Bins missing at the end count as 0."""
-        blocks = -(-len(self.band) // self.width)
+        blocks = -(-self.bins // self.width)
         sums = (
             F.pad(values, (self.width, (blocks + 1) * self.width - values.shape[-1]))
             .unflatten(-1, (-1, self.width))
@@ -38,10 +46,13 @@ class Transform:
 
     def spread(self, blocks: Tensor) -> Tensor:
         """Give each bin its block's value."""
-        return blocks.unsqueeze(-1).expand(*blocks.shape, self.width).flatten(-2)[..., : len(self.band)]
+        return blocks.unsqueeze(-1).expand(*blocks.shape, self.width).flatten(-2)[..., : self.bins]
 
     def correlation(self, cross: Tensor, reach: int) -> Tensor:
-        return dsp.central_lags(cross, self.size, reach, real=self.real, oversampling=OVERSAMPLING)
+        """The values of ``Correlation``, to ``reach`` samples either side of lag 0."""
+        if self.interpolator is None:
+            return dsp.central_lags(cross, self.size, reach, real=self.real, oversampling=OVERSAMPLING)
+        return dsp.central_lags(cross, self.size, reach + TAPS, real=True) @ self.interpolator
 
     def statistics(self, sums: Tensor) -> WeightStatistics:
         return weight_statistics(sums, self.redundancy, self.real)
@@ -52,31 +63,56 @@ class Transform:
 
 
 def make_transform(
-    samples: int, size: int, band: tuple[float, float] | None, dtype: torch.dtype, device: torch.device
+    samples: int,
+    size: int,
+    band: tuple[float, float] | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    reach: int | None = None,
 ) -> Transform:
-    return (_transform if size <= CACHED_SIZE else _transform.__wrapped__)(samples, size, band, dtype, device)
+    """With a ``reach``, the transform may serve that one only."""
+    few = reach is not None and reach <= FEW_LAGS and size >= 8 * (reach + TAPS) and not dtype.is_complex
+    make = _transform if size <= CACHED_SIZE else _transform.__wrapped__
+    return make(samples, size, band, dtype, device, reach if few and (band is None or band[1] < PASSBAND) else None)
 
 
 @lru_cache(maxsize=16)
 @torch.inference_mode(False)  # cached tensors must also serve later calls that need gradients
 def _transform(
-    samples: int, size: int, band: tuple[float, float] | None, dtype: torch.dtype, device: torch.device
+    samples: int,
+    size: int,
+    band: tuple[float, float] | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    reach: int | None,
 ) -> Transform:
     like = torch.empty(0, dtype=dtype, device=device)
     frequencies = dsp.frequencies(size, like)
-    low, high = band or (-0.5, 0.5)
+    low, high = band or (-0.5, 0.5 if reach is None else PASSBAND)
     # Neither the mean nor the Nyquist bin has a phase. A band narrower than a bin keeps its nearest.
     inside = (frequencies >= low - 0.5 / size) & (frequencies <= high + 0.5 / size)
     inside = (inside & (frequencies != 0) & (frequencies.abs() < 0.5 - 0.25 / size)).to(frequencies.dtype)
     moments = inside * (2 * math.pi * frequencies) ** torch.arange(3, device=device)[:, None]
+    flat = weight_statistics(moments.sum(-1).repeat(2), size / samples, not dtype.is_complex)
     return Transform(
         size=size,
+        bins=len(inside),
         real=not dtype.is_complex,
         redundancy=size / samples,
         width=max(4, round(size / math.sqrt(samples) / 2.5)),
         # Whitening lifts the leakage from a window's abrupt edges, which is common to all channels, into a peak at 0.
         taper=dsp.taper(samples, min(samples / 32, LONGEST_RAMP), like),
         band=inside,
+        flat_band=inside * flat.scale,
         moments=moments,
-        flat=weight_statistics(moments.sum(-1).repeat(2), size / samples, not dtype.is_complex),
+        interpolator=None if reach is None else _interpolator(reach).to(like),
+        flat=flat,
     )
+
+
+def _interpolator(reach: int) -> Tensor:
+    """A sinc in a Kaiser window, from the lags within ``reach + TAPS`` to the oversampled ones within ``reach``."""
+    whole = torch.arange(-reach - TAPS, reach + TAPS + 1, dtype=torch.float64)
+    distance = whole[:, None] - torch.linspace(-reach, reach, 2 * OVERSAMPLING * reach + 1, dtype=torch.float64)
+    window = (KAISER * (1 - (distance / TAPS).square()).relu().sqrt()).i0() * (distance.abs() <= TAPS)
+    return distance.sinc() * window / window.max()
