@@ -81,10 +81,6 @@ class Correlation:
     invertible: bool = True  # whether a negative peak can be the answer
     emphasis: Tensor | None = None  # (lags,): a factor on the values when the peak is chosen
 
-    @property
-    def shape(self) -> WeightStatistics:
-        return self.statistics
-
     def best(self) -> Peak:
         """Most often one peak stands alone, and the others need not be weighed against it."""
         if self.emphasis is not None or not self.values.is_cpu:  # asking would make a GPU wait

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from tdoanet import dsp
-from tdoanet.estimators import aed, auto, checks, gcc, neural
+from tdoanet.estimators import aed, auto, checks, gcc, neural, validity
 from tdoanet.estimators.common_mode import remove_common_mode
 from tdoanet.estimators.delays import Delays
 from tdoanet.estimators.envelope import correlate_onsets
-from tdoanet.estimators.response import Job, Peak, Response
+from tdoanet.estimators.response import Capped, Job, Peak, Response
 from tdoanet.geometry import all_pairs
 from tdoanet.inputs import Array, as_pairs, choose, positive
 
@@ -40,6 +40,7 @@ def estimate_delays(
     pairs: Array | None = None,
     response: bool = False,
     keep_common: bool = False,
+    strict: bool = True,
 ) -> Delays:
     """Estimate the delay ``t_i - t_j`` between pairs of sensors, to below one sample.
 
@@ -52,6 +53,7 @@ def estimate_delays(
         pairs: ``(pairs, 2)`` sensor indices; by default all ``i < j``.
         response: Whether to keep the response over lags as well.
         keep_common: Whether ``"auto"`` leaves in what reaches three or more channels by wire and hides a source.
+        strict: Whether ``valid`` also needs a delay that holds throughout the window, and adds up round loops.
 
     >>> sound = torch.randn(4111, generator=torch.Generator().manual_seed(0))
     >>> delays = estimate_delays([sound[:4096], sound[15:]], 16_000, max_delay=0.01)
@@ -89,15 +91,22 @@ def estimate_delays(
     tracked = signals.requires_grad or (
         isinstance(method, torch.nn.Module) and any(p.requires_grad for p in method.parameters())
     )
-    peaks, responses = [], []
+    peaks, responses, onsets = [], [], method == "onset"
     with torch.inference_mode(not (tracked and torch.is_grad_enabled())):
         for job, alive in _parts(whole):
             part = estimator(job)
-            peak = part.best()
-            peaks.append(peak if alive is None else _unless_dead(peak, alive))
+            peak = part.best() if alive is None else _unless_dead(part.best(), alive)
+            if examined := validity.examine(job, peak, part.step, onsets=onsets, drift=strict):
+                valid, ceiling = examined
+                doubt = (ceiling - validity.CLEAR**2 / 2).sigmoid()
+                peak = peak._replace(valid=valid, confidence=peak.confidence * doubt)
+            peaks.append(peak)
             if response:
-                responses.append(part)
-    delay, std, confidence, polarity, valid = (_join(field, shape) for field in zip(*peaks, strict=True))
+                responses.append(part if onsets or not examined else Capped(part, ceiling))
+        peak = Peak(*(_join(field, limits.shape) for field in zip(*peaks, strict=True))) if len(peaks) > 1 else peak
+        if strict and pairs.shape[0] > 2:
+            peak = peak._replace(valid=validity.closes_loops(peak, pairs, sensors, part.step))
+    delay, std, confidence, polarity, valid = peak if limits.shape == shape else (field.view(shape) for field in peak)
     delay, std, confidence, polarity, valid = (
         delay / sample_rate,
         std / sample_rate,

@@ -21,6 +21,7 @@ from tdoanet.estimators.transform import LONGEST_RAMP, Transform, make_transform
 
 SEGMENT = 2**13  # samples, or 8 times the largest lag. Past two segments, one FFT of it all only costs time and memory
 CACHE_BINS = 2**17  # bins in flight at once on a CPU; more would leave its cache
+GAP = 3e7  # the mean of samples / P for signals that span 1: about 60 dB below the strong bins
 FLOOR = 1e-10  # of the power in a bin, for signals scaled to span 1: single precision's rounding
 
 
@@ -30,7 +31,9 @@ class Spectra:
 
     cross: Tensor  # (batch, pairs, bins)
     powers: Tensor | None  # (batch, pairs, 2, blocks): P_i and P_j, if the weighting asked for them
+    leakage: Tensor | None  # the same: whether they are only the taper's leakage
     transform: Transform
+    scale: Tensor | None = None  # (batch, sensors, 1, bins): the weights of sensors that were whitened one by one
 
     @cached_property
     def magnitude(self) -> Tensor:
@@ -89,6 +92,9 @@ WEIGHTINGS = {
 }
 
 
+_PHAT_WITH_GAPS = Weighting(_phat, smoothed=True, white=True)  # for spectra that hold only leakage in places
+
+
 def correlate(job: Job, weighting: Weighting) -> Correlation:
     reach, samples = job.max_lag + MARGIN, job.signals.shape[-1]
     length = max(SEGMENT, 8 * reach)
@@ -105,7 +111,11 @@ def correlate(job: Job, weighting: Weighting) -> Correlation:
         if not phases:
             weights = transform.flat_band if weighting.flat else transform.band
             weights = weights if weighting.weights is None else weighting.weights(spectra) * weights
+            if spectra.leakage is not None and (not cross.is_cpu or spectra.leakage.any()):
+                weights = weights * transform.spread(~spectra.leakage.any(2))
             cross = cross * weights
+        if weighting.flat and _has_gaps(spectra, None if phases else weights, samples):
+            return correlate(job, _PHAT_WITH_GAPS)
         values.append(transform.correlation(cross, reach))
         if not weighting.flat:
             sums.append(transform.sums(spectra.magnitude.detach() * weights.detach()))
@@ -127,6 +137,14 @@ def correlate(job: Job, weighting: Weighting) -> Correlation:
     )
 
 
+def _has_gaps(spectra: Spectra, weights: Tensor | None, samples: int) -> bool:
+    """Whether PHAT's weights, scaled by ``Transform.flat_band``, show bins so weak that they may be leakage."""
+    if not spectra.cross.is_cpu:  # asking would make a GPU wait
+        return True
+    weights = spectra.scale.square() if weights is None else weights  # type: ignore[union-attr]
+    return weights.detach().sum(-1).max().item() * samples > GAP
+
+
 def _join(parts: list[Tensor], size: tuple[int, ...]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat([part.flatten(0, 1) for part in parts]).view(size)
 
@@ -145,13 +163,14 @@ def _cross_spectra(
     ]
     for part in dsp.split(segments, max(1, at_once // (max(pairs.shape[0], sensors) * count))):
         crosses: list[Tensor] = []
-        power = None
+        power = scale = None
         for group in dsp.split(part, max(1, at_once // sensors), 2):
             group = dsp.spectrum(group * transform.taper if weighting.weights else group, transform.size)
             if weighting.smoothed:
                 power = transform.smooth(dsp.power(group)).sum(2) + (FLOOR if power is None else power)
             if phases:
-                group = group * (dsp.power(group).add_(FLOOR).rsqrt() * transform.flat_band.sqrt())
+                scale = dsp.power(group).add_(FLOOR).rsqrt() * transform.flat_band.sqrt()
+                group = group * scale
             for spectra in group.unbind(2):
                 conjugates = spectra.conj_physical() if pairs.shape[0] > 1 else spectra.conj()
                 for index, (some, lone) in enumerate(blocks):
@@ -163,5 +182,7 @@ def _cross_spectra(
                         crosses[index].addcmul_(*factors)
                     else:
                         crosses.append(torch.mul(*factors))
+        leakage = None if power is None else transform.is_leakage(power)
         for cross, (some, _) in zip(crosses, blocks, strict=True):
-            yield Spectra(cross, None if power is None else power[:, some], transform)
+            powers = (None if field is None else field[:, some] for field in (power, leakage))
+            yield Spectra(cross, *powers, transform, scale)

@@ -29,7 +29,7 @@ class Peak(NamedTuple):
 
     delay: Tensor
     std: Tensor
-    confidence: Tensor
+    confidence: Tensor  # exactly 1 only for a sharp peak that stands alone, which needs no further test
     polarity: Tensor
     valid: Tensor
 
@@ -49,3 +49,28 @@ class Response(Protocol):
 
     def curves(self) -> tuple[Tensor, Tensor]:
         """The response and the evidence of ``Delays``, each ``(batch, pairs, lags)`` with lag 0 in the middle."""
+
+
+@dataclass(frozen=True)
+class Capped:
+    """A response whose evidence is scaled down, where need be, to peak at ``ceiling``: ``(batch, pairs)`` nats."""
+
+    response: Response
+    ceiling: Tensor
+
+    @property
+    def step(self) -> float:
+        return self.response.step
+
+    def best(self) -> Peak:
+        return self.response.best()
+
+    def near(self, guess: Tensor) -> tuple[Tensor, Tensor]:
+        return self.response.near(guess)
+
+    def curves(self) -> tuple[Tensor, Tensor]:
+        response, evidence = self.response.curves()
+        if self.ceiling.isinf().all():
+            return response, evidence
+        factor = (self.ceiling[..., None] / evidence.detach().amax(-1, keepdim=True).clamp(min=1e-6)).clamp(1e-12, 1)
+        return response, evidence.minimum(evidence * factor.to(evidence.dtype))

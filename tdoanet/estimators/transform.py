@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from tdoanet import dsp
 from tdoanet.estimators.correlation import OVERSAMPLING, WeightStatistics, weight_statistics
 
 LONGEST_RAMP = 256  # samples of taper at each end of a window
+LEAKAGE_MARGIN = 30.0  # times its mean: leakage comes from a few samples, so its level scatters widely
 CACHED_SIZE = 2**16  # larger transforms are not kept: they would hold on to much memory
 # A few lags are oversampled by a filter, at half the cost of a longer inverse transform. It is exact to a thousandth
 # below PASSBAND, so the last 1.6% of the spectrum, where a recorder's own filter leaves nothing, is not used then.
@@ -43,6 +44,25 @@ class Transform:
             .sum(-1)
         )
         return torch.add(sums[..., 2:] + sums[..., :-2], sums[..., 1:-1], alpha=2) / (4 * self.width)
+
+    def is_leakage(self, powers: Tensor) -> Tensor:
+        """Which blocks of smoothed powers hold no more than the taper spreads to them from the others.
+
+        Leakage comes from the window's ends, which all channels share, so whitening it would make a peak near lag 0.
+        """
+        size = powers.shape[-1] * (1 + self.real)
+        leaked = torch.fft.irfft(torch.fft.rfft(powers.detach().double(), size) * self._leakage, size)
+        return powers < leaked[..., : powers.shape[-1]]
+
+    @cached_property
+    def _leakage(self) -> Tensor:
+        """The transform of the share of a block's power that reaches each other block, round a circle."""
+        blocks = -(-self.bins // self.width) * (1 + self.real)
+        response = dsp.power(torch.fft.rfft(self.taper.double(), self.size)) / (self.size * self.taper.square().sum())
+        shares = F.pad(response, (self.width // 2, blocks * self.width))[: blocks * self.width].view(blocks, -1).sum(-1)
+        steps = torch.arange(blocks, device=shares.device)
+        steps = steps.minimum(blocks - steps)
+        return torch.fft.rfft(LEAKAGE_MARGIN * shares[steps] * (steps > 2)).real  # smoothing reaches the nearer ones
 
     def spread(self, blocks: Tensor) -> Tensor:
         """Give each bin its block's value."""
@@ -94,14 +114,16 @@ def _transform(
     inside = (inside & (frequencies != 0) & (frequencies.abs() < 0.5 - 0.25 / size)).to(frequencies.dtype)
     moments = inside * (2 * math.pi * frequencies) ** torch.arange(3, device=device)[:, None]
     flat = weight_statistics(moments.sum(-1).repeat(2), size / samples, not dtype.is_complex)
+    width = max(4, round(size / math.sqrt(samples) / 2.5))
+    # Whitening lifts the leakage from a window's abrupt edges, which is common to all channels, into a peak at 0.
+    taper = dsp.taper(samples, min(samples / 32, LONGEST_RAMP), like)
     return Transform(
         size=size,
         bins=len(inside),
         real=not dtype.is_complex,
         redundancy=size / samples,
-        width=max(4, round(size / math.sqrt(samples) / 2.5)),
-        # Whitening lifts the leakage from a window's abrupt edges, which is common to all channels, into a peak at 0.
-        taper=dsp.taper(samples, min(samples / 32, LONGEST_RAMP), like),
+        width=width,
+        taper=taper,
         band=inside,
         flat_band=inside * flat.scale,
         moments=moments,

@@ -161,7 +161,7 @@ def test_a_result_pickles_with_its_response(planted, method, batch):
     torch.testing.assert_close(copy.near(9 / RATE), delays.near(9 / RATE))
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("auto", "neural")])
+@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("dtype", [torch.int16, torch.float32, torch.float64])
 def test_the_default_dtype_changes_nothing(planted, method, dtype):
     signals, options = (1000 * planted((9, 0, -4), 1024, -3)).to(dtype), {"max_delay": 0.002, "response": True}

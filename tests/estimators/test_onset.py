@@ -44,4 +44,11 @@ def test_unrelated_waveforms_give_the_delay_between_their_onsets(noise):
     )
     delays = estimate_delays(signals, RATE, method="onset")
     assert float(delays.delay) == pytest.approx(0.3, abs=0.003)
-    assert delays.valid
+    assert not delays.valid  # one coincidence of two onsets could be any two sounds
+
+
+def test_more_sensors_or_more_sounds_make_onsets_valid():
+    three = torch.stack([burst(0.9), burst(0.6), burst(0.7)])
+    twice = torch.stack([burst(0.5) + burst(1.5), burst(0.2) + burst(1.2)])
+    for signals in (three, twice):
+        assert estimate_delays(signals + 0.02 * torch.randn(signals.shape), RATE, method="onset").valid.all()

@@ -1,0 +1,240 @@
+"""Tests of a peak that hold for every method, beyond its height over steady noise.
+
+Transients. A correlation's energy ``E = Σ r(τ)²`` is spread evenly over the lags only if the channels are steady. If
+they are unrelated, with power envelopes ``e``, the variance at a lag is
+
+    E · Σ e_i(n + τ) · e_j(n) / (Σ e_i · Σ e_j),
+
+so two unrelated thumps have a high peak wherever they overlap. One click heard twice fails that test too, since it has
+so few samples. But its peak stands far above the lags beside it, which is radar's constant false alarm rate (CFAR)
+test, or its waveforms are all but the same. A pair must pass one of the three.
+
+Drift. One delay must hold throughout: no loud quarter of the window may peak clearly at another lag instead.
+
+Loop closure. The delays round three sensors must add up to zero.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tdoanet import dsp
+from tdoanet.estimators.correlation import LOBE, OVERSAMPLING
+from tdoanet.estimators.response import Job, Peak
+from tdoanet.estimators.transform import make_transform
+
+LEAST_SAMPLES = 256  # a shorter window has no parts to compare
+SAMPLES_AT_ONCE = 2**17
+BLOCK = 32  # samples of a coarse envelope
+STEADY = 3.0  # times the variance that steady channels would give: a method's own test has that much to spare
+EXCERPT = 2**13  # samples round the loudest overlap, in which a transient is tested
+SMOOTHING = 9  # samples of a fine envelope
+CLEAR = 4.5  # standard deviations: the highest of a few hundred lags, at any instant, seldom gets there by chance
+CFAR_LOSS = 1.5  # by which a few cells beside a peak can understate the spread at it
+ALIKE = 0.8  # of the squared correlation coefficient: waveforms so alike are one sound, however simple
+GUARD, REFERENCE = 1.5, 12.0  # half widths of a peak: that belong to it, and that are compared with it on each side
+NEARBY = 512  # samples either side of the peak that are looked at
+PARTS = 4
+LONGEST_PART = 2**14  # samples
+LOUD = 0.2  # of the energy in the part that shows the delay best: fainter parts may hold only its echoes
+RIVAL = 6.0  # standard deviations of a part's own peak
+ABSENT = 0.4  # of that peak: the height below which the part does not show the window's delay
+CLOSURE_STDS, CLOSURE_STEPS = 4.0, 1.0  # of a loop's misfit; echoes shift a peak by a fraction of a step beyond its std
+MOST_LOOPS = 16  # for each pair
+SURER = 10.0  # times less doubt than the loop's weakest pair, for a pair to escape the blame
+
+
+class Suspects(NamedTuple):
+    """Some pairs of a job. Each field has a row for each."""
+
+    rows: Tensor
+    sensors: Tensor  # (suspects, 2)
+    delay: Tensor  # samples
+    slack: Tensor  # samples either side of the delay that count as the same peak
+    limit: Tensor  # samples
+    overlap: Tensor  # (suspects, blocks): the share of the channels' joint power, by the second channel's clock
+
+    def __getitem__(self, index: Tensor | slice) -> "Suspects":  # type: ignore[override]
+        return Suspects(*(field[index] for field in self))
+
+
+@torch.no_grad()
+def examine(job: Job, peak: Peak, step: float, *, onsets: bool, drift: bool) -> tuple[Tensor, Tensor] | None:
+    """Which pairs stay valid, and the most nats that each can claim; None if all are beyond doubt.
+
+    Args:
+        job: What was given to the method.
+        peak: Its answer.
+        step: The samples between its lags.
+        onsets: Whether it matched onsets, and so takes waveforms that differ for one sound.
+        drift: Whether to test for drift as well as for transients.
+    """
+    wanted = peak.valid & (peak.confidence < 1)
+    if job.signals.shape[-1] < LEAST_SAMPLES or not wanted.any():
+        return None
+    rows, pairs = places = wanted.nonzero(as_tuple=True)
+    delay, sensors = peak.delay[places], job.pairs[pairs]
+    overlap, inflation = _overlap(job.signals, rows, sensors, delay)
+    slack = (2 * peak.std[places]).clamp(min=step / OVERSAMPLING).clamp(max=NEARBY / 8)
+    suspects = Suspects(rows, sensors, delay, slack, job.limits[places], overlap)
+    nats, tested = torch.full_like(delay, math.inf), inflation > STEADY
+    if onsets:  # several sensors, or several sounds, bear each other out
+        tested &= (job.signals.shape[1] == 2) & (_sliding(overlap, EXCERPT // BLOCK).amax(-1) > 1 - LOUD)
+    for some in _split(tested, min(EXCERPT, job.signals.shape[-1])):
+        nats[some] = _deviations(job, suspects[some]).double().square() / 2
+    valid = nats > CLEAR**2 / 2
+    if drift:
+        for some in _split(valid, min(PARTS * LONGEST_PART, job.signals.shape[-1])):
+            valid[some] = ~_drifts(job, suspects[some])
+    ceiling = torch.full_like(peak.delay, math.inf).index_put_(places, nats.where(nats <= CLEAR**2 / 2, math.inf))
+    return peak.valid.index_put(places, valid), ceiling
+
+
+def _split(wanted: Tensor, samples: int) -> Iterator[Tensor]:
+    places, at_once = wanted.nonzero()[:, 0], max(1, SAMPLES_AT_ONCE // samples)
+    return (places[start : start + at_once] for start in range(0, len(places), at_once))
+
+
+def _squares(signals: Tensor) -> Tensor:
+    return dsp.power(signals) if signals.is_complex() else signals.square()
+
+
+def _sliding(values: Tensor, width: int) -> Tensor:
+    """The sum over about ``width`` values centred on each."""
+    totals = F.pad(values, (width // 2 + 1, width // 2)).cumsum(-1, dtype=torch.float64)
+    return (totals[..., width // 2 * 2 + 1 :] - totals[..., : values.shape[-1]]).to(values.dtype)
+
+
+def _overlap(signals: Tensor, rows: Tensor, sensors: Tensor, delay: Tensor) -> tuple[Tensor, Tensor]:
+    """``Suspects.overlap``, and by what factor the envelopes raise the variance at the delay."""
+    used, rows = rows.unique_consecutive(return_inverse=True)
+    blocks = (signals if len(used) == len(signals) else signals[used]).unfold(-1, BLOCK, BLOCK)
+    # Low and high frequencies each: whitening can lift a transient from under a steady rumble.
+    powers = torch.stack([torch.linalg.vector_norm(part, dim=-1) for part in (blocks, blocks.diff())], -2).square_()
+    powers = F.normalize(_sliding(powers, 3), p=1, dim=-1, eps=1e-30)
+    count = powers.shape[-1]
+    index = torch.arange(count, device=rows.device) + (delay / BLOCK).round().long()[:, None, None]
+    first = powers[rows, sensors[:, 0]].gather(-1, index.clamp(0, count - 1).expand(-1, 2, -1))
+    joint = first * powers[rows, sensors[:, 1]] * ((index >= 0) & (index < count))
+    return F.normalize(joint.sum(1), p=1, dim=-1, eps=1e-30), count * joint.sum(-1).amax(-1)
+
+
+def _aligned(job: Job, suspects: Suspects, starts: Tensor, length: int) -> Tensor:
+    """``(suspects, parts, 2, length)`` from ``(suspects, parts)`` starts, with the whole samples of the delay gone."""
+    samples = job.signals.shape[-1]
+    starts = torch.stack([starts + suspects.delay.round().long()[:, None], starts], -1)
+    inside = starts.clamp(0, samples - length)
+    cut = job.signals.unfold(-1, length, 1)[suspects.rows[:, None, None], suspects.sensors[:, None], inside]
+    if (beyond := (starts != inside).nonzero(as_tuple=True))[0].numel():
+        index = torch.arange(length, device=starts.device) + (starts - inside)[beyond][:, None]
+        cut[beyond] = cut[beyond].gather(-1, index.clamp(0, length - 1)) * ((index >= 0) & (index < length))
+    return cut
+
+
+def _spectra(cut: Tensor, reach: int, band: tuple[float, float] | None) -> tuple[Tensor, int]:
+    """The spectra of ``(..., samples)``, as they are and whitened, on a new first axis; and the FFT's length."""
+    length = cut.shape[-1]
+    transform = make_transform(length, dsp.fast_length(length + reach), band, cut.dtype, cut.device)
+    spectra = dsp.spectrum(cut * transform.taper, transform.size) * transform.band
+    power = transform.smooth(dsp.power(spectra)) + 1e-10
+    white = spectra * transform.spread(power.rsqrt() * ~transform.is_leakage(power))
+    return torch.stack([spectra, white]), transform.size
+
+
+def _deviations(job: Job, suspects: Suspects) -> Tensor:
+    """By how many standard deviations each peak exceeds what unrelated channels with these envelopes would give."""
+    samples, real = job.signals.shape[-1], not job.signals.is_complex()
+    length = min(EXCERPT, samples)
+    middle = _sliding(suspects.overlap, length // BLOCK // 2).add_(suspects.overlap).argmax(-1, keepdim=True) * BLOCK
+    reach = min(NEARBY, length // 2)
+    cut = _aligned(job, suspects, (middle - length // 2).clamp(0, samples - length), length)[:, 0]
+    spectra, size = _spectra(cut, reach, job.band)
+    cross = spectra[..., 0, :] * spectra[..., 1, :].conj()
+    weights = dsp.power(cross)
+    energy = weights.sum(-1) * (2 * size if real else size) + 1e-30
+    squares = _squares(dsp.central_lags(cross, size, reach, real=real, oversampling=OVERSAMPLING))
+    lags = torch.linspace(-reach, reach, squares.shape[-1], dtype=squares.dtype, device=squares.device)
+    lags = lags - (suspects.delay - suspects.delay.round()).to(lags)[:, None]
+    top, place = (squares * (lags.abs() <= suspects.slack[:, None])).max(-1)
+
+    angular = 2 * math.pi * dsp.frequencies(size, cut)
+    turn = angular * ((place - reach * OVERSAMPLING) / OVERSAMPLING)[..., None]
+    inverse = torch.fft.irfft if real else torch.fft.ifft
+    first, second = inverse(spectra[..., 0, :] * torch.complex(turn.cos(), turn.sin())), inverse(spectra[..., 1, :])
+    powers = _squares(first), _squares(second)
+    totals = powers[0].sum(-1) * powers[1].sum(-1) + 1e-30
+    # The sum runs from the start to every instant, since echoes may bury a direct sound that matched.
+    variance = (powers[0] * _sliding(powers[1], SMOOTHING)).cumsum(-1) * (energy / totals / SMOOTHING)[..., None]
+    running = (_squares((first * second.conj()).cumsum(-1) * size) / (variance + 1e-4 * variance[..., -1:])).amax(-1)
+
+    weights = F.normalize(weights, p=1, dim=-1, eps=1e-30)
+    lobe = LOBE * (weights @ angular.square() - (weights @ angular).square()).clamp(min=1e-6).rsqrt()[..., None]
+    distance = (torch.arange(len(lags[0]), device=lags.device) - place[..., None]) / (OVERSAMPLING * lobe)
+    sides = ((torch.stack([distance, -distance]) - GUARD - REFERENCE / 2).abs() < REFERENCE / 2).to(squares.dtype)
+    beside = ((squares * sides).sum(-1) / sides.sum(-1)).amax(0) * CFAR_LOSS**2
+    # A complex value's square has two degrees of freedom.
+    deviations = (running.fmax(top / beside) * (1 if real else 2)).nan_to_num(0).sqrt()
+    return deviations.masked_fill(top > ALIKE * totals * size**2, math.inf).amax(0)
+
+
+def _drifts(job: Job, suspects: Suspects) -> Tensor:
+    """Whether some loud part of the window has another delay."""
+    count, samples = suspects.overlap.shape[-1] // PARTS, job.signals.shape[-1]
+    length = min(count * BLOCK, LONGEST_PART)
+    parts = suspects.overlap[:, : PARTS * count].unflatten(-1, (PARTS, count))
+    firsts = (_sliding(parts, length // BLOCK).argmax(-1) * BLOCK - length // 2).clamp(0, count * BLOCK - length)
+    cut = _aligned(job, suspects, firsts + count * BLOCK * torch.arange(PARTS, device=firsts.device), length)
+    reach = min(length // 2, max(NEARBY // 2, 2 * min(job.max_lag, samples)))
+    spectra, size = _spectra(cut, reach, job.band)
+    cross = spectra[..., 0, :] * spectra[..., 1, :].conj()
+    squares = _squares(dsp.central_lags(cross, size, reach, real=not cut.is_complex(), oversampling=OVERSAMPLING))
+    squares = (squares / squares.sqrt().mean(-1, keepdim=True).square()).nan_to_num_(0, 0) * (
+        2 / math.pi
+    )  # in variances
+    lags = torch.linspace(-reach, reach, squares.shape[-1], dtype=squares.dtype, device=squares.device)
+    lags = (lags + suspects.delay.round()[:, None])[:, None]
+    same = (lags - suspects.delay[:, None, None]).abs() <= suspects.slack[:, None, None]
+    # A wide std may cover a drift, so the parts are compared at the one lag within it that suits them best.
+    place = (squares.sum(-2, keepdim=True) * same).argmax(-1, keepdim=True) + torch.arange(-1, 2, device=lags.device)
+    here = squares.gather(-1, place.clamp(0, squares.shape[-1] - 1).expand(-1, -1, PARTS, -1)).amax(-1)
+    highest = (squares * (lags.abs() <= suspects.limit[:, None, None])).amax(-1)
+    energies = parts.sum(-1)
+    loud = energies > LOUD**2 * energies.gather(-1, here.amax(0).argmax(-1, keepdim=True))
+    elsewhere = ((highest > RIVAL**2) & (here < ABSENT**2 * highest)).any(0) & ~(here > RIVAL**2).all(0)
+    return (loud & elsewhere).any(-1)
+
+
+@torch.no_grad()
+def closes_loops(peak: Peak, pairs: Tensor, sensors: int, step: float) -> Tensor:
+    """``peak.valid``, less the pairs that are to blame for loops of valid pairs that do not add up."""
+    first, second = pairs.unbind(-1)
+    number = torch.full((sensors, sensors), len(pairs), device=pairs.device)  # a pair that is absent is never valid
+    number[second, first] = number[first, second] = torch.arange(len(pairs), device=pairs.device)
+    thirds = torch.linspace(0, sensors - 1, min(sensors, MOST_LOOPS), device=pairs.device).round().long()
+    one, two = number[first[:, None], thirds], number[second[:, None], thirds]  # (pairs, thirds)
+    origin = F.pad(first, (0, 1))
+
+    def round_loop(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        padded = F.pad(values, (0, 1))
+        return values[..., None], *(padded.index_select(1, side.flatten()).view(-1, *side.shape) for side in (one, two))
+
+    own, out, back = round_loop(peak.delay)
+    signs = (origin[one] == first[:, None]) * 2 - 1, (origin[two] == second[:, None]) * 2 - 1
+    misfit = (own - out * signs[0] + back * signs[1]).abs_() - CLOSURE_STEPS * step
+    valid = peak.valid
+    if not (misfit * ((one < len(pairs)) & (two < len(pairs))) > 0).any():
+        return valid
+    fails = misfit > CLOSURE_STDS * torch.stack(torch.broadcast_tensors(*round_loop(peak.std))).norm(dim=0)
+    own, out, back = round_loop(1.01 - peak.confidence)
+    blamed = fails & (SURER * own > out.maximum(back))
+    # First go the pairs that close no loop, then those that close few, so that one wrong pair takes no others with it.
+    for share in (1, 0.5, 0):
+        own, out, back = round_loop(valid)
+        loops = own & out & back
+        failed, closed = (loops & blamed).sum(-1), (loops & ~fails).sum(-1)
+        valid = valid & ~((failed > 0) & (failed >= share * (failed + closed)))
+    return valid
