@@ -88,7 +88,10 @@ def examine(job: Job, peak: Peak, step: float, *, onsets: bool, drift: bool) -> 
         nats[some] = _deviations(job, suspects[some]).double().square() / 2
     valid = nats > CLEAR**2 / 2
     if drift:
-        for some in _split(valid, min(PARTS * LONGEST_PART, job.signals.shape[-1])):
+        # The waveforms of sounds that match only in their onsets peak anywhere.
+        for some in _split(
+            valid & (inflation <= STEADY) if onsets else valid, min(PARTS * LONGEST_PART, job.signals.shape[-1])
+        ):
             valid[some] = ~_drifts(job, suspects[some])
     ceiling = torch.full_like(peak.delay, math.inf).index_put_(places, nats.where(nats <= CLEAR**2 / 2, math.inf))
     return peak.valid.index_put(places, valid), ceiling
