@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tdoanet.inputs import Array, as_tensor
+from tdoanet.inputs import Array, as_tensor, positive
 
 MIN_SAMPLES = 8
 MAX_SENSORS = 1024
+MISTUNING = 10_000.0  # Hz by which a radio receiver may be off,
+CRYSTAL_ERROR = 50e-6  # or this share of its centre frequency, if that is more
 MAX_LAG = 2**24  # samples: six minutes at 48 kHz, whose response takes about 2 GB to search
 
 
@@ -85,6 +87,14 @@ def relative_band(band: Sequence[float] | None, sample_rate: float, iq: bool) ->
     return max(low / sample_rate, -0.5), min(high / sample_rate, 0.5)
 
 
+def largest_offset(sample_rate: float, centre_frequency: float | None, max_offset: float | None) -> float:
+    """The most by which one receiver may be mistuned, in cycles a sample."""
+    if max_offset is not None:
+        return 0.0 if max_offset == 0 else positive(max_offset, "max_offset", "hertz") / sample_rate
+    centre = positive(centre_frequency, "centre_frequency", "hertz") if centre_frequency else 0.0
+    return max(MISTUNING, CRYSTAL_ERROR * centre) / sample_rate
+
+
 def condition(signals: Tensor) -> tuple[Tensor, Tensor]:
     """Remove each channel's offset and level. Also return which channels are alive: finite and not constant.
 
@@ -93,10 +103,14 @@ def condition(signals: Tensor) -> tuple[Tensor, Tensor]:
     """
     if signals.element_size() < 4 or not (signals.is_floating_point() or signals.is_complex()):
         signals = signals.float() if signals.element_size() < 4 else signals.double()
-    parts = torch.view_as_real(signals.detach().resolve_conj()).mT if signals.is_complex() else signals.detach()
+    mean = signals.mean(-1, keepdim=True)
+    conditioned = signals - mean
+    parts = torch.view_as_real(conditioned.detach()).flatten(-2) if signals.is_complex() else signals.detach()
     span = parts.amax(-1, keepdim=True) - parts.amin(-1, keepdim=True)
-    scale = (span.sum(-2) if signals.is_complex() else span).reciprocal_().nan_to_num_(0, 0)
-    conditioned = (signals - signals.mean(-1, keepdim=True)).mul_(scale)
+    if signals.is_complex():  # a constant leaves the rounding of its mean, which differs between I and Q
+        span = span * (span > 16 * torch.finfo(span.dtype).eps * mean.detach().abs())
+    scale = span.reciprocal_().nan_to_num_(0, 0)
+    conditioned = conditioned.mul_(scale)
     if not signals.requires_grad:
         conditioned = conditioned.to(torch.complex64 if signals.is_complex() else torch.float32)
     alive = scale.squeeze(-1).bool()

@@ -18,12 +18,15 @@ class Delays:
         std: The spread within the chosen peak, in seconds.
         confidence: The probability that the true delay lies in the chosen peak.
         polarity: 1, or -1 where one channel is the other's negative.
-        valid: False where the peak is no more than chance would give. ``delay`` is then still the best guess.
+        valid: False where the peak is no more than chance would give, or one delay does not describe the pair.
+            ``delay`` is then still the best guess.
         pairs: ``(pairs, 2)`` sensor indices.
         lags: ``(lags,)`` seconds, with ``response=True``.
         response: ``(..., pairs, lags)``: a normalised correlation, or a network's probability of each lag.
         evidence: ``(..., pairs, lags)``: the log-likelihood ratio of a delay at each lag against unrelated channels;
             minus infinity past the pair's limit, and 0 for a dead channel.
+        frequency_offset: For IQ, the hertz by which the signal lies higher at ``i`` than at ``j``; NaN where the pair
+            shares none.
     """
 
     delay: Tensor
@@ -35,6 +38,7 @@ class Delays:
     lags: Tensor | None = None
     response: Tensor | None = None
     evidence: Tensor | None = None
+    frequency_offset: Tensor | None = None
     _near: Callable[[Tensor], tuple[Tensor, Tensor]] | None = field(default=None, repr=False, compare=False)
 
     def near(self, guess: Array) -> tuple[Tensor, Tensor]:

@@ -14,12 +14,14 @@ from tdoanet.estimators.common_mode import remove_common_mode
 from tdoanet.estimators.delays import Delays
 from tdoanet.estimators.envelope import correlate_onsets
 from tdoanet.estimators.response import Capped, Job, Peak, Response
+from tdoanet.estimators.tuning import AMBIGUOUS, Tuning, retune
 from tdoanet.geometry import all_pairs
 from tdoanet.inputs import Array, as_pairs, choose, positive
 
 PART_SAMPLES = 2**21  # of signals conditioned at once
 PART_LAGS = 2**18  # of responses searched at once
 GPU_PARTS = 16  # a GPU takes this many times more at once
+DEAD = (math.nan, math.inf, 0, 1, False)  # the peak of a pair with a dead channel
 
 METHODS: dict[str, Callable[[Job], Response]] = {
     "auto": auto.choose_method,
@@ -39,6 +41,8 @@ def estimate_delays(
     band: Sequence[float] | None = None,
     pairs: Array | None = None,
     response: bool = False,
+    centre_frequency: float | None = None,
+    max_offset: float | None = None,
     keep_common: bool = False,
     strict: bool = True,
 ) -> Delays:
@@ -52,6 +56,8 @@ def estimate_delays(
         band: ``(low, high)`` in hertz. For IQ either may be negative.
         pairs: ``(pairs, 2)`` sensor indices; by default all ``i < j``.
         response: Whether to keep the response over lags as well.
+        centre_frequency: For IQ, in hertz. Each receiver may then be 50 ppm of it off, if that is more than 10 kHz.
+        max_offset: For IQ, the hertz by which each receiver may be off, in place of that. 0 takes them to be in tune.
         keep_common: Whether ``"auto"`` leaves in what reaches three or more channels by wire and hides a source.
         strict: Whether ``valid`` also needs a delay that holds throughout the window, and adds up round loops.
 
@@ -81,8 +87,9 @@ def estimate_delays(
         max_lag,
         checks.relative_band(band, sample_rate, signals.is_complex()),
     )
+    mistuning = checks.largest_offset(sample_rate, centre_frequency, max_offset)
     if not limits.numel():
-        return _no_delays(shape, pairs, response)
+        return _no_delays(shape, pairs, response, signals.is_complex())
     if method == "auto" and sensors > 2 and not keep_common:
         crossing = limits.amax(-1) / sample_rate
         whole = replace(whole, signals=remove_common_mode(whole.signals, sample_rate, crossing, True, copies=False))
@@ -91,41 +98,54 @@ def estimate_delays(
     tracked = signals.requires_grad or (
         isinstance(method, torch.nn.Module) and any(p.requires_grad for p in method.parameters())
     )
-    peaks, responses, onsets = [], [], method == "onset"
+    peaks, responses, offsets = [], [], []
     with torch.inference_mode(not (tracked and torch.is_grad_enabled())):
-        for job, alive in _parts(whole):
+        for job, alive, tuning in _parts(whole, mistuning):
             part = estimator(job)
-            peak = part.best() if alive is None else _unless_dead(part.best(), alive)
-            if examined := validity.examine(job, peak, part.step, onsets=onsets, drift=strict):
-                valid, ceiling = examined
-                doubt = (ceiling - validity.CLEAR**2 / 2).sigmoid()
-                peak = peak._replace(valid=valid, confidence=peak.confidence * doubt)
+            peak, ceiling = _judged(job, part, alive, tuning, method == "onset", strict)
             peaks.append(peak)
             if response:
-                responses.append(part if onsets or not examined else Capped(part, ceiling))
-        peak = Peak(*(_join(field, limits.shape) for field in zip(*peaks, strict=True))) if len(peaks) > 1 else peak
+                responses.append(part if ceiling is None else Capped(part, ceiling))
+            if tuning is not None:  # a peak with no correction shows an offset too small to matter
+                offsets.append(tuning.offset.masked_fill(tuning.offset.isnan() & peak.valid, 0))
+        if len(peaks) > 1:
+            peak = Peak(*(_join(field, limits.shape) for field in zip(*peaks, strict=True)))
         if strict and pairs.shape[0] > 2:
             peak = peak._replace(valid=validity.closes_loops(peak, pairs, sensors, part.step))
     delay, std, confidence, polarity, valid = peak if limits.shape == shape else (field.view(shape) for field in peak)
-    delay, std, confidence, polarity, valid = (
-        delay / sample_rate,
-        std / sample_rate,
-        confidence.clone(),
-        polarity.long(),
-        valid.clone(),
+    delays = Delays(
+        delay=delay / sample_rate,
+        std=std / sample_rate,
+        confidence=confidence.clone(),
+        polarity=polarity.long(),
+        valid=valid.clone(),
+        pairs=pairs,
+        frequency_offset=_join(offsets, shape) * sample_rate if offsets else None,
     )
-    delays = Delays(delay, std, confidence, polarity, valid, pairs)
     return _with_response(delays, responses, [peak.valid.shape for peak in peaks], sample_rate) if response else delays
 
 
-def _unless_dead(peak: Peak, alive: Tensor) -> Peak:
-    return Peak(
-        *(field.where(alive, dead) for field, dead in zip(peak, (math.nan, math.inf, 0, 1, False), strict=True))
-    )
+def _judged(
+    job: Job, response: Response, alive: Tensor | None, tuning: Tuning | None, onsets: bool, strict: bool
+) -> tuple[Peak, Tensor | None]:
+    """The best peak once it has been tested, and the most nats of evidence that each pair may keep, if limited."""
+    peak, ceiling = response.best(), None
+    if alive is not None:
+        peak = Peak(*(field.where(alive, dead) for field, dead in zip(peak, DEAD, strict=True)))
+    if examined := validity.examine(job, peak, response.step, onsets=onsets, drift=strict):
+        valid, nats = examined
+        peak = peak._replace(valid=valid, confidence=peak.confidence * (nats - validity.CLEAR**2 / 2).sigmoid())
+        ceiling = None if onsets else nats
+    if tuning is not None:
+        ambiguous = tuning.coupling > AMBIGUOUS
+        std = (peak.std / (1 - tuning.coupling).sqrt()).where(~ambiguous, peak.std.maximum(job.limits))
+        peak = peak._replace(std=std, confidence=peak.confidence * ~ambiguous, valid=peak.valid & ~ambiguous)
+        ceiling = (torch.full_like(std, math.inf) if ceiling is None else ceiling).masked_fill(ambiguous, 0)
+    return peak, ceiling
 
 
-def _parts(whole: Job) -> Iterator[tuple[Job, Tensor | None]]:
-    """Conditioned parts of bounded size, in the order of the result, and which pairs are alive, unless all are."""
+def _parts(whole: Job, mistuning: float) -> Iterator[tuple[Job, Tensor | None, Tuning | None]]:
+    """Conditioned parts of bounded size, in the order of the result, with which pairs are alive, unless all are."""
     _, sensors, samples = whole.signals.shape
     factor = 1 if whole.signals.is_cpu else GPU_PARTS
     pairs_at_once = max(1, factor * PART_LAGS // (2 * whole.max_lag + 1))
@@ -134,12 +154,15 @@ def _parts(whole: Job) -> Iterator[tuple[Job, Tensor | None]]:
         pairs_at_once = max(1, 32 * factor * PART_LAGS // (2 * whole.max_lag + min(samples, 2 * gcc.SEGMENT) // 4))
     for recorded, row_limits in zip(dsp.split(whole.signals, rows), dsp.split(whole.limits, rows), strict=True):
         signals, alive = checks.condition(recorded)
-        some = zip(dsp.split(whole.pairs, pairs_at_once), dsp.split(row_limits, pairs_at_once, 1), strict=True)
-        for pairs, limits in some:
-            yield (
-                Job(signals, whole.sample_rate, pairs, limits, whole.max_lag, whole.band, recorded),
-                None if alive.is_cpu and alive.all() else alive[:, pairs].all(-1),
-            )
+        tunings: Sequence[Tuning | None] = [None] * -(-whole.pairs.shape[0] // pairs_at_once)
+        if signals.is_complex():
+            signals, tuning = retune(signals, whole.pairs, whole.max_lag, mistuning, whole.band)
+            tunings = [Tuning(*some) for some in zip(*(field.split(pairs_at_once, 1) for field in tuning), strict=True)]
+        for pairs, limits, part in zip(
+            dsp.split(whole.pairs, pairs_at_once), dsp.split(row_limits, pairs_at_once, 1), tunings, strict=True
+        ):
+            job = Job(signals, whole.sample_rate, pairs, limits, whole.max_lag, whole.band, recorded)
+            yield job, None if alive.is_cpu and alive.all() else alive[:, pairs].all(-1), part
 
 
 def _join(parts: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
@@ -176,9 +199,9 @@ def _near(
     return delay.masked_fill(dead | guess.isnan(), math.nan), std.masked_fill(dead, math.inf)
 
 
-def _no_delays(shape: tuple[int, ...], pairs: Tensor, response: bool) -> Delays:
+def _no_delays(shape: tuple[int, ...], pairs: Tensor, response: bool, iq: bool) -> Delays:
     empty = torch.zeros(shape, dtype=torch.float64, device=pairs.device)
-    delays = Delays(empty, empty, empty, empty.long(), empty.bool(), pairs)
+    delays = Delays(empty, empty, empty, empty.long(), empty.bool(), pairs, frequency_offset=empty if iq else None)
     if not response:
         return delays
     return replace(

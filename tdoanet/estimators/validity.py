@@ -116,8 +116,10 @@ def _overlap(signals: Tensor, rows: Tensor, sensors: Tensor, delay: Tensor) -> t
     """``Suspects.overlap``, and by what factor the envelopes raise the variance at the delay."""
     used, rows = rows.unique_consecutive(return_inverse=True)
     blocks = (signals if len(used) == len(signals) else signals[used]).unfold(-1, BLOCK, BLOCK)
+    slopes = blocks.diff()
+    parts = [torch.view_as_real(part).flatten(-2) if part.is_complex() else part for part in (blocks, slopes)]
     # Low and high frequencies each: whitening can lift a transient from under a steady rumble.
-    powers = torch.stack([torch.linalg.vector_norm(part, dim=-1) for part in (blocks, blocks.diff())], -2).square_()
+    powers = torch.stack([torch.linalg.vector_norm(part, dim=-1) for part in parts], -2).square_()
     powers = F.normalize(_sliding(powers, 3), p=1, dim=-1, eps=1e-30)
     count = powers.shape[-1]
     index = torch.arange(count, device=rows.device) + (delay / BLOCK).round().long()[:, None, None]
