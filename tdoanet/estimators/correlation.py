@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tdoanet.dsp import argmax, cosine_peak, largest
-from tdoanet.estimators.response import INVERTED_LOG_ODDS, Peak
+from tdoanet.estimators.response import INVERTED_LOG_ODDS, LONE_PEAK, Peak
 
 OVERSAMPLING = 2  # values a sample: enough that no peak hides between two of them
 MARGIN = 2  # samples past the largest lag, for interpolating a peak that lies on the limit
@@ -98,7 +98,7 @@ class Correlation:
         if self.step != 1:
             delay, std = delay * self.step, std * self.step
         sign = sign.squeeze(-1)
-        peak = Peak(delay.squeeze(-1), std.squeeze(-1), sign.abs(), sign, alone)
+        peak = Peak(delay.squeeze(-1), std.squeeze(-1), torch.full_like(sign, LONE_PEAK), sign, alone)
         if alone.all():
             return peak
         if not alone.any():
@@ -152,7 +152,7 @@ class Correlation:
             confidence + 1e-300
         )
         fields = torch.cat(
-            [best_delay * self.step, variance.sqrt() * self.step, confidence * (1 - 1e-9), polarity, best_nats - looks],
+            [best_delay * self.step, variance.sqrt() * self.step, confidence, polarity, best_nats - looks],
             -1,
         )
         delay, std, confidence, polarity, lead = fields.unbind(-1)

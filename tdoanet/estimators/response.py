@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 INVERTED_LOG_ODDS = -2.0  # before any evidence, about one pair in eight is taken to be wired in opposite polarity
+LONE_PEAK = 0.999999  # exactly this confidence marks a sharp peak with no rival, which needs no further test
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Peak(NamedTuple):
 
     delay: Tensor
     std: Tensor
-    confidence: Tensor  # exactly 1 only for a sharp peak that stands alone, which needs no further test
+    confidence: Tensor
     polarity: Tensor
     valid: Tensor
 
