@@ -43,7 +43,9 @@ def find_steps(
     return chosen
 
 
-def _steps(sensor: int, time: np.ndarray, residuals: np.ndarray, spot: np.ndarray, width: int, clear: float, least: float) -> list[Step]:
+def _steps(
+    sensor: int, time: np.ndarray, residuals: np.ndarray, spot: np.ndarray, width: int, clear: float, least: float
+) -> list[Step]:
     if len(time) < 2 * width + 1:
         return []
     # The residuals also change when the source moves to another spot, often by more than their noise.

@@ -120,7 +120,12 @@ class Network:
         """Look for what small steps cannot reach, and fit again while anything is found."""
         for _ in range(ROUNDS):
             self._refresh()
-            changed = self._move_jumps() or (prune and self._drop_jumps()) or self._add_jumps() or (search and self.fit.search_widths())
+            changed = (
+                self._move_jumps()
+                or (prune and self._drop_jumps())
+                or self._add_jumps()
+                or (search and self.fit.search_widths())
+            )
             self.fit.run(STEPS)
             if not changed:
                 break

@@ -21,7 +21,9 @@ ROUGH_SURVEY = (1.5, 1.5, 0.2)  # m along each axis: a handheld GPS, and heights
 CALIBRATION_ROUNDS = 6  # of the scene's six sounds: a minute
 
 
-def simulate(folder: FilePath, *, seed: int = 0, free_clocks: bool = False, rough_survey: bool = False, moving: bool = False) -> pl.DataFrame:
+def simulate(
+    folder: FilePath, *, seed: int = 0, free_clocks: bool = False, rough_survey: bool = False, moving: bool = False
+) -> pl.DataFrame:
     """Write the scene to ``folder``, and return its table of true positions.
 
     With ``free_clocks`` or a ``rough_survey`` it is long enough to calibrate, and true_sensors.csv holds the answer.

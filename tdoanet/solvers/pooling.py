@@ -18,6 +18,7 @@ from tdoanet.solvers.solve import solve
 from tdoanet.solvers.status import Status
 
 FEWEST_EVENTS = 5  # independent ones: repeats from one spot count for less
+FEW_SPOTS, STRETCHES = 20, 32  # with fewer spots, a drift is looked for with each counted once in each stretch of time
 MOST_EVENTS, MOST_ARRIVALS = 2000, 20_000  # more change nothing that matters
 MOST_SENSORS = 500  # in one event, which by then measures its own noise well
 MOST_DOF = 50.0  # real events are never all alike
@@ -40,6 +41,7 @@ class PooledNoise:
             All 0 unless the evidence for them is decisive.
         offset_std: seconds, how far off those may be, in so far as that moves the sources.
         drifts: like ``offsets``, in seconds a second; None unless decisive.
+        drifting: whether the clocks drift, though the events come from too few spots to correct that.
         speed_factor: what the speed must be multiplied by; 1 unless decisive.
         speed, speed_std: metres a second, the mean speed after that, and its error if it was fitted.
         extra_std: like ``offsets``, the further noise of each sensor that most events reject, such as one that hears
@@ -52,6 +54,7 @@ class PooledNoise:
     offset_std: float = 0.0
     drifts: Tensor | None = None
     epoch: float = 0.0
+    drifting: bool = False
     speed_factor: float = 1.0
     speed: float = math.nan
     speed_std: float | None = None
@@ -97,6 +100,11 @@ class PooledNoise:
             parts.append(
                 f"The clocks drift apart: {names[fast]} gains {1e6 * (self.drifts[fast] - self.drifts[slow]):.3g} ppm "
                 f"on {names[slow]}. A steady drift is taken off; `tdoanet calibrate` also follows wander and jumps."
+            )
+        if self.drifting:
+            parts.append(
+                "The clocks drift apart, and the events come from too few spots to correct that. The error bars grow "
+                "with the residuals. Synchronise the clocks, or run `tdoanet calibrate` with a --known source."
             )
         if self.extra_std is not None:
             echoes = ", ".join(names[sensor] for sensor in self.extra_std.nonzero()[:, 0].tolist())
@@ -146,10 +154,19 @@ def pool_noise(
     weights, steady = 1 / repeats(spots), None
     pooled = PooledNoise(1.0, 1.0, positions.new_zeros(table.sensors), pairs=table.pairs)
 
+    variance, dof = _spread(fix, weights)
+    own = ((dof * variance + fix.spare * fix.noise**2) / (dof + fix.spare)).sqrt()
     if weights.sum().round() >= FEWEST_EVENTS:
-        variance, dof = _spread(fix, weights)
-        own = ((dof * variance + fix.spare * fix.noise**2) / (dof + fix.spare)).sqrt()
         steady = steady_errors(table.as_arrivals(), positions, own, weights)
+    if (
+        weights.sum() < min(FEW_SPOTS, len(table) / 2)
+        and table.times.any()
+        and (steady is None or steady.drifts is None)
+    ):
+        # Few spots cannot tell a drift from a slow move of their sources, but they show that there is one.
+        stretch = table.times.argsort().argsort() * STRETCHES // len(table)
+        by_time = steady_errors(table.as_arrivals(), positions, own, 1 / repeats(spots * STRETCHES + stretch))
+        pooled = replace(pooled, drifting=by_time is not None and by_time.drifts is not None)
     if steady is not None:
         offsets = pooled.offsets if steady.offsets is None else steady.offsets
         factor = steady.speed_factor or 1.0
@@ -171,7 +188,7 @@ def pool_noise(
     speed = float(table.deployment.speed.mean())
     if steady is not None:
         variance /= max(1 - steady.determined / float(fix.spare.sum()), 0.5)
-        survey = min(steady.offset_spread, SURVEY_LIKE * steady.noise * math.sqrt(overall))
+        survey = min(steady.offset_spread, SURVEY_LIKE * float(fix.noise.nanquantile(0.75)) * math.sqrt(overall))
         speed_std = None if steady.speed_factor is None else speed * steady.speed_error
         pooled = replace(pooled, offset_std=math.hypot(steady.offset_error, survey), speed_std=speed_std)
     tensors: Any = {

@@ -1,7 +1,7 @@
-"""Calibration's simplest case: the sensors stay where they are, and their offsets, their drifts and the speed are each
-fitted only if the events show them decisively.
+"""Calibration's simplest case: offsets, drifts, moves and the speed, each fitted only if the events show it decisively.
 
-Clock errors, cable delays, a wrong survey and a wall between a sensor and the scene all act as offsets.
+The sensors stay where they are. A move is fitted so that it cannot pass for something else, and is then handed on as
+the offset that it makes on average.
 """
 
 import math
@@ -17,9 +17,10 @@ from tdoanet.solvers.joint.table import Table
 from tdoanet.solvers.joint.terms import WIDE_CAUCHY, Linear, Prior, State
 from tdoanet.solvers.noise import DECISIVE
 
-MOST_PARAMETERS = 2000  # offsets and drifts, past which first the drifts and then the offsets are left at 0
+MOST_PARAMETERS = 2000  # past which first the moves, then the drifts and then the offsets are left at 0
 LARGEST_SPEED_ERROR = 0.1  # as a share of the speed. A table that needs more has some other fault
-STEPS, ROUNDS = 15, 4  # of least squares after each choice of what to fit, and of those choices
+LARGEST_MOVE = 0.1  # radii, likewise
+STEPS, ROUNDS = 30, 5  # of least squares after each choice of what to fit, and of those choices
 
 
 class SteadyErrors(NamedTuple):
@@ -32,14 +33,12 @@ class SteadyErrors(NamedTuple):
     speed_error: float  # as a share of the speed
     offset_error: float  # seconds: independent errors of this size move the sources as far as those of the fit do
     offset_spread: float  # seconds, of the typical offset
-    noise: float  # seconds, of the typical arrival
     determined: float  # how many numbers were fitted
 
 
 class _Candidate(NamedTuple):
     columns: Tensor
     widest: float  # that its prior may be
-    narrowest: float = 0.0  # as a multiple of the noise, below which it is not taken however decisive
 
 
 def steady_errors(table: Table, positions: Tensor, noise: Tensor, weights: Tensor) -> SteadyErrors | None:
@@ -49,14 +48,19 @@ def steady_errors(table: Table, positions: Tensor, noise: Tensor, weights: Tenso
     widest = LARGEST_SPEED_ERROR if stated is None or stated.any() else 0.0
     candidates = {"speed": _Candidate(torch.tensor([0]), widest), "offsets": _Candidate(clocks.offsets, table.crossing)}
     if clocks.knots > 1:
-        # A source that moves turns errors of place into errors of time, so a drift must outgrow the noise.
-        candidates["drifts"] = _Candidate(clocks.drifts, table.crossing / span, math.sqrt(12) / span)
+        candidates["drifts"] = _Candidate(clocks.drifts, table.crossing / span)
+    if fit.arrivals.moves is not None:
+        moves = torch.arange(int(clocks.offsets[-1]) + 1, len(fit.state.shared))
+        candidates["moves"] = _Candidate(moves, LARGEST_MOVE * table.radius)
     candidates = {name: one for name, one in candidates.items() if len(one.columns) and one.widest}
 
     chosen: dict[str, Prior] = {}
     for _ in range(ROUNDS):
         if chosen.keys() == (chosen := _choose(fit, candidates)).keys():
-            break
+            # A source that moves turns errors of place into errors of time, so a drift must outgrow the noise.
+            if "drifts" not in chosen or chosen["drifts"].std * span / math.sqrt(12) > fit.noise:
+                break
+            del chosen["drifts"], candidates["drifts"]
         held = torch.ones_like(fit.state.shared, dtype=torch.bool)
         for prior in chosen.values():
             held[prior.of.columns] = False
@@ -68,19 +72,21 @@ def steady_errors(table: Table, positions: Tensor, noise: Tensor, weights: Tenso
 
     normal, shared = fit.normal(), fit.state.shared
     covariance = normal.covariance()
-    offsets, drifts = (
-        shared[candidates[name].columns] - shared[candidates[name].columns].median() if name in chosen else None
-        for name in ("offsets", "drifts")
-    )
+    offsets, drifts = shared[clocks.offsets], shared[clocks.drifts]
+    spreads = [float(fit.priors["offsets"].std)] if "offsets" in chosen else []
+    if (moves := fit.arrivals.moves) is not None and "moves" in chosen:
+        sensor, late = table.ids[table.heard], -(fit.arrivals.travel(fit.state)[1] * shared[moves]).sum(1)
+        counts = sensor.bincount(minlength=table.sensors).clamp(min=1)
+        offsets = offsets + sensor.bincount(late, table.sensors) / counts
+        spreads.append(float(fit.priors["moves"].std) * table.crossing / table.radius)
     return SteadyErrors(
-        offsets,
-        drifts,
+        offsets - offsets.median() if spreads else None,
+        drifts - drifts.median() if "drifts" in chosen else None,
         clocks.middle,
         1 / float(1 + shared[0]) if "speed" in chosen else None,
         float(covariance[0, 0].sqrt()),
         0.0 if chosen.keys() == {"speed"} else _offset_error(normal, covariance, clocks, table.deployment.unknowns),
-        float(fit.priors["offsets"].std) if "offsets" in chosen else 0.0,
-        fit.noise,
+        math.hypot(*spreads),
         fit.determined,
     )
 
@@ -92,9 +98,12 @@ def _adjustment(table: Table, positions: Tensor, noise: Tensor, weights: Tensor)
     clocks = ClockParameters(1, sensors if sensors <= MOST_PARAMETERS else 0, start, end, 1 + drift)
     event = table.heard.nonzero()[:, 0]
     clock = clocks.at(table.ids[table.heard], table.times[event]) if clocks.sensors else None
-    arrivals = table.term(clock=clock, speed=0, weight=weights[event])
+    size, dims, moves = 1 + clocks.sensors * clocks.knots, table.deployment.dims, None
+    if size + sensors * dims <= MOST_PARAMETERS // 2:
+        size, moves = size + sensors * dims, size + table.ids[table.heard].unsqueeze(1) * dims + torch.arange(dims)
+    arrivals = table.term(clock=clock, speed=0, moves=moves, weight=weights[event])
 
-    state = State(torch.nn.functional.pad(positions, (1, 0)), positions.new_zeros(1 + clocks.sensors * clocks.knots))
+    state = State(torch.nn.functional.pad(positions, (1, 0)), positions.new_zeros(size))
     free = torch.ones_like(state.events, dtype=torch.bool)
     free[:, table.deployment.unknowns :] = False
     reach = (positions - table.centres).norm(dim=1, keepdim=True).nan_to_num().clamp(min=table.radius)
@@ -118,7 +127,7 @@ def _choose(fit: Adjustment, candidates: dict[str, _Candidate]) -> dict[str, Pri
     def best(candidate: _Candidate) -> tuple[float, float]:
         widths, columns = candidate.widest * torch.logspace(-6, 0, 49, dtype=torch.float64), candidate.columns
         odds, index = evidence(information[columns][:, columns], pull[columns], widths).max(0)
-        return float(odds * (widths[index] > candidate.narrowest * fit.noise)), float(widths[index])
+        return float(odds), float(widths[index])
 
     while waiting:
         (odds, width), name = max((best(candidate), name) for name, candidate in waiting.items())
