@@ -48,7 +48,7 @@ def delays(
     out.refuse_geojson("delays have no place on a map")
     runner = Runner(out, workers, scheduler, resume, device)
     estimator = read_method(method, device)
-    audio = read_recordings(recordings, sensors, iq=iq or None, rate=rate)
+    audio = read_recordings(recordings, sensors, iq=iq, rate=rate)
     inputs = [*audio.paths, sensors, events, method]
     out.spare(inputs)
     marked = read_events(events, audio) if events else None

@@ -1,10 +1,9 @@
-"""Work through windows a batch at a time, in bounded memory and under a progress bar."""
+"""Batches of windows that fit in memory, their signals, and the progress bar of a long run."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby, islice, pairwise
 
-import polars as pl
 import torch
 from torch import Tensor
 from tqdm import tqdm
@@ -14,19 +13,6 @@ from tdoanet.pipeline.windows import Window
 
 BATCH_SAMPLES = 2**23  # over all windows and channels: 32 MB
 BATCH_WINDOWS = 64
-
-# From like windows and their signals (windows, sensors, samples) to their rows.
-Work = Callable[[list[Window], Tensor], pl.DataFrame]
-
-
-def work_through(
-    windows: Iterable[Window], count: int | None, recordings: Recordings, device: torch.device, work: Work
-) -> Iterator[tuple[list[Window], pl.DataFrame]]:
-    """Each batch and its rows, in order. ``count`` is None for windows that are still being found."""
-    with progress_bar(count, "event") as progress:
-        for batch in batches(windows, 1 if count is None else BATCH_WINDOWS):
-            yield batch, work(batch, read_windows(batch, recordings).to(device))
-            progress.update(len(batch))
 
 
 def read_windows(batch: list[Window], recordings: Recordings) -> Tensor:
@@ -50,10 +36,10 @@ def progress_bar(total: float | None, unit: str) -> tqdm:
     return tqdm(total=total, unit=unit, delay=2, mininterval=interval, leave=False, disable=total is None)
 
 
-def batches(windows: Iterable[Window], most: int = BATCH_WINDOWS) -> Iterator[list[Window]]:
+def batches(windows: Iterable[Window]) -> Iterator[list[Window]]:
     """Runs of like windows. The first are short, so that the first rows, or a mistake, show at once."""
     size = 1
     for (samples, sensors, _), run in groupby(windows, lambda one: (one.stop - one.first, one.sensors, one.band)):
         while batch := list(islice(run, max(1, min(size, BATCH_SAMPLES // (samples * len(sensors)))))):
             yield batch
-            size = min(2 * size, most)
+            size = min(2 * size, BATCH_WINDOWS)
