@@ -20,11 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     events.add_argument("--window", type=options.positive, metavar="S", help="an event every S seconds")
     events.add_argument("--detect", action="store_true", help="find the sounds, and locate each")
     parser.add_argument("--sources", type=options.count, metavar="K", help="find K sources at once in each event")
-    parser.add_argument(
-        "--import", dest="modules", action="append", default=[], metavar="MODULE", help="holds your network's class"
-    )
-    parser.add_argument("--iq", action="store_true", help="a file's two channels are I and Q")
-    parser.add_argument("--rate", type=options.positive, metavar="HZ", help="the sample rate of raw IQ files")
+    options.add_iq(parser)
     options.add_site(parser)
     options.add_output(parser, options.POSITION_FORMATS)
     workers.add_arguments(parser)

@@ -1,5 +1,6 @@
 """``tdoanet locate``: recordings → positions, a task at a time."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,9 +13,9 @@ import torch
 
 from tdoanet.geometry import SPEED_OF_LIGHT
 from tdoanet.io import Events, Sensors, read_events, read_recordings, read_sensors
+from tdoanet.io.names import listed
 from tdoanet.io.speeds import read_speeds
 from tdoanet.io.tables import FilePath
-from tdoanet.networks import import_networks
 from tdoanet.pipeline.detections import Detections, are_detections, event_tables, join_events, label_heading
 from tdoanet.pipeline.locator import Locator
 from tdoanet.pipeline.output import Output
@@ -24,6 +25,8 @@ from tdoanet.pipeline.summary import Summary
 from tdoanet.pipeline.survey import Survey
 from tdoanet.pipeline.windowed import Windowed
 from tdoanet.pipeline.windows import read_band, read_method
+
+log = logging.getLogger(__name__)
 
 MAPPED_EVENTS = 12  # whose likelihood a plot shows
 
@@ -38,7 +41,6 @@ def locate(
     sources: int | None = None,
     method: str | Path | torch.nn.Module = "auto",
     band: Sequence[float] | None = None,
-    modules: Sequence[str] = (),
     iq: bool | None = None,
     rate: float | None = None,
     output: FilePath | None = None,
@@ -57,11 +59,10 @@ def locate(
     if (events is not None) + (window is not None) + detect > 1:
         raise ValueError("Give only one of --events, --window and --detect.")
     out, options = Output.of(output, plot, collect), SiteOptions(**site_options)
-    import_networks(modules)
     runner = Runner(out, workers, scheduler, resume, options.device)
     survey = None if sensors is None else read_sensors(sensors, crs=options.crs)
     is_radio = (options.stated_speed or (survey and survey.speed) or 0) > SPEED_OF_LIGHT / 2
-    audio = read_recordings(recordings, survey, iq=iq or None, rate=rate, radio=is_radio)
+    audio = read_recordings(recordings, survey, iq=iq, rate=rate, radio=is_radio)
     if (survey := audio.sensors) is None:
         raise ValueError("The sensors' positions are needed, and these recordings do not hold them. Give --sensors.")
     paths = event_tables(events)
@@ -98,7 +99,10 @@ def locate(
                     drawn += [rows] if out.plot else []
             if not summary.statuses:
                 write(drawn[0])
-        summary.report(from_recordings=True)
+        if marked is not None and not marked.names:
+            log.warning(f"There are no events in {listed([str(path) for path in paths], 3)}.")
+        else:
+            summary.report(from_recordings=True)
         if out.plot:
             _draw(out.plot, pl.concat(drawn), job, label_heading(marked.columns) if marked else None)
     return out.table
