@@ -4,7 +4,7 @@ import argparse
 import os
 from importlib import import_module
 
-SUITES = ("delays", "solve", "arrival_tables", "locate", "recordings", "training", "commands", "long_runs")
+SUITES = ("delays", "solve", "arrival_tables", "locate", "recordings", "training", "commands", "long_runs", "files")
 
 
 def main() -> None:

@@ -60,8 +60,12 @@ def associate(delays: Delays, likelihoods: Likelihoods, geometry: Geometry, posi
         times = _fit(refined, weights, incidence, expected)
 
     ends = incidence.abs()
-    # A pair's variance is the sum of its two sensors'.
-    variance = (weights * (std.square() + misfit.square()) / 2) @ ends / (weights @ ends).clamp_min(1e-30)
+    # A pair's variance is the sum of its two sensors', which closes round loops, and a part of its own, which does not.
+    # That part shows as misfit, and averages out over a sensor's pairs.
+    stated, unclosed = (weights * torch.stack([std, misfit]).square()) @ ends / (weights @ ends).clamp_min(1e-30)
+    partners = agreeing @ ends
+    variance = (stated - unclosed * partners / (partners - 1).clamp(min=1)).clamp(min=stated / (partners + 1)) / 2
+    variance = variance + unclosed / (partners - 1).clamp(min=2)
     fitted = times.detach() @ incidence.T
     vote = likelihoods.at(fitted)
     odds = (vote + likelihoods.strength).clamp_min(-1) * agreeing

@@ -32,7 +32,9 @@ def fit_arrivals(measured: Measurement, geometry: Geometry, wired: Tensor) -> Fi
     """``wired`` marks the arrivals that may be what is left of a signal that reached the channels by wire."""
     no_signal, deployment = ~(measured.log_odds > PRESENT), geometry.deployment
     times = measured.times.masked_fill((no_signal | wired)[:, None], math.nan)
-    std = measured.std.hypot((ECHO_ERROR * (1 - measured.clarity) * geometry.path_error)[:, None])
+    std = measured.std.hypot((ECHO_ERROR * (1 - measured.clarity) * geometry.path_error)[:, None]).where(
+        times.isfinite(), math.nan
+    )
     fix, one_sound = _solve(deployment, times, std), (measured.coherence > 0.5) & ~measured.onset
     grounded, checked = torch.zeros_like(no_signal), one_sound
     if deployment.dims == 2:

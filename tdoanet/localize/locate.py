@@ -30,6 +30,8 @@ def locate(
     *,
     method: str | torch.nn.Module = "auto",
     band: Band = None,
+    centre_frequency: float | None = None,
+    max_offset: float | None = None,
     sources: int | None = None,
     **known: Unpack[Knowledge],
 ) -> Fix:
@@ -41,6 +43,7 @@ def locate(
         sensors: ``(..., sensors, 2 or 3)`` metres, in any Cartesian frame with ``z`` up, or a `Deployment`.
         method: the delay estimator, as in `estimate_delays`. ``"auto"`` tries several, the cheapest first.
         band: ``(low, high)`` in hertz.
+        centre_frequency, max_offset: for IQ, as in `estimate_delays`.
         sources: how many to find. It adds an axis after the batch's, strongest source first.
         known: the ``speed`` in metres a second, and anything else of a `Deployment`: ``height``, ``bounds``,
             ``position_std``, ``clock_std``, ``offsets``, ``speed_std``, ``wind`` and so on.
@@ -55,7 +58,7 @@ def locate(
     >>> bool(fix.ok), bool((fix.position - scene.positions[0]).norm() < 0.1)
     (True, True)
     """
-    estimator = Estimator(positive(sample_rate, "sample_rate", "hertz"), method, band)
+    estimator = Estimator(positive(sample_rate, "sample_rate", "hertz"), method, band, centre_frequency, max_offset)
     if sources is not None and not (isinstance(sources, Integral) and 1 <= sources <= MOST_SOURCES):
         raise ValueError(f"sources must be a whole number from 1 to {MOST_SOURCES}, or None, got {sources!r}.")
     signals, geometry, batch, cleaned = _windows(signals, estimator.sample_rate, Deployment.of(sensors, **known))
@@ -85,6 +88,8 @@ def likelihood_map(
     *,
     method: str | torch.nn.Module = "auto",
     band: Band = None,
+    centre_frequency: float | None = None,
+    max_offset: float | None = None,
     **known: Unpack[Knowledge],
 ) -> Tensor:
     """The log-likelihood that `locate` searches, for one window ``(sensors, samples)``, on a grid of points.
@@ -101,7 +106,7 @@ def likelihood_map(
     >>> bool((grid.view(-1, 3)[scores.argmax()] - scene.positions[0])[:2].norm() < 1.5)
     True
     """
-    estimator = Estimator(positive(sample_rate, "sample_rate", "hertz"), method, band)
+    estimator = Estimator(positive(sample_rate, "sample_rate", "hertz"), method, band, centre_frequency, max_offset)
     signals, geometry, batch, _ = _windows(signals, estimator.sample_rate, Deployment.of(sensors, **known))
     points, dims = as_tensor(points, "points").to(geometry.sensors), geometry.deployment.dims
     if batch or points.ndim < 2 or points.shape[-1] != dims or not points.isfinite().all():

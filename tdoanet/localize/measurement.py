@@ -26,13 +26,25 @@ class Estimator:
     sample_rate: float
     method: str | torch.nn.Module
     band: Band
+    centre_frequency: float | None = None
+    max_offset: float | None = None
 
     def using(self, method: str) -> "Estimator":
         return replace(self, method=method)
 
-    def delays(self, signals: Tensor, limits: Tensor | float, response: bool = True) -> Delays:
-        options = {"method": self.method, "band": self.band, "response": response, "keep_common": True}
-        return estimate_delays(signals, self.sample_rate, max_delay=limits, **options)  # type: ignore[arg-type]
+    def delays(self, signals: Tensor, limits: Tensor | float) -> Delays:
+        return estimate_delays(
+            signals,
+            self.sample_rate,
+            method=self.method,
+            max_delay=limits,
+            band=self.band,
+            response=True,
+            centre_frequency=self.centre_frequency,
+            max_offset=self.max_offset,
+            keep_common=True,
+            strict=False,
+        )
 
     def likelihoods(self, signals: Tensor, geometry: Geometry) -> tuple[Delays, Likelihoods]:
         delays = self.delays(signals, geometry.limits)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tdoanet.solvers import outliers
 from tdoanet.solvers.algebra import dot, inverse, join, pick, put, take, times, where_true
-from tdoanet.solvers.candidates import NO_FIT, Candidates, lower_bound, pieces
+from tdoanet.solvers.candidates import NO_FIT, SLACK, Candidates, lower_bound, pieces
 from tdoanet.solvers.curvature import Curvature, Minima, at_an_edge, describe
 from tdoanet.solvers.initial_guesses import closed_form
 from tdoanet.solvers.newton import gauss_newton, settled
@@ -58,16 +58,18 @@ def _initial_fit(problem: Problem, noise: Noise) -> tuple[Candidates, Curvature,
     costs = problem.cost(roots)
     root, other_root = roots.where(costs[0] <= costs[1], roots.flip(0))
     position = gauss_newton(problem, root)
-    position = position.where(problem.cost(position) <= costs.amin(0), root)
-
     local, spare = problem.linearise(position), problem.spare
+    improved = local.gram[-1, -1] <= costs.amin(0) + problem.total * SLACK
+    if not improved.all():
+        position = position.where(improved, root)
+        local = problem.linearise(position)
+
     covariance, downhill, cost = inverse(local.gram[:-1, :-1]), local.gram[-1, :-1], local.gram[-1, -1].clamp(min=0)
     step = times(covariance, downhill)
     converged = settled(problem, position, cost, dot(step, downhill), TOLERANCE) & (dot(step, step) < LAST_STEP**2)
     position = problem.confine(position + step).where(converged, position)
-    score, its_bound = noise.score(torch.stack([cost, lower_bound(problem, costs.amax(0))]), spare).nan_to_num_(
-        NO_FIT, NO_FIT
-    )
+    scores = noise.score(torch.stack([cost, lower_bound(problem, costs.amax(0))]), spare)
+    score, its_bound = scores.nan_to_num_(NO_FIT, NO_FIT)
     event, rejected = torch.arange(cost.shape[0], device=cost.device), torch.zeros_like(problem.times, dtype=torch.bool)
     first = Candidates(event, rejected, position, cost, spare, score, converged)
 
@@ -77,9 +79,5 @@ def _initial_fit(problem: Problem, noise: Noise) -> tuple[Candidates, Curvature,
     doubtful |= noise.misfit(cost, spare, problem.variance(), GROSS)
     if problem.precision is not None:
         doubtful |= problem.has_several_clocks()
-    return (
-        first,
-        curvature,
-        screening,
-        _InitialFit(converged & (its_bound > score + DECISIVE) & ~doubtful, other_root, its_bound),
-    )
+    plain = converged & (its_bound > score + DECISIVE) & ~doubtful
+    return first, curvature, screening, _InitialFit(plain, other_root, its_bound)

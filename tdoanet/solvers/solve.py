@@ -75,6 +75,8 @@ def solve(
         first, *others = (_solve(*chunk, make, steps, graph) for chunk in in_chunks(deployment, measured))
 
     def join(*parts: Tensor) -> Tensor:  # outside inference mode, so that the caller gets ordinary tensors
+        if measured.events == 1:
+            return parts[0].view(batch + parts[0].shape[:-1]).clone()
         return torch.cat([part.movedim(-1, 0) for part in parts]).view(batch + parts[0].shape[:-1])
 
     return first.map(join, *others)

@@ -45,13 +45,14 @@ def test_a_source_outside_the_hull_needs_no_bounds(planted, record):
 
 
 def test_ellipsoids_cover_the_truth_and_are_not_much_too_wide(planted, record):
-    sensors, sources = planted(60)
-    fix = locate(record(sensors, sources, 2048, noise=1.5), RATE, sensors, speed=SPEED, method="phat")
+    sensors, sources = planted(60, 12)
+    exact = {"speed": SPEED, "speed_std": 0, "wind_std": 0}
+    fix = locate(record(sensors, sources, 2048, noise=1.5), RATE, sensors, method="phat", **exact)
     offsets = fix.position - sources
     squares = (offsets * torch.linalg.solve(fix.covariance, offsets)).sum(-1)
     assert fix.ok.all()
     assert (squares < 7.81).float().mean() >= 0.9
-    assert squares.median() > 0.2
+    assert squares.median() > 2.37 / 2  # the median of χ² with three degrees of freedom, for twice the right variance
 
 
 def test_the_joint_search_outvotes_echoes_that_mislead_single_pairs(planted, record):

@@ -3,7 +3,7 @@ from dataclasses import fields
 import pytest
 import torch
 
-from tdoanet import locate
+from tdoanet import Reason, Status, locate
 
 RATE, SPEED = 16_000, 343.0
 
@@ -62,18 +62,25 @@ def test_a_batch_equals_its_members_and_leaves_its_input_alone(planted, record):
             torch.testing.assert_close(getattr(alone, field.name), together, rtol=0.01, atol=1e-3, equal_nan=True)
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_no_finite_input_is_ok_with_a_nan_position(seed):
+@pytest.mark.parametrize("seed", range(12))
+def test_whatever_shares_a_batch_with_a_source_every_row_is_whole_and_the_source_is_found(planted, record, seed):
+    sensors, sources = planted(7, 4 + seed % 3, dims=2)
     torch.manual_seed(seed)
-    count, samples = 2 + seed % 5, (8, 70, 1500)[seed % 3]
-    sensors = torch.randn(6, count, 2 + seed % 2) * 10 ** torch.linspace(-3, 4, 6)[:, None, None]
-    sensors[0], sensors[1, :, 1:] = 0, 0
-    signals = [
-        torch.randn(6, 1, samples).expand(-1, count, -1),
-        1e30 * torch.randn(6, count, samples),
-        (torch.rand(6, count, samples) < 0.01).to(torch.int16),
-        torch.ones(6, count, samples),
+    signals = record(sensors, sources, 1500)
+    sensors[1:] *= 10 ** torch.linspace(-3, 4, 6)[:, None, None]
+    sensors[1], sensors[2, :, 1] = 0, 0
+    shape = signals[1:].shape
+    signals[1:] = [
+        torch.randn(6, 1, 1500).expand(shape),
+        1e30 * torch.randn(shape),
+        (torch.rand(shape) < 0.01).float(),
+        torch.ones(shape),
     ][seed % 4]
-    fix = locate(signals, RATE, sensors, speed=SPEED, sources=(None, None, 2)[seed // 8])
-    assert fix.position[fix.ok].isfinite().all()
+    fix = locate(signals, RATE, sensors, speed=SPEED, sources=1 + seed // 8)
+    assert fix.ok[0, 0]
+    assert (fix.position[0, 0] - sources[0]).norm() < 0.01
+    assert not fix.ok[1:].any()
+    placed = (fix.status != Status.UNDERDETERMINED) & (fix.status != Status.DIRECTION_ONLY)
+    assert torch.equal(fix.position.isfinite().all(-1), placed)
+    assert torch.equal(fix.reason == Reason.NONE, fix.ok)
     assert fix.covariance[fix.ok].isfinite().all()

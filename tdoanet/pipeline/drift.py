@@ -1,0 +1,77 @@
+"""What the residuals of many events show, and one event's cannot: clocks that drift apart, or a survey that is off.
+
+With one or two sensors to spare, a fit now and then hides such an error by chance, and gets a small ellipse. The events
+just before it came through the same clocks, so their typical residual is the least that its own noise can be.
+"""
+
+import logging
+import math
+import statistics
+from collections import deque
+
+import polars as pl
+import torch
+
+from tdoanet.model import Deployment
+from tdoanet.model.medium import WORST_PATH
+from tdoanet.model.propagation import rays
+from tdoanet.solvers import Fix, Reason
+
+log = logging.getLogger(__name__)
+
+RECENT = 9  # events whose median stands for the present: enough that a few echoes do not move it
+GROWTH = 3.0  # times the first events' residuals: medians of RECENT seldom differ this much by chance
+SPREADS = ("std_x", "std_y", "std_z", "ellipse_major", "ellipse_minor", "azimuth_std", "elevation_std")
+
+
+def residual_columns(fix: Fix, deployment: Deployment) -> pl.DataFrame:
+    """What `DriftMonitor` reads of each fix ``(windows,)`` or ``(windows, sources)``, in seconds.
+
+    ``_noise`` is one arrival's error as the residuals show it, ``_allowed`` what the paths would explain, and
+    ``_doubling`` the noise that alone would give the horizontal variance that the fix has.
+    """
+    fix = fix.map(lambda field: field.detach()[:, None] if fix.status.ndim == 1 else field.detach())
+    sensors, speed = deployment.sensors.detach(), deployment.speed.detach()[..., None]
+    vectors, ranges = rays(fix.position[..., None, :], sensors)
+    used = fix.inliers[..., None]
+    bearings = (vectors / ranges[..., None])[..., :2] * used
+    bearings = (bearings - bearings.sum(-2, True) / used.sum(-2, True)) * used
+    dilution = torch.linalg.inv_ex(bearings.mT @ bearings).inverse.diagonal(0, -2, -1).sum(-1)
+    variance = fix.covariance.diagonal(0, -2, -1)[..., :2].sum(-1)
+    allowed = (WORST_PATH * (sensors.amax(-2) - sensors.amin(-2)).norm() / speed).expand_as(variance)
+    # The median of χ² over its degrees of freedom. A fit that had to drop its sensors hides how far off they were.
+    noise = fix.noise / (1 - 2 / (9 * fix.spare.clamp(min=1))) ** 1.5
+    noise = noise.fmax(allowed).where(fix.reason == Reason.CHANCE_FIT, noise)
+    columns = {"_noise": noise, "_allowed": allowed, "_doubling": (variance / dilution).sqrt() / speed}
+    return pl.DataFrame({name: values.flatten().cpu().numpy() for name, values in columns.items()})
+
+
+class DriftMonitor:
+    """Widens the error bars of rows, which come in order of time, to what the recent residuals show."""
+
+    def __init__(self) -> None:
+        self.recent: deque[float] = deque(maxlen=RECENT)
+        self.first: float | None = None
+        self.has_warned = False
+
+    def __call__(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """``rows`` without the columns of `residual_columns`."""
+        factors = [self._factor(*row) for row in rows.select("_noise", "_allowed", "_doubling", "time").iter_rows()]
+        widened = (pl.col(SPREADS) * pl.Series(factors, dtype=pl.Float64)).round_sig_figs(5)
+        return rows.with_columns(widened).drop("_noise", "_allowed", "_doubling")
+
+    def _factor(self, noise: float, allowed: float, doubling: float, time: float | None) -> float:
+        if math.isfinite(noise):
+            self.recent.append(noise)
+        if 2 * len(self.recent) < RECENT:
+            return 1.0
+        typical = statistics.median(self.recent)
+        self.first = typical if self.first is None else self.first
+        if typical > max(GROWTH * self.first, allowed / GROWTH) and not self.has_warned:
+            self.has_warned = True
+            log.warning(
+                f"By {time or 0:.0f} s the residuals have grown from {self.first:.2g} s to {typical:.2g} s, as they do "
+                "when clocks drift apart. The ellipses are widened to match. `tdoanet calibrate` finds the clocks."
+            )
+        # The residuals lag behind a drift that is still growing, so they add to the fix's own variance.
+        return math.hypot(1, typical / doubling) if typical > doubling / 2 else 1.0
