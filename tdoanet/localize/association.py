@@ -1,4 +1,4 @@
-"""From a rough position to each sensor's arrival time.
+"""Data association: from a rough position to each sensor's arrival time.
 
 The position says where each pair's peak should be. Each pair takes its best peak near there, the arrivals are the
 weighted least-squares fit to those peaks, and the pairs then choose again, nearer to the arrivals' differences.
@@ -18,8 +18,8 @@ from tdoanet.localize.likelihood import Likelihoods
 WINDOW = 6.0  # tolerances either side of the expected delay in which a pair looks for its peak
 AGREEMENT = 2.0  # steps between lags: how closely the peaks of one arrival agree
 REWEIGHTINGS = 3
-FAVOUR = 30.0  # odds for the peak that a pair is sure of on its own
-SUPPORT = 0.25  # of the best sensor's likelihoods: a sensor with fewer fits by chance
+FAVOUR = 30.0  # odds for the cycle of a narrow band that a pair is sure of on its own
+SUPPORT = 0.25  # of the best sensor's summed log-likelihood: a sensor with less fits by chance
 HEARD = 1.7  # log odds, summed over a sensor's pairs and over the root of their number, for it to have heard the source
 
 
@@ -42,7 +42,7 @@ def associate(delays: Delays, likelihoods: Likelihoods, geometry: Geometry, posi
     times = expected
     for spread in (tolerance, tolerance / 4 + step):
         peaks = _best_peaks(delays, likelihoods, times @ incidence.T, spread, WINDOW * tolerance)
-        trust = torch.sigmoid(likelihoods.at(peaks)).square() * (likelihoods.strength.sigmoid() + 0.01)
+        trust = torch.sigmoid(likelihoods.at(peaks)).square()
         for scale in torch.linspace(1, 0, REWEIGHTINGS).tolist():
             misfit = (peaks - times @ incidence.T) / (scale * spread + AGREEMENT * step)
             times = _fit(peaks, trust / (1 + misfit.square()).square(), incidence, expected)
@@ -67,27 +67,17 @@ def associate(delays: Delays, likelihoods: Likelihoods, geometry: Geometry, posi
     variance = (stated - unclosed * partners / (partners - 1).clamp(min=1)).clamp(min=stated / (partners + 1)) / 2
     variance = variance + unclosed / (partners - 1).clamp(min=2)
     fitted = times.detach() @ incidence.T
-    vote = likelihoods.at(fitted)
-    odds = (vote + likelihoods.strength).clamp_min(-1) * agreeing
-    heard = torch.ones_like(times, dtype=torch.bool)
-    for _ in range(2):
-        partners = with_heard(heard, geometry)
-        support = (vote[..., None] * partners).sum(1)
-        # A sensor's pairs share its noise, and so its chance peaks.
-        needed = HEARD * partners.sum(1).sqrt()
-        heard = ((odds[..., None] * partners).sum(1) > needed) & (support > SUPPORT * support.amax(-1, keepdim=True))
-    shared = (likelihoods.strength.clamp_min(0)[..., None] * partners).sum(1) > needed
+    score = likelihoods.at(fitted)
+    odds = (score + likelihoods.strength) * agreeing
+    # A sensor's pairs share its noise, and so its chance peaks.
+    support, needed = score.double() @ ends, HEARD * math.sqrt(ends.shape[1] - 1)
+    heard = (odds @ ends > needed) & (support > SUPPORT * support.amax(-1, keepdim=True))
+    shared = likelihoods.strength.clamp_min(0) @ ends > needed
     among = (heard.double() @ ends.T == 2).double()
     among = among / among.sum(-1, keepdim=True).clamp(min=1)
     clarity, coherence = (delays.confidence.detach() * own * among).sum(-1), (delays.valid * among).sum(-1)
     live = delays.delay.isfinite().double() @ ends > 0
     return Association(times.where(heard, math.nan), variance.sqrt(), live, shared & ~heard, clarity, coherence)
-
-
-def with_heard(heard: Tensor, geometry: Geometry) -> Tensor:
-    """``(batch, pairs, sensors)``: 1 where the pair joins the sensor to one that heard."""
-    ends = geometry.incidence.abs()
-    return ends * ((heard.double() @ ends.T)[..., None] - heard.double()[:, None])
 
 
 def _best_peaks(delays: Delays, likelihoods: Likelihoods, expected: Tensor, spread: Tensor, window: Tensor) -> Tensor:

@@ -1,12 +1,11 @@
-"""The coarse-to-fine search for the position that all pairs vote for.
+"""The coarse-to-fine grid search for the position that is likeliest over all pairs: a robust form of SRP.
 
 All of space is folded into the unit ball, ``x = centre + SCALE size u / (1 - |u|²)``. Delays change about evenly with
 ``u``, from between the sensors out to infinity, so one grid serves a compact array's directions and a wide network's
-positions, and needs no bounds. A cell's score is the sum over pairs of the log of the mean vote over all the delays
+positions, and needs no bounds. A cell's score is the sum over pairs of the log of the mean likelihood over all the delays
 that the cell covers, so a narrow peak is never stepped over. The best cells are halved along every axis, and so on.
 """
 
-import itertools
 import math
 from typing import NamedTuple
 
@@ -57,9 +56,8 @@ def delay_bins(points: Tensor, likelihoods: Likelihoods, geometry: Geometry) -> 
 def grid_search(likelihoods: Likelihoods, geometry: Geometry) -> Maximum:
     batch, device = len(likelihoods.density), likelihoods.density.device
     free = geometry.unknowns - 1
-    corners = torch.tensor(list(itertools.product((-1.0, 1.0), repeat=free)), dtype=torch.float32, device=device).T[
-        ..., None
-    ]
+    signs = torch.tensor([-1, 1], dtype=torch.float32, device=device)
+    corners = torch.cartesian_prod(*[signs] * free).T[..., None]
     children = corners.shape[1]
     half = 1 / FIRST_CELLS[free]
     axis = torch.arange(half - 1, 1, 2 * half, dtype=torch.float32, device=device)

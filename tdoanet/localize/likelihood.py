@@ -1,13 +1,13 @@
-"""Each pair's evidence over lags, made fit to be multiplied with the others'.
+"""Each pair's likelihood over its delays, made robust enough to be multiplied with the others'.
 
 An estimator's likelihood ratio ``L`` trusts its own model: one path, exact geometry. Three steps take that trust back.
 Large ratios are tempered, so that an echo or a second source keeps its peak. ``L`` is blurred by a heavy-tailed kernel
-``K``, since real arrivals are a little off. And with ``mean L`` taken over the pair's possible lags, its vote is
+``K``, since real arrivals are a little off. And with ``mean L`` taken over the pair's possible lags, its likelihood is
 
     (1 - MISLED) (K * L + 1) / (mean L + 1) + MISLED,
 
 the density of its delay relative to a blind guess, if it is as likely as not to hear the source. So a dead or noisy
-pair votes 1 everywhere, and no single pair can force or veto a position.
+pair gives 1 everywhere, and no single pair can force or veto a position.
 """
 
 import math
@@ -19,12 +19,12 @@ from torch.nn import functional
 
 from tdoanet.localize.geometry import Geometry
 
-BINS = 256  # across each pair's possible delays: finer than WORST_PATH
+BINS = 256  # across each pair's possible delays: finer than the worst path error
 MISLED = 0.05  # the chance that a pair's peaks all miss the source
 CERTAIN = 18.0  # nats: a peak six standard deviations high is real, and only echoes or other sounds can rival it
 CHANCE = 2.0  # the mean tempered ratio of unrelated channels: a correlation's evidence is fitted, so seldom below 0
 PROBES = 33  # lags whose median stands for all
-KERNEL = ((0.25, 0.65), (1.5, 0.25), (5.0, 0.1))  # boxes: half-width in units of WORST_PATH, and weight
+KERNEL = ((0.25, 0.7), (2.5, 0.3))  # a narrow and a wide box: half-width in worst path errors, and weight
 GREATEST_EVIDENCE = 1e7  # so that tempered ratios and their sums fit float32
 PEAK_GAP = 2  # lags: a dip shorter than twice this is only a carrier's zero crossing
 PEAK_FOOT = 1e-4  # of a peak's tempered ratio
@@ -40,7 +40,7 @@ class Likelihoods:
     strength: Tensor  # (batch, pairs): log odds that the pair shares a signal at some lag
 
     def at(self, delays: Tensor) -> Tensor:
-        """The log vote for ``(batch, pairs)`` delays."""
+        """The log-likelihood of ``(batch, pairs)`` delays."""
         bins = ((delays / self.reach + 1) * (BINS / 2)).long().clamp(0, BINS - 1)
         return self.density.gather(-1, bins[..., None])[..., 0].log()
 

@@ -28,7 +28,7 @@ def residual_columns(fix: Fix, deployment: Deployment) -> pl.DataFrame:
     """What `DriftMonitor` reads of each fix ``(windows,)`` or ``(windows, sources)``, in seconds.
 
     ``_noise`` is one arrival's error as the residuals show it, ``_allowed`` what the paths would explain, and
-    ``_doubling`` the noise that alone would give the horizontal variance that the fix has.
+    ``_assumed`` the noise that alone would give the horizontal variance that the fix has.
     """
     fix = fix.map(lambda field: field.detach()[:, None] if fix.status.ndim == 1 else field.detach())
     sensors, speed = deployment.sensors.detach(), deployment.speed.detach()[..., None]
@@ -42,7 +42,7 @@ def residual_columns(fix: Fix, deployment: Deployment) -> pl.DataFrame:
     # The median of χ² over its degrees of freedom. A fit that had to drop its sensors hides how far off they were.
     noise = fix.noise / (1 - 2 / (9 * fix.spare.clamp(min=1))) ** 1.5
     noise = noise.fmax(allowed).where(fix.reason == Reason.CHANCE_FIT, noise)
-    columns = {"_noise": noise, "_allowed": allowed, "_doubling": (variance / dilution).sqrt() / speed}
+    columns = {"_noise": noise, "_allowed": allowed, "_assumed": (variance / dilution).sqrt() / speed}
     return pl.DataFrame({name: values.flatten().cpu().numpy() for name, values in columns.items()})
 
 
@@ -56,11 +56,11 @@ class DriftMonitor:
 
     def __call__(self, rows: pl.DataFrame) -> pl.DataFrame:
         """``rows`` without the columns of `residual_columns`."""
-        factors = [self._factor(*row) for row in rows.select("_noise", "_allowed", "_doubling", "time").iter_rows()]
+        factors = [self._factor(*row) for row in rows.select("_noise", "_allowed", "_assumed", "time").iter_rows()]
         widened = (pl.col(SPREADS) * pl.Series(factors, dtype=pl.Float64)).round_sig_figs(5)
-        return rows.with_columns(widened).drop("_noise", "_allowed", "_doubling")
+        return rows.with_columns(widened).drop("_noise", "_allowed", "_assumed")
 
-    def _factor(self, noise: float, allowed: float, doubling: float, time: float | None) -> float:
+    def _factor(self, noise: float, allowed: float, assumed: float, time: float | None) -> float:
         if math.isfinite(noise):
             self.recent.append(noise)
         if 2 * len(self.recent) < RECENT:
@@ -73,5 +73,4 @@ class DriftMonitor:
                 f"By {time or 0:.0f} s the residuals have grown from {self.first:.2g} s to {typical:.2g} s, as they do "
                 "when clocks drift apart. The ellipses are widened to match. `tdoanet calibrate` finds the clocks."
             )
-        # The residuals lag behind a drift that is still growing, so they add to the fix's own variance.
-        return math.hypot(1, typical / doubling) if typical > doubling / 2 else 1.0
+        return typical / assumed if typical > assumed else 1.0
