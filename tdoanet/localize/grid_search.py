@@ -2,8 +2,8 @@
 
 All of space is folded into the unit ball, ``x = centre + SCALE size u / (1 - |u|²)``. Delays change about evenly with
 ``u``, from between the sensors out to infinity, so one grid serves a compact array's directions and a wide network's
-positions, and needs no bounds. A cell's score is the sum over pairs of the log of the mean likelihood over all the delays
-that the cell covers, so a narrow peak is never stepped over. The best cells are halved along every axis, and so on.
+positions, and needs no bounds. A cell's score is the sum over pairs of the log of the mean likelihood over all the
+delays that the cell covers, so a narrow peak is never stepped over. The best cells are halved, and so on.
 """
 
 import math
@@ -90,12 +90,22 @@ def grid_search(likelihoods: Likelihoods, geometry: Geometry) -> Maximum:
     rows = torch.arange(batch, device=device)
     position, chosen = points[rows, :, best[:, 0]], bins[rows, :, best[:, 0]]
     margin = APART * (geometry.tolerance[:, None] + likelihoods.step) / likelihoods.reach * (BINS / 2)
+    margin = margin.float()[..., None]
+    # A narrow band's peak is wide, and its flanks are no other place. It ends at the first dip below a blind guess.
+    density = likelihoods.density
+    offsets = torch.arange(1, BINS).to(chosen) - chosen[..., None]
+    low, slope = density[..., 1:] <= 1, density.diff()
+    below, above = (
+        (sign * offsets).where(low & (sign * offsets > 0) & (sign * slope >= 0), math.inf).amin(-1, True).fmax(margin)
+        for sign in (-1, 1)
+    )
     places, masses, marginal, apart = [], [], [], []
     for points, bins, widths, scores, volume in leaves:
         places.append(points)
         marginal.append(scores + math.log(volume))
         masses.append(scores / math.sqrt(overcount) + math.log(volume))
-        apart.append(((bins - chosen[..., None]).abs_().sub_(widths).sub_(margin.float()[..., None])).amax(1) > 0)
+        moves = bins - chosen[..., None]
+        apart.append(torch.maximum(moves - above, -moves - below).sub_(widths).amax(1) > 0)
     shares = torch.cat(masses, 1).softmax(1) * torch.cat(apart, 1)
     second_mode = torch.cat(places, 2)[rows, :, shares.argmax(1)]
     log_odds = torch.cat(marginal, 1).logsumexp(1) + likelihoods.strength.sum(1)

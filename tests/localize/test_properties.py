@@ -59,7 +59,8 @@ def test_a_batch_equals_its_members_and_leaves_its_input_alone(planted, record):
         alone = locate(signals[row].numpy(), RATE, sensors[row].tolist(), speed=SPEED, method="phat")
         for field in fields(fix):
             together = getattr(fix, field.name).flatten(0, 1)[row]
-            torch.testing.assert_close(getattr(alone, field.name), together, rtol=0.01, atol=1e-3, equal_nan=True)
+            within = 0.1 if field.name.endswith("_std") else 0.01  # the widest array of a batch sets the FFT's length
+            torch.testing.assert_close(getattr(alone, field.name), together, rtol=within, atol=1e-3, equal_nan=True)
 
 
 @pytest.mark.parametrize("seed", range(12))
