@@ -109,9 +109,12 @@ class ThreadsThenProcesses(Threads):
     def __init__(self, work: Work, count: int) -> None:
         super().__init__(work, count)
         self.trial: tuple[float, float, float] | None = None  # the time, CPU time and share done at its start
+        self.is_worthwhile = False
         self.processes: Processes | None = None
 
     def submit(self, task: Any) -> Wait:
+        if self.is_worthwhile and not self.processes:  # here, since after the last task they would be of no use
+            self.processes = self.cleanup.enter_context(Processes(self.work, self.width))
         if self.processes and self.processes.started.done():
             return self.processes.submit(task)
         return super().submit(task)
@@ -120,10 +123,9 @@ class ThreadsThenProcesses(Threads):
         now = time.monotonic(), time.process_time(), share
         self.trial = self.trial or now
         elapsed, busy, gained = (end - start for start, end in zip(self.trial, now, strict=True))
-        if elapsed >= TRIAL_SECONDS and self.width > 1 and not self.processes:
+        if elapsed >= TRIAL_SECONDS and self.width > 1:
             self.trial, idle = now, elapsed - busy / self.width
-            if idle * (1 - share) > START_SECONDS * gained:
-                self.processes = self.cleanup.enter_context(Processes(self.work, self.width))
+            self.is_worthwhile = idle * (1 - share) > START_SECONDS * gained
 
 
 class Cluster(Pool):

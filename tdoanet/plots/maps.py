@@ -137,7 +137,7 @@ def position_map(network: Network, marks: Marks, overview: View, close_up: tuple
         panels[0].indicate_inset((*((low + high - side) / 2), side, side), edgecolor="black", linewidth=0.8, alpha=1)
     low, high = overview.corners
     outside = ((marks.positions[:, :2] < low) | (marks.positions[:, :2] > high)).any(-1).sum()
-    panels[0].set_title(f"{outside:,} more beyond the edge" if outside else "All events", fontsize="medium")
+    panels[0].set_title("All events" + f"; {outside:,} beyond the edge" * bool(outside), fontsize="medium")
     add_legend(figure, panels[0], groups)
     return figure
 
@@ -228,7 +228,8 @@ def _draw_marks(axes: Axes, network: Network, marks: Marks, colours: np.ndarray,
         rays = centre + reach * np.stack([np.cos(azimuths), np.sin(azimuths)], -1)[:, None] * [[0], [1], [np.nan]]
         axes.plot(*rays.reshape(-1, 2).T, "--", color=MARKS["direction_only"][1], linewidth=0.8, label="direction only")
 
-    label_points(axes, marks.labels[is_placed].tolist(), positions[is_placed], "#555555")
+    if marks.groups is None:
+        label_points(axes, marks.labels[is_placed].tolist(), positions[is_placed], "#555555")
 
 
 def _short(text: str) -> str:

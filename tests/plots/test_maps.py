@@ -56,7 +56,7 @@ def test_labels_have_colours_and_nothing_is_clipped(tmp_path):
     assert [to_hex(colour) for colour in points.get_facecolors()] == ["#0072b2", "#d55e00", "#0072b2", "#0072b2"]
     assert ellipses.get_offsets()[:, 0].tolist() == [2, 5, 99]
     assert [text.get_text()[:11] for text in figure.legends[0].texts[-2:]] == ["owl", r"_a \$very\$"]
-    assert figure.axes[0].get_title() == "1 more beyond the edge"
+    assert figure.axes[0].get_title() == "All events; 1 beyond the edge"
     save_figure(figure, tmp_path / "map.png")
     image = imread(tmp_path / "map.png")
     assert min(image[[0, -1]].min(), image[:, [0, -1]].min()) == 1
