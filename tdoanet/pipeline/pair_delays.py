@@ -86,7 +86,11 @@ class _PairDelays:
             signals = read_windows(batch, self.recordings).to(self.device)
         else:
             signals = torch.from_numpy(np.zeros((0, len(names), 64), self.recordings.slowest.dtype))
-        rows = _rows(estimate_delays(signals, rate, method=self.method, max_delay=self.max_delay, band=band), names)
+        centre = self.recordings.centre_frequency
+        found = estimate_delays(
+            signals, rate, method=self.method, max_delay=self.max_delay, band=band, centre_frequency=centre
+        )
+        rows = _rows(found, names)
         if table is not None and table.clocks is not None:  # so that `solve` does not take the offsets off again
             rows = rows.with_columns(clock_corrected=True)
         return frame_rows(batch, rows, self.events)
@@ -97,7 +101,7 @@ def _rows(delays: Delays, names: pl.Series) -> pl.DataFrame:
     fields = ("delay", "std", "confidence", "polarity", "valid")
     rows = pl.DataFrame({field: getattr(delays, field).flatten().cpu().numpy() for field in fields})
     is_measured = pl.col("delay").is_finite()
-    return rows.select(
+    rows = rows.select(
         first=names.gather(first),
         second=names.gather(second),
         delay=pl.when(is_measured).then(pl.col("delay").cast(pl.Float64).round_sig_figs(10)),
@@ -108,3 +112,7 @@ def _rows(delays: Delays, names: pl.Series) -> pl.DataFrame:
         polarity="polarity",
         valid="valid",
     )
+    if delays.frequency_offset is None:
+        return rows
+    offsets = pl.Series(delays.frequency_offset.flatten().double().cpu().numpy(), nan_to_null=True)
+    return rows.with_columns(frequency_offset=offsets.round(3))

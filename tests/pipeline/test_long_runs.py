@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -133,6 +134,11 @@ def test_a_cluster_gives_the_same_rows_though_a_worker_is_killed(unbroken, start
         assert main([*DELAYS, "-o", "out.csv", "--scheduler", address]) == 0
         assert Path("out.csv").read_bytes() == unbroken
         assert sum(worker.poll() is None for worker in workers) == len(client.nthreads()) == 1
+
+        pipeline.simulate("scene")
+        locate = partial(pipeline.locate, "scene", sensors="scene/sensors.csv", detect=True, method="phat")
+        assert len(calls_found := locate(scheduler=address)) > 0
+        assert calls_found.equals(locate())
 
     monkeypatch.setattr("tdoanet.pipeline.pools.CONNECT_SECONDS", 1)
     last_call = next(calls) + 3
