@@ -14,6 +14,7 @@ from torch import Tensor
 from tdoanet.estimators import Delays
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.likelihood import Likelihoods
+from tdoanet.solvers.pairs import Graph
 
 WINDOW = 6.0  # tolerances either side of the expected delay in which a pair looks for its peak
 AGREEMENT = 2.0  # steps between lags: how closely the peaks of one arrival agree
@@ -35,17 +36,19 @@ class Association(NamedTuple):
 
 
 def associate(delays: Delays, likelihoods: Likelihoods, geometry: Geometry, position: Tensor) -> Association:
-    incidence, step = geometry.incidence, likelihoods.step
+    incidence, step, graph = geometry.incidence, likelihoods.step, Graph(geometry.pairs, geometry.deployment.count)
     expected = geometry.arrivals(position)
+    # A sensor that no pair speaks for stays where the position expects it.
+    anchor, predicted = 1e-9 * incidence.new_ones(graph.sensors).diag(), expected @ incidence.T
     tolerance = (geometry.stated_variances / 2 + geometry.path_error[:, None].square()).sqrt() + step
 
     times = expected
     for spread in (tolerance, tolerance / 4 + step):
         peaks = _best_peaks(delays, likelihoods, times @ incidence.T, spread, WINDOW * tolerance)
-        trust = torch.sigmoid(likelihoods.at(peaks)).square()
+        trust = torch.sigmoid(likelihoods.at(peaks).double()).square()
         for scale in torch.linspace(1, 0, REWEIGHTINGS).tolist():
             misfit = (peaks - times @ incidence.T) / (scale * spread + AGREEMENT * step)
-            times = _fit(peaks, trust / (1 + misfit.square()).square(), incidence, expected)
+            times = expected + graph.arrivals(peaks - predicted, trust / (1 + misfit.square()).square(), anchor)
 
     refined, std = delays.near(peaks)
     usable = refined.isfinite() & std.isfinite()
@@ -57,7 +60,7 @@ def associate(delays: Delays, likelihoods: Likelihoods, geometry: Geometry, posi
         misfit = refined.detach() - times.detach() @ incidence.T
         agreeing = usable / (1 + misfit.square() / (std.square() + (AGREEMENT * step) ** 2)).square()
         weights = trust * agreeing / (1 + (std / step).square())
-        times = _fit(refined, weights, incidence, expected)
+        times = expected + graph.arrivals(refined - predicted, weights, anchor)
 
     ends = incidence.abs()
     # A pair's variance is the sum of its two sensors', which closes round loops, and a part of its own, which does not.
@@ -93,10 +96,3 @@ def _best_peaks(delays: Delays, likelihoods: Likelihoods, expected: Tensor, spre
     favour = 1 + own * (FAVOUR * delays.confidence.detach().float()[..., None] ** 4)
     best = ((likelihoods.ratios.gather(-1, candidates) + 1e-9) * prior * favour).argmax(-1, keepdim=True)
     return (candidates.gather(-1, best)[..., 0] - lags // 2).double() * step
-
-
-def _fit(delays: Tensor, weights: Tensor, incidence: Tensor, expected: Tensor) -> Tensor:
-    """The arrivals whose differences fit ``delays`` best. A faint pull to ``expected`` fixes their origin."""
-    normal = (incidence.T * weights[:, None]) @ incidence
-    pull = 1e-9 * torch.eye(incidence.shape[1], dtype=normal.dtype, device=normal.device)
-    return expected + torch.linalg.solve(normal + pull, (weights * (delays - expected @ incidence.T)) @ incidence)

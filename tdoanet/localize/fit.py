@@ -25,16 +25,17 @@ HANDHELD = 0.3  # m: an array this small seldom has a source among its sensors
 UNRELATED = 0.3  # of the time to cross the array: the residual of an arrival that has nothing to do with the others
 MISTIMED = 0.01  # the probability that a synchronised sensor hears the sound clearly, but at the wrong time
 MISSED = 0.3  # the probability that a working sensor does not hear it
-ECHO_ERROR = 0.5  # of the worst path error: the least noise of a peak that its pair would not have chosen alone
+ECHO_ERROR = (
+    1 / 3
+)  # of the worst path error, so a typical one: the least noise of a peak that may not be the direct path's
 
 
 def fit_arrivals(measured: Measurement, geometry: Geometry, wired: Tensor) -> Fix:
     """``wired`` marks the arrivals that may be what is left of a signal that reached the channels by wire."""
     no_signal, deployment = ~(measured.log_odds > PRESENT), geometry.deployment
     times = measured.times.masked_fill((no_signal | wired)[:, None], math.nan)
-    std = measured.std.hypot((ECHO_ERROR * (1 - measured.clarity) * geometry.path_error)[:, None]).where(
-        times.isfinite(), math.nan
-    )
+    indirect = 1 - measured.clarity * ~measured.onset  # an echo has as sharp an onset as the direct sound
+    std = measured.std.hypot((ECHO_ERROR * indirect * geometry.path_error)[:, None]).where(times.isfinite(), math.nan)
     fix, one_sound = _solve(deployment, times, std), (measured.coherence > 0.5) & ~measured.onset
     grounded, checked = torch.zeros_like(no_signal), one_sound
     if deployment.dims == 2:
@@ -140,9 +141,7 @@ def _chance_fit(fix: Fix, measured: Measurement, std: Tensor, geometry: Geometry
     misses = fix.residuals.detach().abs()
     mistimed = measured.mistimed | (~fix.inliers & (misses > geometry.tolerance[:, None]))
     missed = measured.live & measured.times.isnan() & ~mistimed
-    # If the clocks are to blame, they are off by about as much as the sensors that were left out.
-    unrelated = (UNRELATED * geometry.crossing).fmin(misses.where(mistimed & one_sound[:, None], math.nan).nanmean(-1))
     spare = fix.spare + (fix.status == Status.DIRECTION_ONLY)
     against = mistimed.sum(-1) * math.log(MISTIMED) + missed.sum(-1) * math.log(MISSED)
     doubted = (against < 0) | (~one_sound & (spare > 0))
-    return doubted & (spare * (unrelated / noise).log() + against < -math.log(RISK))
+    return doubted & (spare * (UNRELATED * geometry.crossing / noise).log() + against < -math.log(RISK))

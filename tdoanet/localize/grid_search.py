@@ -38,19 +38,23 @@ def cell_scores(likelihoods: Likelihoods, bins: Tensor, widths: Tensor) -> Tenso
     half = widths.mul(0.5).clamp_(min=0.5)
     first = (bins - half).add_(0.5).clamp_(0, BINS - 1).floor_()
     last = (bins + half).add_(0.5).clamp_(max=BINS).floor_().clamp_(min=first + 1)
-    totals = functional.pad(likelihoods.density.cumsum(-1), (1, 0))
+    totals = likelihoods.totals
     return totals.gather(-1, last.long()).sub_(totals.gather(-1, first.long())).div_(last.sub_(first)).log_().sum(1)
 
 
-def delay_bins(points: Tensor, likelihoods: Likelihoods, geometry: Geometry) -> Tensor:
-    """Fractional bins ``(batch, pairs, cells)`` for points ``(batch, dims, cells)``, in sizes from the centre."""
-    sensors = ((geometry.sensors - geometry.centre[:, None]) / geometry.size[:, None, None]).to(points)
-    ranges = rays(points[:, None], sensors[..., None], 2)[1]
-    if geometry.lateness is not None:
-        late = geometry.lateness - geometry.lateness.mean(-1, keepdim=True)
-        ranges = ranges + (late / geometry.crossing[:, None]).to(points)[..., None]
-    per_size = (geometry.crossing[:, None] / likelihoods.reach * (BINS / 2))[..., None]
-    return ((per_size * geometry.incidence).to(points) @ ranges).add_(BINS / 2).float()
+class DelayBins:
+    """Gives fractional bins ``(batch, pairs, cells)`` for points ``(batch, dims, cells)``, in sizes from the centre."""
+
+    def __init__(self, likelihoods: Likelihoods, geometry: Geometry, dtype: torch.dtype) -> None:
+        self.sensors = ((geometry.sensors - geometry.centre[:, None]) / geometry.size[:, None, None])[..., None].to(
+            dtype
+        )
+        per_second, late = BINS / 2 / likelihoods.reach, geometry.lateness
+        self.matrix = ((geometry.crossing[:, None] * per_second)[..., None] * geometry.incidence).to(dtype)
+        self.zero = (BINS / 2 + per_second * (0 if late is None else late @ geometry.incidence.T))[..., None].to(dtype)
+
+    def __call__(self, points: Tensor) -> Tensor:
+        return torch.baddbmm(self.zero, self.matrix, rays(points[:, None], self.sensors, 2)[1]).float()
 
 
 def grid_search(likelihoods: Likelihoods, geometry: Geometry) -> Maximum:
@@ -63,7 +67,7 @@ def grid_search(likelihoods: Likelihoods, geometry: Geometry) -> Maximum:
     axis = torch.arange(half - 1, 1, 2 * half, dtype=torch.float32, device=device)
     parents = torch.cartesian_prod(*[axis] * free)
     parents = parents[parents.norm(dim=-1) < 1 + half].T.expand(batch, -1, -1)
-    box = _box(geometry)
+    box, delay_bins = _box(geometry), DelayBins(likelihoods, geometry, torch.float32)
     ground = geometry.deployment.ground
     ground = ground if ground is not None and ground.scale.isfinite().any() else None
     # N sensors have only N - 1 free delays, so their N (N - 1) / 2 likelihoods overstate the case.
@@ -74,7 +78,7 @@ def grid_search(likelihoods: Likelihoods, geometry: Geometry) -> Maximum:
         half /= 2
         cells = (parents[:, :, None] + half * corners).flatten(2)  # (batch, free, children × parents)
         points, excluded = _unfold(cells, half, children, box)
-        bins = delay_bins(points, likelihoods, geometry)
+        bins = delay_bins(points)
         # Siblings lie one cell apart, so their spread is what each of them covers.
         siblings = bins.unflatten(-1, (children, -1))
         widths = (siblings.amax(2) - siblings.amin(2)).repeat(1, 1, children)
@@ -145,13 +149,11 @@ def score_points(points: Tensor, likelihoods: Likelihoods, geometry: Geometry) -
     """One window's scores ``(...)`` for a grid ``(..., dims)``, each point covering the step to its neighbours."""
     points = (points - geometry.centre[0]) / geometry.size
     steps = [torch.gradient(points, dim=axis)[0] for axis in range(points.ndim - 1) if points.shape[axis] > 1]
-    scores = []
+    scores, delay_bins = [], DelayBins(likelihoods, geometry, points.dtype)
     for centres, *sides in zip(
         *(grid.flatten(0, -2).T[None].split(POINTS, -1) for grid in (points, *steps)), strict=True
     ):
-        bins = delay_bins(centres, likelihoods, geometry)
-        widths = sum(
-            ((delay_bins(centres + side, likelihoods, geometry) - bins).abs() for side in sides), torch.zeros_like(bins)
-        )
+        bins = delay_bins(centres)
+        widths = sum(((delay_bins(centres + side) - bins).abs() for side in sides), torch.zeros_like(bins))
         scores.append(cell_scores(likelihoods, bins, widths))
     return torch.cat(scores, 1).view(points.shape[:-1])

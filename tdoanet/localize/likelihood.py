@@ -12,6 +12,7 @@ pair gives 1 everywhere, and no single pair can force or veto a position.
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -38,6 +39,11 @@ class Likelihoods:
     reach: Tensor  # (batch, pairs) seconds: the bins span -reach to reach
     density: Tensor  # (batch, pairs, BINS)
     strength: Tensor  # (batch, pairs): log odds that the pair shares a signal at some lag
+
+    @cached_property
+    def totals(self) -> Tensor:
+        """The running sum of ``density``, from 0."""
+        return functional.pad(self.density.cumsum(-1), (1, 0))
 
     def at(self, delays: Tensor) -> Tensor:
         """The log-likelihood of ``(batch, pairs)`` delays."""

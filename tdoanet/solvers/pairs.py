@@ -16,21 +16,23 @@ REWEIGHTINGS = 12
 WRONG_PAIR = 6.0  # times the pair's std, or the typical misclosure if that is larger
 
 
-class Graph(NamedTuple):
-    pairs: Tensor  # (pairs, 2)
-    sensors: int
+class Graph:
+    """Sensors joined by ``(pairs, 2)`` indices."""
+
+    def __init__(self, pairs: Tensor, sensors: int) -> None:
+        self.pairs, self.sensors, (self.first, self.second) = pairs, sensors, pairs.T.contiguous()
+        self.places = self.first * sensors + self.second
 
     def differences(self, values: Tensor) -> Tensor:
-        return values[:, self.pairs[:, 0]] - values[:, self.pairs[:, 1]]
+        return values.index_select(1, self.first) - values.index_select(1, self.second)
 
     def totals(self, values: Tensor, sign: int = 1) -> Tensor:
         """For each sensor, the sum over its pairs, with ``sign`` where it is the second."""
-        sums = values.new_zeros(len(values), self.sensors).index_add(1, self.pairs[:, 0], values)
-        return sums.index_add(1, self.pairs[:, 1], values, alpha=sign)
+        sums = values.new_zeros(len(values), self.sensors).index_add_(1, self.first, values)
+        return sums.index_add_(1, self.second, values, alpha=sign)
 
     def laplacian(self, weights: Tensor, sign: int = -1) -> Tensor:
-        places = self.pairs[:, 0] * self.sensors + self.pairs[:, 1]
-        links = weights.new_zeros(len(weights), self.sensors**2).index_add(1, places, weights, alpha=sign)
+        links = weights.new_zeros(len(weights), self.sensors**2).index_add_(1, self.places, weights, alpha=sign)
         links = links.unflatten(1, (self.sensors, self.sensors))
         return links + links.mT + self.totals(weights).diag_embed()
 
@@ -41,10 +43,13 @@ class Graph(NamedTuple):
             joined = (joined @ joined).clamp(max=1)
         return joined.double()
 
-    def arrivals(self, delays: Tensor, weights: Tensor, groups: Tensor) -> Tensor:
-        """The weighted least-squares arrivals, which add up to zero within each group."""
+    def arrivals(self, delays: Tensor, weights: Tensor, anchor: Tensor) -> Tensor:
+        """The weighted least-squares arrivals. Delays leave their origin free, and a faint ``anchor`` matrix fixes it.
+
+        With `groups` for the anchor, the arrivals add up to zero within each group.
+        """
         weights = weights / weights.detach().sum(1, keepdim=True).clamp(min=1e-300)
-        system = self.laplacian(weights) + groups / self.sensors**2
+        system = self.laplacian(weights) + anchor / self.sensors**2
         return torch.linalg.solve_ex(system, self.totals(weights * delays, -1)).result
 
     def variances(self, variances: Tensor, used: Tensor) -> Tensor:
