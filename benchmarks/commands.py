@@ -47,7 +47,10 @@ for event, index in table.groupby("event").indices.items():
     def misfit(position):
         distances = np.linalg.norm(places - position, axis=1)
         return distances[1:] - distances[0] - ranges[1:]
-    rows.append((event, *least_squares(misfit, places.mean(0), method="lm").x))
+    def jacobian(position):
+        bearings = (position - places) / np.linalg.norm(places - position, axis=1, keepdims=True)
+        return bearings[1:] - bearings[0]
+    rows.append((event, *least_squares(misfit, places.mean(0), jacobian, method="lm").x))
 pd.DataFrame(rows, columns=["event", "x", "y", "z"]).to_csv(output, index=False)
 """
 DELAYS_SCRIPT = """
@@ -103,7 +106,7 @@ def _tables(folder: Path, device: torch.device, full: bool) -> Iterator[Row]:
         return time_python("-c", SOLVE_SCRIPT, path, sensor_table, SPEED, folder / "theirs.csv").seconds
 
     one, tenth, whole = table(1), table(EVENTS // 10), table(EVENTS)
-    peer, least = "a pandas and SciPy script", theirs(one)
+    peer, least = "pandas and SciPy with a Jacobian", theirs(one)
     yield Row("tdoanet solve, 1 event", ours(one).seconds, peer, least, note="both are imports and little else")
     large, small = ours(whole), ours(tenth)
     script = theirs(whole) if full else least + 10 * (theirs(tenth) - least)

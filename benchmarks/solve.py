@@ -14,7 +14,7 @@ from benchmarks.timing import Row, best_times, on_threads
 from tdoanet.geometry import all_pairs
 from tdoanet.solvers import solve
 
-PEER = 'SciPy least_squares(method="lm")'
+PEER = "SciPy with a Jacobian"
 SPEED = 343.0  # m/s
 NOISE = 0.05  # metres
 EVENTS = 100_000
@@ -45,7 +45,15 @@ def scene(
 
 def with_scipy(sensors: np.ndarray, arrivals: np.ndarray) -> None:
     for places, lengths in zip(sensors, arrivals * SPEED, strict=True):
-        least_squares(_residuals, np.append(places.mean(0), 0), method="lm", args=(places, lengths))
+        start = np.append(places.mean(0), 0)
+        start[3] -= _residuals(start, places, lengths).mean()
+        least_squares(_residuals, start, _jacobian, method="lm", args=(places, lengths))
+
+
+def _jacobian(unknowns: np.ndarray, sensors: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    jacobian, rays = np.ones((len(sensors), 4)), unknowns[:3] - sensors
+    jacobian[:, :3] = rays / np.linalg.norm(rays, axis=1, keepdims=True)
+    return jacobian
 
 
 def _residuals(unknowns: np.ndarray, sensors: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -63,11 +71,11 @@ def run(device: torch.device) -> Iterator[Row]:
         return Row(f"solve, a fix of {len(data[1]):,}, {job}", mine / len(data[1]), PEER, theirs / PEER_EVENTS, target)
 
     clean, tenth = scene(EVENTS), scene(EVENTS, late=0.1)
-    yield batch("NumPy", clean, 50, partial(solve, clean[0], speed=SPEED, arrivals=clean[1]))
-    yield batch("tensors", clean, 50)
-    yield batch("noise given", clean, 50, ours(*clean, std=NOISE / SPEED))
-    yield batch("sources outside the array", scene(EVENTS, region=400), 50)
-    yield batch("an outlier in a tenth of them", tenth, 50)
+    yield batch("NumPy", clean, 100, partial(solve, clean[0], speed=SPEED, arrivals=clean[1]))
+    yield batch("tensors", clean, 100)
+    yield batch("noise given", clean, 100, ours(*clean, std=NOISE / SPEED))
+    yield batch("sources outside the array", scene(EVENTS, region=400), 100)
+    yield batch("an outlier in a tenth of them", tenth, 100)
     yield batch("an outlier in every one", scene(EVENTS // 5, late=1), None)
     yield batch("nearly flat arrays", scene(EVENTS // 5, relief=1), None)
     yield batch("23 sensors", scene(EVENTS // 5, sensors=23), None)
@@ -80,7 +88,7 @@ def run(device: torch.device) -> Iterator[Row]:
     for kind, convert in (("NumPy", np.asarray), ("tensors", partial(torch.as_tensor, device=device))):
         calls = [partial(solve, convert(s), speed=SPEED, arrivals=convert(a)) for s, a in zip(*few, strict=True)]
         mine, theirs = best_times(partial(_call_each, calls), partial(with_scipy, *few))
-        yield Row(f"solve, a single fix, {kind}", mine / PEER_EVENTS, PEER, theirs / PEER_EVENTS, 1 / 3)
+        yield Row(f"solve, a single fix, {kind}", mine / PEER_EVENTS, PEER, theirs / PEER_EVENTS, 1 / 2.5)
 
     whole, part = best_times(ours(*tenth), ours(*scene(EVENTS // 10, late=0.1)))
     note = f"{_memory(EVENTS):.2f} GB beyond the imports, against {_memory(EVENTS // 10):.2f} GB"
