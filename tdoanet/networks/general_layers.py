@@ -143,8 +143,7 @@ class View(nn.Module):
         spectra = spectra.unflatten(-2, (-1, PATCH)).permute(5, 4, 0, 1, 2, 3).contiguous()
         frequencies = torch.arange(1, self.bins + 1, device=signals.device).view(-1, PATCH).T[:, None, None, None]
         low, high = (bands * self.frame).T[..., None, None, None]
-        inside = (frequencies >= low - 0.5) & (frequencies <= high + 0.5)
-        inside = inside.expand(-1, -1, -1, spectra.shape[-2], -1).to(signals.dtype).contiguous()
+        inside = ((frequencies >= low - 0.5) & (frequencies <= high + 0.5)).to(signals.dtype)
         power = spectra[0].square().addcmul(spectra[1], spectra[1]) * inside
         level = power.mean((3, 4), keepdim=True).mean(0) + 1e-20
         power = power + FLOOR * level
