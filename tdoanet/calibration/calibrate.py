@@ -22,6 +22,7 @@ MOST_SENSORS = 300  # the time of a step grows with the cube of their number
 MOST_EVENTS, MOST_ARRIVALS = 4000, 50_000  # by then the calibration's errors are far below one arrival's noise
 FEWEST_EVENTS = 5  # unless some are known
 SPEED_GUESS = 0.03  # the error of a first guess of the speed of sound, as a share of it: 17 °C in air
+HOPELESS = 0.3  # crossings of the radius: unrelated times leave about this much noise after a fit
 RADIO = 1e8  # m/s, above which the speed is that of light, and is held unless its error is stated
 
 
@@ -92,6 +93,11 @@ def calibrate(
 
     network = Network(table, beliefs, coarse, epoch)
     network.run()
+    if not alone and network.fit.noise > HOPELESS * network.table.crossing:
+        raise ValueError(
+            f"No clocks and positions explain these arrivals: {network.fit.noise:.2g} s of each is left over. Check "
+            "that the rows of an event are one signal, that the sensors' names suit their positions, and the speed."
+        )
     found = report(network, given, reference, narrow)
     if not surveyed:
         return _without_layout(found) if alone else found
@@ -115,8 +121,9 @@ def _checked(
             f"{tuple(given.sensors.shape)}. Calibrate a larger network part by part."
         )
     survey = given.sensors.cpu()
-    if survey.isnan().all():  # any distinct places serve until the layout is found
-        survey = torch.rand(count, dims, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    if survey.isnan().all():  # a ring serves until the layout is found: from its centre, a sound reaches all at once
+        angles = 2 * math.pi / count * torch.arange(count, dtype=torch.float64)
+        survey = torch.stack([angles.cos(), angles.sin(), 0 * angles], 1)[:, :dims]
     elif not survey.isfinite().all():
         raise ValueError("Give every sensor a position, however rough, or give none: all NaN.")
     slot = torch.arange(count) if ids is None else as_tensor(ids, "ids").cpu()
@@ -153,7 +160,7 @@ def _usable(table: Table, beliefs: Beliefs) -> tuple[Table, Beliefs, bool]:
     counts, unknowns = table.heard.sum(1), table.deployment.unknowns
     if alone := table.sensors <= unknowns and not beliefs.known.any():
         survey, held = beliefs.survey, beliefs.survey.new_zeros(table.sensors)
-        spot = (survey.mean(0) + table.radius / 10).expand_as(beliefs.sources)
+        spot = survey.mean(0).expand_as(beliefs.sources)
         beliefs = replace(beliefs, position_std=held, speed_std=0.0, sources=spot, source_std=table.radius)
     rows = (counts > torch.where(beliefs.known, 1, unknowns)).nonzero()[:, 0]
     if not len(rows):

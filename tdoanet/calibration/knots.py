@@ -35,7 +35,7 @@ def fitted_clocks(
     """A jump has two knots at one time. If that time is in doubt, the std rises there to the jump's size."""
     stated, count = network.beliefs.clock_std, len(untied)
     if stated is not None and not stated.any():
-        return Clocks.of(sensor=np.arange(count), offset=0.0, std=np.where(untied, np.inf, 0)), []
+        return Clocks.of(sensor=np.arange(count), offset=0.0, std=np.where(untied.numpy(), np.inf, 0)), []
     jumps = [jump for jump in _jumps(network) if not untied[jump.sensor]]
     if narrow is not None and jumps:
         clocks, shifts = _knots(network, covariance, untied, jumps, None)
@@ -108,5 +108,5 @@ def _knots(
         true = np.maximum.accumulate(at + base[kept]) + network.epoch
         rows.append([np.full(len(at), sensor), true, (own @ shared).numpy() - base[kept], std])
     sensors, true, offset, std = np.concatenate(rows, 1)  # type: ignore[arg-type]
-    shifts = [network.epoch + float(base[np.searchsorted(time, jump.earliest)]) for jump in jumps]
+    shifts = [network.epoch + float(base[np.searchsorted(time.numpy(), jump.earliest)]) for jump in jumps]
     return Clocks.of(sensor=sensors, time=true, offset=offset, std=std, count=len(untied)), shifts

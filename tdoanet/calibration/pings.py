@@ -1,5 +1,7 @@
 """Raw detections of tags → pings: which rows are one transmission, heard at several receivers."""
 
+import math
+
 import numpy as np
 
 from tdoanet.solvers.joint.clocks import DRIFT
@@ -9,6 +11,7 @@ SLACK = 1.5  # times the longest travel time: room for a wrong speed, a rough su
 BLOCK, MOST_BLOCKS = 24, 48  # a receiver's offset is found from so many detections in a row, at so many times
 LEAST_VOTES = 4  # detections of a block that must agree on an offset
 LEAD = 2  # and they must be this many times more than agree on any other
+CHANCE = 1e-5  # and the odds that so many agree on some wrong offset must be below this
 MOST_CANDIDATES = 2000  # pings on either side of a detection that are tried
 
 
@@ -43,8 +46,11 @@ def ping_window(tag: np.ndarray, sensor: np.ndarray, time: np.ndarray, crossing:
     order = np.lexsort((time, sensor, tag))
     gaps = np.diff(time[order])[(np.diff(tag[order]) == 0) & (np.diff(sensor[order]) == 0)]
     gaps = gaps[gaps > 0]
-    # Echoes make many short gaps too, but not three in four of them.
-    return float(min(SLACK * crossing, np.quantile(gaps, 0.75) / 2 if len(gaps) > LEAST_VOTES else np.inf))
+    if len(gaps) <= LEAST_VOTES:
+        return SLACK * crossing
+    # Echoes make gaps far shorter than the interval, and missed pings make multiples of it.
+    interval = np.quantile(gaps[gaps > np.quantile(gaps, 0.75) / 10], 0.25)
+    return float(min(SLACK * crossing, interval / 2))
 
 
 def align_clocks(tag: np.ndarray, sensor: np.ndarray, time: np.ndarray, window: float, search: float) -> np.ndarray:
@@ -116,6 +122,10 @@ def _vote(keys: np.ndarray, pings: np.ndarray, width: float, search: float) -> f
     if not len(votes) or votes.max() < LEAST_VOTES:
         return None
     best = int(votes.argmax())
+    spacing = np.median(pings[(middle + 4).clip(max=len(pings) - 1)] - pings[(middle - 4).clip(0)]) / 8
+    expected = len(keys) * width / max(spacing, width)  # votes for a wrong offset, which are Poisson
+    if votes[best] * math.log(expected) - math.lgamma(votes[best] + 1) > math.log(CHANCE * width / search):
+        return None
     others = votes[np.abs(offsets - offsets[best]) > 2 * width]
     return float(offsets[best + votes[best] // 2]) if votes[best] >= LEAD * others.max(initial=0) else None
 

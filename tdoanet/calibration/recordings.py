@@ -28,7 +28,7 @@ FRAME, BANDS = 0.016, 32  # seconds and bands of the loudness map
 ALIGNED = 7.0  # standard deviations by which two maps' correlation must stand out
 NEIGHBOURS = 11  # that each recorder is compared with, and that each sound is looked for in
 WINDOW, FEWEST_WINDOWS = 1.0, 40  # seconds of a sound, which is less in a recording too short for so many
-SOUNDS_A_SENSOR = 30  # that are measured at most, and at least 12 times as many in all
+SOUNDS_A_SENSOR = 25  # that are measured at most, and at least 12 times as many in all
 LOUD = 2.0  # times its usual power, over a window: a band that holds a sound
 UNSURVEYED = 0.3  # seconds of delay that are allowed for without a survey: 100 m in air
 ROUGH = 1.0  # seconds by which the start and end of a known sound may be off
@@ -68,7 +68,10 @@ def calibrate_audio(
 
     # Without a known source the rough clocks are off by up to the travel time again.
     limits = (travel + np.median(travel[travel > 0]) + slack) * 1.2 + 2 * FRAME
-    found = _calibrate(_measure(audio, sounds, clocks, limits), sounds, deployment)
+    arrivals = _measure(audio, sounds, clocks, limits)
+    found = _calibrate(arrivals, sounds, deployment)
+    heard = np.isfinite(arrivals).sum(1) >= min(deployment.unknowns, deployment.count)
+    sounds = [sound for sound, enough in zip(sounds, heard, strict=True) if enough or sound.known]
     sensors, errors = found.deployment.sensors, found.deployment.position_std
     assert errors is not None
     if errors.isfinite().all() and "clock" not in found.undetermined:
@@ -233,7 +236,12 @@ def _measure(audio: Audio, sounds: list[_Sound], clocks: Clocks, limits: np.ndar
         signals[0] *= _taper(length, margin)
         pairs = [(index, 0) for index in range(1, len(sensors))]
         delays = estimate_delays(
-            signals, rate, method="phat", pairs=pairs, band=sound.band, max_delay=limits[sound.sensor, near]
+            signals,
+            rate,
+            method="phat" if sound.band else "ml",
+            pairs=pairs,
+            band=sound.band,
+            max_delay=limits[sound.sensor, near],
         )
         late = np.append(0, delays.delay.double().where(delays.valid, torch.nan).numpy())
         row[sensors] = late + [first - sound.start for _, first in cuts] + (margin + length / 2) / rate

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -75,3 +77,54 @@ def test_exact_data_stays_exact(table, heard):
 def test_bad_ids_are_refused(table, ids):
     with pytest.raises(ValueError, match="ids must number the sensors"):
         pool_noise(table.sensors, speed=343, arrivals=table.arrivals, ids=ids)
+
+
+def both(scene, arrivals, times=None, speed=343):
+    """What pooling found, and the fixes with it and without."""
+    pooled, given = (
+        pool_noise(scene.sensors, speed=speed, arrivals=arrivals, times=times),
+        {"speed": speed, "arrivals": arrivals},
+    )
+    return pooled, solve(scene.sensors, **given, **pooled.arguments(times=times)), solve(scene.sensors, **given)
+
+
+def test_a_speed_that_the_table_shows_is_taken_unless_it_is_held(table):
+    pooled, together, alone = both(table, table.arrivals, speed=353)
+    assert abs(pooled.speed - 343) < 4 * pooled.speed_std < 0.5
+    assert f"a speed of {pooled.speed:.6g}" in pooled.describe("ABCDEFGH")
+    assert table.errors(together).nanmedian() < table.errors(alone).nanmedian() / 4
+    assert pool_noise(table.sensors, speed=353, speed_std=0, arrivals=table.arrivals).speed_factor == 1
+    assert pool_noise(table.sensors, speed=343, arrivals=table.arrivals).speed_std is None
+
+
+def test_clocks_that_drift_apart_are_corrected_and_named(table):
+    times, drifts = torch.linspace(0, 600, 600).double(), torch.linspace(-30e-6, 30e-6, 8)
+    pooled, together, _ = both(table, table.arrivals + times[:, None] * drifts, times)
+    assert re.search(r"H gains (59|60)\S* ppm on A", pooled.describe("ABCDEFGH"))
+    assert table.errors(together).nanmedian() < 0.25
+    with pytest.raises(ValueError, match="need a time"):
+        pooled.arguments()
+
+
+def test_a_drift_that_one_spot_shows_is_reported(heard):
+    scene, times = heard(torch.rand(8, 2) * 100, torch.full((100, 2), 50.0), noise=0.05), torch.linspace(0, 600, 100)
+    pooled, together, _ = both(scene, scene.arrivals + times[:, None] * 20e-6 * torch.randn(8), times)
+    assert "drift apart" in pooled.describe("ABCDEFGH")
+    assert scene.covered(together)[together.ok].double().mean() > 0.8
+
+
+@pytest.mark.parametrize("spots", [1, 2, 3, 6])
+def test_echoes_that_belong_to_one_spot_do_not_spoil_the_others(heard, spots):
+    spot = torch.arange(90) % spots
+    scene = heard(torch.rand(8, 2) * 100, (torch.rand(spots, 2) * 60 + 20)[spot], noise=0.05)
+    _, together, alone = both(scene, scene.arrivals + (spot == 0)[:, None] * torch.eye(8)[0] * 8 / 343)
+    assert scene.errors(together).nanquantile(0.9) < 1.2 * scene.errors(alone).nanquantile(0.9)
+    assert together.covariance[:, 0, 0].nanmedian() < 2 * alone.covariance[:, 0, 0].nanmedian()
+
+
+def test_the_one_late_sensor_is_blamed_alone_where_single_events_cannot_tell(heard):
+    scene = heard(torch.rand(6, 3) * 100, torch.rand(150, 3) * 100, noise=0.05)
+    pooled, together, _ = both(scene, scene.arrivals + torch.eye(6)[2] * 3 / 343)
+    assert (343 * pooled.offsets).tolist() == pytest.approx([0, 0, 3, 0, 0, 0], abs=0.1)
+    assert pooled.offset_std < 3 * STD
+    assert scene.errors(together).nanmedian() < 0.3

@@ -18,7 +18,7 @@ MOST_ID = 10**7
 MOST_VALUES = 2**22  # events times sensors squared, which bounds the memory that pairs need
 SPOT = 0.1  # radii: sources that are this close share their paths, and so the errors of those
 SPOT_GRIDS = 4  # shifted copies of the grid that sorts sources into spots, since a spot may lie on a cell's edge
-REWEIGHTINGS = 8  # steps toward the least absolute misfit of pairs, after which a wrong pair has no say
+REWEIGHTINGS = 8  # steps of a robust fit to pairs, after which a wrong pair has no say
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ def repeats(spots: Tensor) -> Tensor:
 
 
 def arrivals_from_pairs(delays: Tensor, pairs: Tensor, sensors: int) -> Tensor:
-    """The ``(events, sensors)`` arrivals whose differences fit ``(events, pairs)`` delays in the least absolute sense.
+    """The ``(events, sensors)`` arrivals whose differences fit ``(events, pairs)`` delays, wrong ones aside.
 
     Only sensors that a chain of pairs joins to the best-joined one get an arrival. The others are NaN.
     """
@@ -189,7 +189,7 @@ def arrivals_from_pairs(delays: Tensor, pairs: Tensor, sensors: int) -> Tensor:
         misfit = (delays - arrivals[:, first] + arrivals[:, second]).abs()
         typical = misfit.where(known, torch.nan).nanmedian(1, keepdim=True).values.nan_to_num()
         typical = typical + 1e-9 * delays.abs().amax(1, keepdim=True) + 1e-300
-        weights = known * (2 * typical / misfit).clamp(max=1)
+        weights = known * (2 * typical / misfit).square().clamp(1e-9, 1)
     return arrivals.where(joined, torch.nan)
 
 
