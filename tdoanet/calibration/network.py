@@ -17,7 +17,8 @@ from tdoanet.solvers.joint.table import Table, repeats
 from tdoanet.solvers.joint.terms import WIDE_CAUCHY, Linear, Prior, State
 from tdoanet.solvers.noise import DECISIVE
 
-SURVEY = 0.02  # radii: the first guess of a survey's error. A handheld GPS is off by 2 m in a network of 100 m
+# The first guess of a survey's error: this share of the array's radius, but no more metres than a handheld GPS's.
+SURVEY, WORST_SURVEY = 0.02, 3.0
 FREE = 3.0  # crossings of the radius: the prior on a free clock, about its coarse offset
 LEVEL = 0.1  # radii: the least height of the region that sources are expected in, however flat the network
 ARRIVALS_A_KNOT = 6  # at the median sensor: fewer cannot tell wander from noise
@@ -165,7 +166,8 @@ class Network:
         held = FINEST**2
         priors = {"speed": Prior(of=Linear.pick(torch.tensor([0])), std=beliefs.speed_std + held, knee=WIDE_CAUCHY)}
         surveyed = self.moves if beliefs.source_std is None else self.moves[:count]
-        survey = Prior(of=Linear.pick(surveyed), std=SURVEY * radius, guess=SURVEY * radius, knee=WIDE_CAUCHY)
+        guess = min(SURVEY * radius, WORST_SURVEY)
+        survey = Prior(of=Linear.pick(surveyed), std=guess, guess=guess, knee=WIDE_CAUCHY)
         if (stated := beliefs.position_std) is not None:
             stated = torch.cat([stated, stated.median().expand(len(surveyed) - count)]).clamp(held * radius, radius)
             survey = replace(survey, std=stated.repeat_interleave(self.dims), guess=None)
@@ -185,7 +187,9 @@ class Network:
     def _set_clock_terms(self) -> None:
         clocks, stated, crossing = self.clocks, self.beliefs.clock_std, self.table.crossing
         self.fit.arrivals = replace(self.fit.arrivals, clock=clocks.at(self.sensor, self.when))
-        prior = Prior(of=Linear.pick(clocks.offsets), std=FREE * crossing, mean=self.expected, knee=WIDE_CAUCHY)
+        # With one unknown spot nothing else parts its place from the offsets, so this prior must not do so.
+        free = FREE * crossing * (100 if self.beliefs.source_std else 1)
+        prior = Prior(of=Linear.pick(clocks.offsets), std=free, mean=self.expected, knee=WIDE_CAUCHY)
         if stated is not None:
             # Of the stated error and the coarse offsets' own, the narrower says where a clock is.
             std, narrow = stated[clocks.owners] + FINEST**2 * crossing, stated[clocks.owners] < FREE * crossing

@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_sensors(parser, required=False)
     add("--known", type=Path, metavar="TABLE", help="sources at known places: sync tags, playbacks, claps")
     add("--reference", metavar="SENSOR", help="the clock that is taken to be right (default: the clocks' median)")
+    options.add_iq(parser)
     options.add_ticks(parser)
     options.add_site(parser)
     options.add_output(parser, "the calibrated sensor table, as CSV")

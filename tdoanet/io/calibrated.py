@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
+from tdoanet.calibration.recordings import ROUGH
 from tdoanet.io import positions, sensors, speeds
 from tdoanet.io.arrivals import ROLES as ARRIVAL_ROLES
 from tdoanet.io.arrivals import Arrivals
@@ -26,7 +27,6 @@ KNOWN_ROLES = {
     "sensor": sensors.NAME_HEADINGS,
     **positions.ROLES,
 }
-ROUGH = 1.0  # seconds by which the start and end of a known source may be off
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,8 @@ class Known:
         names = {role: self.table.text(role, required=False) for role in ("event", "tag") if role in self.table}
         columns = {"event": arrivals.events, "tag": arrivals.tags}
         if times is not None and arrivals.times is not None:
-            times = times + np.nan_to_num(
-                np.nanmedian(np.where(np.isfinite(arrivals.times).any(1)[:, None], arrivals.times, 0), 1)
-            )
+            times = times + np.ma.median(np.ma.masked_invalid(arrivals.times), 1).filled(0)
+        nearest = np.full(len(rows), np.inf)
         for row, (start, end) in enumerate(self.spans):
             picked, named = np.ones(len(rows), bool), [role for role, text in names.items() if text[row] is not None]
             for role in named:
@@ -58,7 +57,10 @@ class Known:
             if not picked.any():
                 problem = "matches no event of the input. Correct it, or remove the row"
                 raise self.table.error(row, "start" if np.isfinite(start) else named[0], problem)
-            rows[picked] = row
+            # Where the margins of two rows overlap, an event goes to the one that it is nearer to.
+            outside = np.zeros(len(rows)) if times is None else np.nan_to_num(np.abs(times - times.clip(start, end)))
+            picked &= outside <= nearest
+            rows[picked], nearest[picked] = row, outside[picked]
         return rows
 
 

@@ -3,8 +3,10 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,16 +15,17 @@ import torch
 
 from tdoanet import calibration
 from tdoanet.atomic import replacing
+from tdoanet.calibration.calibrate import RADIO
 from tdoanet.calibration.recordings import Audio, KnownSound, calibrate_audio
-from tdoanet.geometry import speed_of_sound
-from tdoanet.io import Arrivals, Frame, Sensors, is_recording, read_recordings, read_sensors
-from tdoanet.io.calibrated import calibrated_rows, read_known
+from tdoanet.io import Arrivals, Frame, Recordings, Sensors, is_recording, read_recordings, read_sensors, read_table
+from tdoanet.io.calibrated import KNOWN_ROLES, calibrated_rows, read_known
 from tdoanet.io.detections import read_detections
 from tdoanet.io.names import listed
 from tdoanet.io.tables import FilePath
 from tdoanet.io.times import TICKS, TimeForm
 from tdoanet.model import Deployment
 from tdoanet.pipeline.output import Output
+from tdoanet.pipeline.pair_delays import delays
 from tdoanet.pipeline.site import SiteOptions
 from tdoanet.pipeline.solve_table import first_places
 
@@ -44,6 +47,8 @@ def calibrate(
     sensors: FilePath | None = None,
     known: FilePath | None = None,
     reference: str | None = None,
+    iq: bool | None = None,
+    rate: float | None = None,
     tick_rate: float | None = None,
     tick_bits: int | None = None,
     output: FilePath | None = None,
@@ -62,20 +67,31 @@ def calibrate(
     tables = [path for path in paths if not is_recording(path)]
     if tables and len(paths) > 1:
         raise ValueError(f"{tables[0]} is no recording, and only recordings may be several. Join the tables into one.")
+    read = partial(
+        read_detections,
+        sensors=survey,
+        speed=options.stated_speed,
+        clock_std=options.clock_std,
+        crs=options.crs,
+        require_positions=False,
+    )
+    is_radio = (options.stated_speed or (survey and survey.speed) or 0) > RADIO
     if tables:
-        arrivals = read_detections(
-            tables[0],
-            survey,
-            speed=options.stated_speed,
-            clock_std=options.clock_std,
-            crs=options.crs,
-            tick_rate=tick_rate,
-            tick_bits=tick_bits,
-            require_positions=False,
+        result = _from_table(
+            read(tables[0], tick_rate=tick_rate, tick_bits=tick_bits), survey, known, reference, options
         )
-        result = _from_table(arrivals, survey, known, reference, options)
+    elif (recordings := read_recordings(paths, survey, iq=iq, rate=rate, radio=is_radio)).is_iq:
+        if sensors is None or known is None or read_sensors(sensors, crs=options.crs).clocks is not None:
+            raise ValueError(
+                "IQ recordings need --known, a transmitter at a known place, and --sensors with no clock columns."
+            )
+        # A transmitter is steady, so its delays are measured over each known stretch, or over the whole recording.
+        events = known if "start" in read_table(known, KNOWN_ROLES) else None
+        with TemporaryDirectory() as folder:
+            delays(paths, sensors=sensors, events=events, iq=True, rate=rate, output=Path(folder, "delays.csv"))
+            result = _from_table(read(Path(folder, "delays.csv")), survey, known, reference, options)
     else:
-        result = _from_recordings(paths, survey, known, reference, options)
+        result = _from_recordings(recordings, survey, known, reference, options)
 
     found, names, frame, write_times = result
     with out.open() as write:
@@ -119,16 +135,13 @@ def _from_table(
 
 
 def _from_recordings(
-    paths: list[Path], survey: Sensors | None, known: FilePath | None, reference: str | None, options: SiteOptions
+    recordings: Recordings, survey: Sensors | None, known: FilePath | None, reference: str | None, options: SiteOptions
 ) -> _Result:
-    recordings = read_recordings(paths, survey)
-    if recordings.is_iq:
-        raise ValueError("Calibration from recordings takes sound. For IQ, give it the table of `tdoanet delays`.")
     names, rate = (survey or recordings).names, recordings.sample_rate
     frame, positions = (survey.frame, survey.positions) if survey else (Frame(), np.full((len(names), 3), np.nan))
     speed = survey.speed if survey else None
     if survey is None and len(names) == 2:  # only their clocks can be found, and those need no speed
-        speed = speed_of_sound(20.0)
+        options = options if options.stated_speed else replace(options, temperature=20.0)
     deployment, sounds = _deployment(options, frame, positions, speed, survey), []
     if known is not None:
         table = read_known(known, names, frame, deployment.dims)
@@ -191,8 +204,8 @@ def _draw(path: Path, result: _Result) -> None:
 
     found, names, frame, _ = result
     if not is_page(path):
-        with replacing(path) as partial:
-            save_figure(calibration_figure(found, names, frame.is_map), partial)
+        with replacing(path) as unfinished:
+            save_figure(calibration_figure(found, names, frame.is_map), unfinished)
         return
     assert found.deployment.position_std is not None
     survey, std = None if found.survey is None else found.survey.numpy(), found.deployment.position_std.numpy()

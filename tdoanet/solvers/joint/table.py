@@ -100,7 +100,12 @@ class Table:
         """With pairs turned into arrivals, and what is known of each sensor's lateness taken off."""
         values, std = self.values, self.std
         if self.pairs is not None:
-            values, std = arrivals_from_pairs(values, self.pairs, self.ids.shape[1]), None
+            if std is not None:  # a pair's noise is that of two arrivals
+                std = (
+                    std.where(values.isfinite(), torch.nan).nanmedian(1, keepdim=True).values.expand_as(self.ids)
+                    / 2**0.5
+                )
+            values = arrivals_from_pairs(values, self.pairs, self.ids.shape[1])
         late = self.deployment.lateness()
         values = (values if late is None else values - late).where(self.heard, torch.nan)
         return replace(
