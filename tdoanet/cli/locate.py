@@ -21,6 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     events.add_argument("--detect", action="store_true", help="find the sounds, and locate each")
     parser.add_argument("--sources", type=options.count, metavar="K", help="find K sources at once in each event")
     options.add_iq(parser)
+    parser.add_argument(
+        "--max-offset", type=options.error, metavar="HZ", help="how far apart IQ receivers may be tuned"
+    )
     options.add_site(parser)
     options.add_output(parser, options.POSITION_FORMATS)
     workers.add_arguments(parser)

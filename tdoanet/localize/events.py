@@ -13,9 +13,12 @@ from torch.nn import functional
 
 from tdoanet import dsp
 from tdoanet.estimators.checks import as_signals, relative_band
+from tdoanet.estimators.common_mode import remove_common_mode
 from tdoanet.inputs import Array, Band, as_tensor, positive
-from tdoanet.localize.detection import FAINTEST, LONGEST, NOTE, Pursuit, Sound, is_large, nearest_sensors
+from tdoanet.localize.detection import Pursuit
 from tdoanet.localize.geometry import Geometry
+from tdoanet.localize.neighbours import is_large, nearest_sensors
+from tdoanet.localize.sounds import FAINTEST, LONGEST, NOTE, Sound
 from tdoanet.localize.spectrogram import Analysis, spread
 from tdoanet.model import Deployment, Knowledge
 
@@ -26,6 +29,7 @@ MARGIN = 0.15  # s kept before and after a sound: its onset is judged against wh
 FADE = 0.005  # s over which `Event.isolate` opens and closes a channel
 BACKGROUND = 0.3  # of the noise's amplitude, to which `Event.isolate` turns down what is not the event's
 SMALL = 0.05  # s to cross an array whose sensors all hear every sound, and are cheap to search together
+LEAD = 1.5  # frames from the first that holds some of a sound to its start, as a cell spans three
 FEWEST = 6  # sensors that an event gets, whether or not each was seen to hear it: its waveform may yet be found there
 
 # From the first sample, the stop and some sensors to their ``(sensors, samples)``.
@@ -116,7 +120,7 @@ class Event:
         own = np.zeros(power.shape, bool)
         cells = pattern @ analysis.members.T > 0
         for mask, onset in zip(own, self.onsets, strict=True):
-            first = round((onset - self.start) * sample_rate / hop) - reach
+            first = round((onset - self.start) * sample_rate / hop - LEAD + 0.5) - reach
             part = mask[max(0, first) : max(0, first + len(cells))]
             part[:] = cells[max(0, -first) :][: len(part)]
         some = power[:, :: max(1, power.shape[1] // 64)]
@@ -171,10 +175,18 @@ class Detector:
         channels = (
             pair
             for group in (sensors[index : index + step] for index in range(0, len(sensors), step))
-            for pair in zip(group, as_tensor(read(first, last, group), "signals"), strict=True)
+            for pair in zip(group, self._sound(read(first, last, group), group), strict=True)
         )
         sounds = Pursuit(channels, last - first, self.analysis, self.deployment).sounds()
         return sorted((self._event(sound, first, limits) for sound in sounds), key=lambda event: event.onset)
+
+    def _sound(self, signals: Array, sensors: Sequence[int]) -> Tensor:
+        """Channels that were recorded together, without what reached them by wire."""
+        signals = as_tensor(signals, "signals")
+        if len(sensors) < 3:
+            return signals
+        geometry = Geometry(self.deployment.take(sensors).flatten((), signals.device), 1)
+        return remove_common_mode(signals[None], self.analysis.sample_rate, geometry.crossing, geometry.broadside)[0]
 
     def _event(self, sound: Sound, first: int, limits: tuple[int, int]) -> Event:
         analysis, count = self.analysis, self.deployment.count
@@ -183,7 +195,7 @@ class Detector:
         if self.is_small and len(others := np.setdiff1d(np.arange(count), sensors)):
             sensors, blur = np.r_[sensors, others], blur + analysis.frames(SMALL)
             lags, levels = (np.pad(values, (0, len(others))) for values in (lags, levels))
-        onsets = first / analysis.sample_rate + (sound.first + lags) / analysis.rate
+        onsets = first / analysis.sample_rate + (sound.first + lags + LEAD) / analysis.rate
         spans = np.full((count, 2), onsets.min())
         spans[sensors] = onsets[:, None] + [-MARGIN, len(sound.pattern) / analysis.rate + MARGIN]
         loud = np.flatnonzero(sound.pattern.max(0) > max(0, sound.pattern.max() - FAINTEST))
@@ -240,9 +252,11 @@ def scan_events(
         )
     detector = Detector.of(deployment.at(None), sample_rate, band, opening.is_complex())
     stretch = lru_cache(1)(lambda first, stop: as_signals(read(first, stop)).detach())
+
+    def read_some(first: int, stop: int, sensors: Sequence[int]) -> Tensor:
+        return stretch(first, stop)[sensors[0] : sensors[-1] + 1]
+
     for start in range(0, samples, detector.length):
         stop = start + detector.length
-        events = detector.events(
-            lambda first, last, rows: stretch(first, last)[rows[0] : rows[-1] + 1], start, stop, (0, samples)
-        )
+        events = detector.events(read_some, start, stop, (0, samples), together=deployment.count)
         yield from (event for event in events if start <= round(event.onset * sample_rate) < stop)

@@ -156,23 +156,35 @@ def spectrum_of(levels: np.ndarray) -> np.ndarray:
     return amplitudes / (amplitudes.sum() or 1)
 
 
-def spread(values: np.ndarray, before: int, after: int, axis: int = -2, fall: float = 0.0) -> np.ndarray:
-    """Each value also reaches ``before`` and ``after`` steps along an axis, less ``fall`` a step; the greatest wins."""
+def spread(values: np.ndarray, before: int, after: int, axis: int = -2) -> np.ndarray:
+    """Each value also reaches ``before`` and ``after`` steps along an axis, and the greatest wins."""
     values = np.moveaxis(values.copy(), axis, 0)
     for view, reach in ((values, after), (values[::-1], before)):
         done = 0
         while done < min(reach, len(view) - 1):
             step = min(done + 1, reach - done)
-            np.maximum(view[step:], view[:-step] - fall * step if fall else view[:-step], out=view[step:])
+            np.maximum(view[step:], view[:-step], out=view[step:])
             done += step
     return np.moveaxis(values, 0, axis)
 
 
 def moving_sum(values: np.ndarray, reach: int, axis: int = -2) -> np.ndarray:
-    """The sum over ``reach`` steps on each side."""
+    """The sum over ``reach`` steps on each side. A long reach takes running sums, so is for values of a like size."""
     values = np.moveaxis(values, axis, 0)
-    total = values.copy(order="K")
-    for step in range(1, reach + 1):
-        total[step:] += values[:-step]
-        total[:-step] += values[step:]
+    if reach > 5:
+        sums, steps = values.cumsum(0), np.arange(len(values))
+        total = sums[(steps + reach).clip(max=len(steps) - 1)]
+        total[reach + 1 :] -= sums[: max(0, len(steps) - reach - 1)]
+    else:
+        total = values.copy(order="K")
+        for step in range(1, reach + 1):
+            total[step:] += values[:-step]
+            total[:-step] += values[step:]
     return np.moveaxis(total, 0, axis)
+
+
+def runs(active: np.ndarray, gap: int) -> list[tuple[int, int]]:
+    """The first index and the stop of each run of ``active``, across steps of up to ``gap``."""
+    steps = np.flatnonzero(active)
+    parts = np.split(steps, np.flatnonzero(np.diff(steps) > gap) + 1)
+    return [(int(part[0]), int(part[-1]) + 1) for part in parts if len(part)]

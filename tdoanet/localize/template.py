@@ -4,25 +4,102 @@ The filter gives each sensor a few lags at which it may have heard the template.
 callers all give such peaks, but only the direct sound's lags are all those of one place.
 """
 
+import math
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch.nn import functional
 
 from tdoanet import dsp
-from tdoanet.localize.spectrogram import moving_sum, spread
+from tdoanet.localize.neighbours import Neighbours
+from tdoanet.localize.spectrogram import Analysis, moving_sum, spread
 from tdoanet.model import Deployment
 
 SATURATION = 4.0  # nats: a stronger onset is hardly surer, so a loud sound that half fits does not beat a faint copy
+HEARD = 0.5  # nats out of the matched filter: about six standard deviations of Gaussian noise
+SURE = 1.5  # nats out of it, for a witness: outdoor noise is far from Gaussian
+VOTERS = 4  # sensors that confirm a template's notes; further ones miss the fainter
 FLANK = 5  # bands on each side of a note
 PEAKS = 8  # of each sensor's filter, among which the search chooses
 # Each step of the search tries this many points, keeps the best, and scatters the next ones a third as far round them.
 POINTS, KEPT, SCATTER = 1024, 32, (0.45, 0.15, 0.05, 0.017)  # the last in units of the array's size
 
 
-def saturated(onsets: np.ndarray) -> np.ndarray:
-    return onsets / (1 + onsets / SATURATION)
+class Match(NamedTuple):
+    """Where a template was found. Arrays start with the sensors."""
+
+    place: np.ndarray  # (3,) metres
+    lags: np.ndarray  # frames; for a sensor that did not hear it, those of the place
+    heights: np.ndarray  # nats out of the matched filter, and 0 for such a sensor
+    blur: int  # frames by which the lags may be off
+    aligned: np.ndarray  # (sensors, frames, bands): the cells that those lags put under the template
+
+
+def match(
+    template: np.ndarray, cells: np.ndarray, near: Neighbours, witnesses: int, analysis: Analysis
+) -> Match | None:
+    """Find the first sensor's ``(frames, bands)`` in the others' ``cells``, which run on by their reach at each end."""
+    scores = matched_filter(template, cells)
+    reach = scores.shape[1] // 2
+    blur = round(float((scores[0] > 0.8 * scores[0, reach]).sum()) / 2)
+    if reach > 4 * blur:  # what most lags have in common is other sounds
+        scores -= np.partition(scores, reach // 2, axis=1)[:, reach // 2, None]
+    scores *= (np.abs(np.arange(-reach, reach + 1)) <= near.reach[:, None]) & (scores > HEARD)
+    if (scores[1:].max(1) > SURE).sum() + 1 < witnesses:
+        return None
+    place, lags, heights = best_lags(scores, near.deployment, math.hypot(near.tolerance, blur / 2), analysis.rate)
+    lags, heights[0] = np.r_[0, lags[1:].clip(-reach, reach)], max(scores[0, reach], 2 * SURE)
+    aligned = np.stack([own[reach + lag :][: len(template)] for own, lag in zip(cells, lags, strict=True)])
+    return Match(place, lags, heights, blur, aligned)
+
+
+def confirmed(template: np.ndarray, found: Match, witnesses: int, note: int) -> np.ndarray:
+    """The template's notes that the other sensors have too, and have better at these lags than at some a little off.
+
+    The best few sensors vote, each by how well it heard. ``note`` is the frames over which cells are compared.
+    """
+    own, bands = np.zeros(template.shape, bool), np.flatnonzero(template.any(0))
+    order = 1 + np.argsort(-found.heights[1:], kind="stable")[: min(VOTERS, np.count_nonzero(found.heights[1:]))]
+    if len(order) + 1 < witnesses:
+        return own
+    votes = np.minimum(found.heights[order], found.heights[order[witnesses - 2]])  # so that too few cannot win
+    template, theirs = (
+        template[:, bands[0] : bands[-1] + 1],
+        saturated(found.aligned[order, :, bands[0] : bands[-1] + 1]),
+    )
+    off = max(found.blur, note // 2)
+    shared = np.stack([template * np.roll(theirs, shift, 1) for shift in (0, -off, off, -2 * off, 2 * off)])
+    local, weight = (moving_sum(moving_sum(x, max(note, 2 * found.blur)), 2, -1) for x in (shared, template))
+    usual = (shared[0] * shared[0]).sum((1, 2)) / (shared[0] * template).sum((1, 2)).clip(1e-9)
+    agreed = (local[0] > usual[:, None, None] / 4 * weight) & (local[0] > 0.9 * local.max(0))
+    agreed = (np.tensordot(votes, agreed, 1) > 0.501 * votes.sum()) & (template > 0)
+    # An unbroken run of cells in one band is one note, which a third of it may confirm.
+    notes = np.cumsum((template == 0).T).reshape(template.T.shape).T
+    is_own = np.bincount(notes.ravel(), (template * (3 * agreed - 1)).ravel()) > 0
+    own[:, bands[0] : bands[-1] + 1] = is_own[notes] & (template > 0)
+    return own
+
+
+def rematch(part: np.ndarray, found: Match, start: int, drift: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Match a part of the template, from the frame ``start``, within ``drift`` frames of the lags that were found.
+
+    Returns each sensor's shift, the height of the filter there, and the nats under the part.
+    """
+    cells = np.pad(
+        found.aligned[:, max(0, start - drift) : start + len(part) + drift],
+        ((0, 0), (max(0, drift - start), drift), (0, 0)),
+    )
+    shifted = np.stack([cells[:, step : step + len(part)] for step in range(2 * drift + 1)], 1)
+    heights = np.tensordot(saturated(shifted), weights(part), 2)
+    best = np.r_[drift, heights[1:].argmax(1)]
+    chosen = np.arange(len(best)), best
+    return best - drift, heights[chosen], shifted[chosen].sum((1, 2), where=part > 0)
+
+
+def saturated(cells: np.ndarray) -> np.ndarray:
+    return cells / (1 + cells / SATURATION)
 
 
 def weights(template: np.ndarray) -> np.ndarray:
@@ -36,14 +113,13 @@ def matched_filter(template: np.ndarray, onsets: np.ndarray) -> np.ndarray:
     template = weights(template)
     bands, size = template.any(0), dsp.fast_length(onsets.shape[1])
     ours, theirs = (
-        torch.fft.rfft(torch.from_numpy(np.ascontiguousarray(x.swapaxes(-1, -2)[..., bands, :])), size)
-        for x in (template, saturated(onsets))
+        torch.fft.rfft(torch.from_numpy(cells), size) for cells in (template.T[bands], saturated(onsets.mT[:, bands]))
     )
     return torch.fft.irfft((theirs * ours.conj()).sum(1), size)[:, : onsets.shape[1] - len(template) + 1].numpy()
 
 
 def best_lags(
-    scores: np.ndarray, deployment: Deployment, tolerance: np.ndarray, rate: float
+    scores: np.ndarray, deployment: Deployment, tolerance: float, rate: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The place whose lags behind the first sensor meet the highest peaks of ``(sensors, lags)``, which centre on 0.
 
@@ -61,10 +137,12 @@ def best_lags(
     for scatter in SCATTER:
         points = (places[:, None] + scatter * size * _cloud().reshape(len(places), -1, 3)).reshape(-1, 3)
         expected = lags_from(points, deployment, rate).astype(np.float32)
-        width = np.hypot(tolerance, scatter / 3 * size * rate / float(deployment.speed)).astype(np.float32)
-        misses = (expected.T[:, None] - lags[..., None]) / width[:, None, None]  # (sensors, peaks, points)
+        width = math.hypot(tolerance, scatter / 3 * size * rate / float(deployment.speed))
+        misses = (expected.T[:, None] - lags[..., None]) / width  # (sensors, peaks, points)
         fits = heights[..., None] / (1 + misses * misses)
-        best = np.argsort(-fits[1:].max(1).sum(0), kind="stable")[:KEPT]
+        # The first sensor heard it loudest, so of places that fit alike, the nearer is the likelier.
+        nearness = 1 / (1 + np.linalg.norm(points - sensors[0], axis=1) / (size + 1e-9))
+        best = np.argsort(-fits[1:].max(1).sum(0) * (3 + nearness), kind="stable")[:KEPT]
         places = points[best]
     chosen = np.arange(len(lags)), fits[..., best[0]].argmax(1)
     met = (np.abs(misses[..., best[0]][chosen]) < 3) & (heights[chosen] > 0)

@@ -19,8 +19,8 @@ import torch
 
 from tdoanet.io import Events, Recordings
 from tdoanet.io.tables import FilePath
-from tdoanet.localize.detection import NOTE
 from tdoanet.localize.events import Event
+from tdoanet.localize.sounds import NOTE
 from tdoanet.localize.spectrogram import Analysis, moving_sum, spectrum_of
 
 log = logging.getLogger(__name__)

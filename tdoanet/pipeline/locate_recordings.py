@@ -17,6 +17,7 @@ from tdoanet.io.names import listed
 from tdoanet.io.speeds import read_speeds
 from tdoanet.io.tables import FilePath
 from tdoanet.pipeline.detections import Detections, are_detections, event_tables, join_events, label_heading
+from tdoanet.pipeline.drift import DriftMonitor
 from tdoanet.pipeline.locator import Locator
 from tdoanet.pipeline.output import Output
 from tdoanet.pipeline.runner import Runner
@@ -43,6 +44,7 @@ def locate(
     band: Sequence[float] | None = None,
     iq: bool | None = None,
     rate: float | None = None,
+    max_offset: float | None = None,
     output: FilePath | None = None,
     plot: FilePath | None = None,
     collect: bool = True,
@@ -70,7 +72,7 @@ def locate(
     tables = [read_events(path, audio) for path in paths]
     speeds = None if options.stated_speed else _table_speeds(survey, tables)
     site = options.site(survey.frame, audio.positions, speeds, survey, audio.rows)
-    locator = Locator(audio, site, read_method(method, site.deployment.sensors.device), sources, arrivals)
+    locator = Locator(audio, site, read_method(method, site.deployment.sensors.device), sources, max_offset, arrivals)
     edges, marked = read_band(band, audio), join_events(tables) if tables else None
     job: Survey | Windowed
     if detect or are_detections(tables):
@@ -78,23 +80,15 @@ def locate(
     else:
         job, tasks, total = Windowed.plan(locator, edges, tables, window)
 
-    summary, drawn = Summary(), [job.headings()]
-    flags = {
-        "window": window,
-        "detect": detect,
-        "sources": sources,
-        "method": method,
-        "band": band,
-        "iq": iq,
-        "rate": rate,
-    }
-    with runner.run(
-        job, tasks, total=total, unit=job.UNIT, size=job.size, inputs=inputs, options=flags | site_options
-    ) as results:
+    summary, monitor = Summary(), DriftMonitor()
+    drawn = [monitor(job.headings())]
+    flags = site_options | {"window": window, "detect": detect, "sources": sources, "method": method, "band": band}
+    flags |= {"iq": iq, "rate": rate, "max_offset": max_offset}
+    with runner.run(job, tasks, total=total, unit=job.UNIT, size=job.size, inputs=inputs, options=flags) as results:
         with out.open(site.frame, keep_partial=True, sensors=(audio.names, site.sensors)) as write:
             for _, found in results:
                 if len(found):
-                    write(rows := job.number(found, summary.statuses.total()))
+                    write(rows := monitor(job.number(found, summary.statuses.total())))
                     summary.add(rows)
                     drawn += [rows] if out.plot else []
             if not summary.statuses:

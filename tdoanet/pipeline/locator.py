@@ -15,6 +15,7 @@ from tdoanet.io.results import fix_rows
 from tdoanet.localize import likelihood_map, locate
 from tdoanet.localize.geometry import Geometry
 from tdoanet.model import Deployment
+from tdoanet.pipeline.drift import residual_columns
 from tdoanet.pipeline.site import Site
 from tdoanet.pipeline.stream import read_windows
 from tdoanet.pipeline.windows import Window
@@ -31,18 +32,20 @@ class Locator:
     site: Site
     method: str | torch.nn.Module
     sources: int | None
+    max_offset: float | None = None
     arrivals: bool = False  # whether rows have a column of each sensor's arrival
 
     def rows(self, batches: list[list[Window]]) -> pl.DataFrame:
-        """The rows of some batches of like windows, from ``source`` on. With none, it is the table's headings."""
+        """The rows of some batches of like windows, from ``source`` on, with the columns that `DriftMonitor` reads."""
         recordings, count = self.recordings, self.sources or 1
         windows = [window for batch in batches for window in batch]
         widest = max((len(window.sensors) for window in windows), default=2)
         slots = np.zeros((len(windows), widest), int)
         for slot, window in zip(slots, windows, strict=True):
             slot[: len(window.sensors)] = window.sensors
-        fixes = [self._fix(batch) for batch in batches or [[]]]
-        first, *others = (_widened(fix, widest) for fix in fixes)
+        parts = [(batch, self.deployment(batch)) for batch in batches or [[]]]
+        fixes = [(self._fix(batch, deployment), batch, deployment) for batch, deployment in parts]
+        first, *others = (_widened(fix, widest) for fix, _, _ in fixes)
         fix = first.map(lambda *parts: torch.cat(parts), *others)
         rows = fix_rows(fix, self.site.frame, recordings.names, slots.repeat(count, 0))
         rows = rows.with_columns(pl.col("time").round(6))
@@ -51,24 +54,24 @@ class Locator:
             times = rows["time"].fill_null(pl.Series(np.repeat([float(window.start) for window in windows], count)))
             rows.insert_column(rows.get_column_index("time") + 1, recordings.on_clock(times.to_numpy()))
         if self.arrivals:
-            arrivals = np.concatenate([self._arrivals(*pair) for pair in zip(fixes, batches or [[]], strict=True)])
+            arrivals = np.concatenate([self._arrivals(*part) for part in fixes])
             rows = rows.with_columns(pl.Series("arrivals", arrivals, pl.Array(pl.Float64, len(recordings.names))))
-        return rows
+        return rows.hstack(pl.concat(residual_columns(fix, deployment) for fix, _, deployment in fixes))
 
-    def _arrivals(self, fix: Fix, batch: list[Window]) -> np.ndarray:
+    def _arrivals(self, fix: Fix, batch: list[Window], deployment: Deployment) -> np.ndarray:
         """``(rows, all sensors)`` seconds."""
         arrivals = np.full((fix.time.numel(), len(self.recordings.names)), np.nan)
         if batch:
-            times = fix.time[..., None] + _travel_times(fix, self.deployment(batch)) + fix.residuals
+            times = fix.time[..., None] + _travel_times(fix, deployment) + fix.residuals
             arrivals[:, batch[0].sensors] = times.where(fix.inliers, torch.nan).flatten(0, -2).cpu().numpy()
         return arrivals
 
-    def _fix(self, batch: list[Window]) -> Fix:
+    def _fix(self, batch: list[Window], deployment: Deployment) -> Fix:
         """Its ``time`` is on the recordings' axis."""
-        deployment, rate = self.deployment(batch), self.recordings.sample_rate
+        rate = self.recordings.sample_rate
         signals = read_windows(batch, self.recordings) if batch else torch.zeros(0, deployment.count, rate)
         band = batch[0].band if batch else None
-        search = partial(locate, signals.to(self.device), rate, method=self.method, band=band, sources=self.sources)
+        search = partial(locate, signals.to(self.device), rate, band=band, sources=self.sources, **self._estimator)
         fix = self.site.fit(search, deployment, CURVATURE_SHARE)
         if batch and batch[0].onset:
             sensor, onset = batch[0].onset
@@ -106,7 +109,7 @@ class Locator:
         alone: dict[str, Any] = {name: value[0] for name, value in deployment.tensors.items()}
         deployment = replace(deployment, **alone | {"low": None, "high": None, "height": None})
         signals = read_windows([window], self.recordings)[0].to(self.device)
-        return likelihood_map(signals, rate, deployment, points, method=self.method, band=window.band).cpu().numpy()
+        return likelihood_map(signals, rate, deployment, points, band=window.band, **self._estimator).cpu().numpy()
 
     def _with_clock_errors(self, deployment: Deployment, seconds: float | np.ndarray) -> Deployment:
         """What a calibrated table leaves in each clock adds to the stated error."""
@@ -114,6 +117,11 @@ class Locator:
             return deployment
         std = torch.from_numpy(left).to(deployment.sensors)
         return replace(deployment, clock_std=std if deployment.clock_std is None else std.hypot(deployment.clock_std))
+
+    @property
+    def _estimator(self) -> dict[str, Any]:
+        centre = self.recordings.centre_frequency
+        return {"method": self.method, "centre_frequency": centre, "max_offset": self.max_offset}
 
     @cached_property
     def _slowest(self) -> Deployment:

@@ -11,7 +11,7 @@ import torch
 
 from tdoanet.inputs import Band
 from tdoanet.io import Events
-from tdoanet.localize.detection import is_large, nearest_sensors
+from tdoanet.localize.neighbours import is_large, nearest_sensors
 from tdoanet.localize.spectrogram import Analysis
 from tdoanet.pipeline.detections import join_events
 from tdoanet.pipeline.locator import Locator
