@@ -57,7 +57,8 @@ class Marks(NamedTuple):
     groups: np.ndarray | None = None  # the species, tag or track to colour by
 
     def take(self, rows: np.ndarray) -> "Marks":
-        return self._make(None if field is None else field[rows] for field in self)
+        fields: list[Any] = [None if field is None else field[rows] for field in self]
+        return Marks(*fields)
 
 
 class View(NamedTuple):
@@ -203,11 +204,19 @@ def _draw_marks(axes: Axes, network: Network, marks: Marks, colours: np.ndarray,
     for status, (marker, _) in MARKS.items():
         if (chosen := is_placed & (marks.statuses == status)).any():
             rim = 0 if is_many else 0.6
-            axes.scatter(*positions[chosen].T, c=colours[chosen], marker=marker, ec="white", lw=rim, **style)
+            axes.scatter(
+                positions[chosen, 0],
+                positions[chosen, 1],
+                c=colours[chosen],
+                marker=marker,
+                ec="white",
+                lw=rim,
+                **style,
+            )
             key("position" if status == "ok" else status.replace("_", " "), status, marker=marker, linestyle="")
     if (chosen := np.isfinite(marks.alternatives[:, 0])).any():
-        marker = MARKS["ambiguous"][0]
-        axes.scatter(*marks.alternatives[chosen, :2].T, c="none", marker=marker, ec=colours[chosen], lw=0.8, **style)
+        (x, y), marker = marks.alternatives[chosen, :2].T, MARKS["ambiguous"][0]
+        axes.scatter(x, y, c="none", marker=marker, ec=colours[chosen], lw=0.8, **style)
         key("alternative", "ambiguous", marker=marker, linestyle="", fillstyle="none")
 
     # An ellipse that is wider than the map would only be a line across it.
