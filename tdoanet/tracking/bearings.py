@@ -15,21 +15,22 @@ from typing import NamedTuple
 import numpy as np
 
 from tdoanet.tracking.buffer import Buffer
+from tdoanet.tracking.clicks import find_clicks
 from tdoanet.tracking.kalman import Mixture
 from tdoanet.tracking.measurement import FAR, Detection, MeasurementModel
 from tdoanet.tracking.spectra import Frames
 
 SPACING = 0.06  # radians between the directions that are tried
 MOST_CYCLES = 5.0  # across the array: a higher frequency's peak would fall between those directions
-FLAT = 0.02  # of the array's width: an axis along which it is thinner shows nothing
 CONCENTRATION = 0.9  # c
 PER_SECOND = 20  # bins that are used of each frequency: those that rise most
 LEAST_RISE = 1.5  # times the power before it, for a bin to be used
 SHARE = 0.25  # π of a bin that rises from silence
 SCATTER = 0.15  # radians by which echoes turn single bins from their source
-RESOLUTION = 0.22  # radians
+RESOLUTION = 0.22  # radians between two sources, below which they are heard as one
+BLEND = RESOLUTION / 2
 GATE = 4.0  # standard deviations
-LEAST_ERROR = 0.01  # radians that echoes turn a window's direction by, however many bins agree
+LEAST_ERROR = 0.02  # radians that echoes turn a window's direction by, however many bins agree
 
 
 class Bins(NamedTuple):
@@ -38,6 +39,7 @@ class Bins(NamedTuple):
     phasors: np.ndarray  # (bins, sensors)
     shares: np.ndarray  # (bins,): the odds π / (1 − π)
     ratios: np.ndarray  # (bins, directions): likelihoods, less 1 and over their background
+    clicks: np.ndarray  # seconds
 
 
 class Bearing(NamedTuple):
@@ -48,6 +50,14 @@ class Bearing(NamedTuple):
     log_prior: np.ndarray
 
 
+class Offer(NamedTuple):
+    """The likeliest direction in a gate."""
+
+    log_odds: float
+    best: int
+    owned: np.ndarray  # (bins,): the probability that each is this source's
+
+
 class BearingDetector:
     def __init__(self, model: MeasurementModel, buffer: Buffer, frames: Frames) -> None:
         self.model, self.buffer, self.frames = model, buffer, frames
@@ -55,8 +65,7 @@ class BearingDetector:
         self.radians = 2 * np.pi * frames.hertz[self.used] / model.speed
         self.directions = _directions(model)
         self.leads = _centred(model.ranges(FAR * model.size * self.directions) - model.late)
-        patterns, widths, _ = np.linalg.svd(model.sensors, full_matrices=False)
-        self.basis, self.widths = patterns[:, widths > FLAT * widths[0]], widths[widths > FLAT * widths[0]]
+        self.basis, self.widths = model.patterns[:, : model.seen], model.widths[: model.seen]
         self._bins: tuple[float, Bins] | None = None
 
     @cached_property
@@ -78,8 +87,8 @@ class BearingDetector:
         gate = np.flatnonzero(costs <= costs.min() + GATE**2)
         return Bearing(self._bins[1], gate, -costs[gate] / 2 - np.logaddexp.reduce(-costs[gate] / 2))
 
-    def detect(self, look: Bearing, others: Sequence[Detection], least: float) -> Detection | None:
-        """The source's arrivals, if its log odds exceed ``least`` given that the ``others`` are there too."""
+    def offer(self, look: Bearing, others: Sequence[Detection], least: float) -> Offer | None:
+        """The likeliest direction, if its log odds exceed ``least`` given that the ``others`` are there too."""
         bins, shares = look.bins, look.bins.shares
         for other in others:
             apart = np.nansum(np.square(self.leads + self.model.late - other.arrivals), 1)
@@ -90,26 +99,35 @@ class BearingDetector:
         if (log_odds := float(np.logaddexp.reduce(scores))) < least:
             return None
         best = scores.argmax()
-        if any(self.merges(self.leads[look.gate[best]] + self.model.late, other.arrivals) for other in others):
+        if any(self._merges(self.leads[look.gate[best]] + self.model.late, other.arrivals) for other in others):
             return None
-        owned = (votes[:, best] + shares / (1 + shares)) / (1 + votes[:, best])
-        # Each sensor's own arrival follows from what is left of the phases of the bins that the source owns.
-        lead = self.leads[look.gate[best]]
+        return Offer(log_odds, look.gate[best], (votes[:, best] + shares / (1 + shares)) / (1 + votes[:, best]))
+
+    def detect(self, look: Bearing, offer: Offer) -> Detection:
+        """Each sensor's own arrival follows from what is left of the phases of the bins that the source owns."""
+        bins, lead, owned = look.bins, self.leads[offer.best], offer.owned
         turned = bins.phasors * np.exp(1j * np.outer(bins.radians, lead))
         left = -np.angle(turned * turned.sum(1, keepdims=True).conj()) / bins.radians[:, None]
         weights = owned * bins.radians**2 / (owned @ bins.radians**2)
         shift = weights @ left
         std = np.sqrt((weights**2 @ np.square(left - shift)).mean() + (LEAST_ERROR * self.widths[0]) ** 2)
         arrivals = np.where(bins.phasors.any(0), lead + shift + self.model.late, np.nan)
-        return Detection(float(weights @ bins.times), arrivals, np.full(len(lead), std), log_odds, np.zeros(0))
+        time = float(weights @ bins.times)
+        clicks = bins.clicks[np.abs(bins.clicks - time) < self.frames.size / self.frames.rate]
+        return Detection(time, arrivals, np.full(len(lead), std), offer.log_odds, clicks)
 
-    def merges(self, arrivals: np.ndarray, others: np.ndarray) -> bool:
-        """Whether two sources are too close to be told apart."""
+    def blurred(self, detection: Detection, others: Sequence[np.ndarray]) -> Detection:
+        """Near the arrivals that are expected of ``others``, a detection may be a blend of the sources, or either."""
+        if not any(self._merges(detection.arrivals, arrivals) for arrivals in others):
+            return detection
+        return detection._replace(std=np.hypot(detection.std, BLEND * self.widths[0]))
+
+    def _merges(self, arrivals: np.ndarray, others: np.ndarray) -> bool:
         return bool(np.nansum(np.square(arrivals - others)) < (RESOLUTION * self.widths[0]) ** 2)
 
     def _measure(self, time: float) -> Bins:
         frames, late = self.frames, self.model.late * (self.frames.rate / self.model.speed)
-        samples = self.buffer.resample(time * frames.rate + late[:, None] + frames.offsets)
+        samples = self.buffer.shifted(frames.offsets, time * frames.rate + late[:, None])
         spectra, power, background = (values[..., self.used] for values in frames.spectra(samples))
         rises = (power.sum(0) / background.sum(0)).T
         frame = np.argsort(-rises, 1)[:, : max(1, round(PER_SECOND * frames.window))]
@@ -122,13 +140,13 @@ class BearingDetector:
         ratios = (likelihoods - means) / (means + 1 / (1 - CONCENTRATION))
         shares = SHARE * (1 - 1 / rises[kept])
         radians = np.broadcast_to(self.radians[:, None], kept.shape)[kept]
-        return Bins(radians, time + frames.times[frame[kept]], phasors[kept], shares / (1 - shares), ratios)
+        clicks = time + frames.offsets[0] / frames.rate + find_clicks(samples, frames.rate)
+        return Bins(radians, time + frames.times[frame[kept]], phasors[kept], shares / (1 - shares), ratios, clicks)
 
 
 def _directions(model: MeasurementModel) -> np.ndarray:
     """Unit vectors whose delays are evenly spaced. Of two that mirror each other in a flat array, it has one."""
-    _, widths, axes = np.linalg.svd(model.sensors)
-    seen = int((widths > FLAT * widths[0]).sum())
+    axes, seen = model.axes, model.seen
     if seen == 3:  # a Fibonacci spiral
         count = round(4 * math.pi / SPACING**2)
         heights, angles = (2 * np.arange(count) + 1) / count - 1, math.pi * (3 - math.sqrt(5)) * np.arange(count)

@@ -1,9 +1,9 @@
 """The latest stretch of a stream of samples."""
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 TAPS, PHASES = 8, 64  # of the windowed sinc that reads between samples: right to a fortieth of one at 0.8 of Nyquist
+RUN = 16  # samples that share one shift: at a fortieth of the speed of sound, that is 0.2 samples off at their ends
 
 _OFFSETS = np.arange(TAPS) - (TAPS // 2 - 1) - ((np.arange(PHASES) + 0.5) / PHASES)[:, None]
 _KERNELS = (np.sinc(_OFFSETS) * np.cos(np.pi * _OFFSETS / (TAPS + 1)) ** 2).astype(np.float32)
@@ -31,11 +31,22 @@ class Buffer:
             samples[:, low - first : high - first] = self._samples[:, low - self._first : high - self._first]
         return samples
 
-    def resample(self, places: np.ndarray) -> np.ndarray:
-        """Each channel at its own ``(channels, samples)`` fractional sample numbers."""
-        first = int(np.floor(places.min()))
-        steps = ((places - first) * PHASES).astype(np.int64)
-        samples = self.read(first - (TAPS // 2 - 1), int(places.max()) + TAPS)
-        whole = steps // PHASES + samples.shape[1] * np.arange(len(samples))[:, None]
-        taps = sliding_window_view(samples.ravel(), TAPS)[whole]
-        return np.einsum("cst,cst->cs", taps, _KERNELS.take(steps % PHASES, 0))
+    @staticmethod
+    def middles(offsets: np.ndarray) -> np.ndarray:
+        """Of the runs of consecutive ``offsets`` that share a shift."""
+        return offsets[::RUN] + (RUN - 1) / 2
+
+    def shifted(self, offsets: np.ndarray, shifts: np.ndarray) -> np.ndarray:
+        """The samples at consecutive ``offsets`` plus fractional ``shifts``, ``(channels, runs or 1)``."""
+        steps = np.floor((offsets[::RUN] + shifts) * PHASES).astype(np.int64)
+        whole = steps // PHASES - (TAPS // 2 - 1)
+        samples = self.read(first := int(whole.min()), int(whole.max()) + RUN + TAPS)
+        whole += samples.shape[1] * np.arange(len(samples))[:, None] - first
+        runs, kernels = (
+            samples.ravel().take(whole + np.arange(RUN + TAPS - 1)[:, None, None]),
+            _KERNELS.T[:, steps % PHASES],
+        )
+        shifted = runs[:RUN] * kernels[0]
+        for tap in range(1, TAPS):
+            shifted += runs[tap : tap + RUN] * kernels[tap]
+        return shifted.transpose(1, 2, 0).reshape(len(samples), -1)[:, : len(offsets)]

@@ -1,7 +1,7 @@
-"""Birth: `locate`'s search of all space, without the peaks of the sources that are already followed."""
+"""Birth: where a new track starts, and whether it is a source that was lost."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,16 +11,13 @@ from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.grid_search import grid_search
 from tdoanet.localize.likelihood import without
 from tdoanet.localize.measurement import Estimator
-from tdoanet.solvers import Status, solve
+from tdoanet.solvers.far_field import VAGUE_DIRECTION
+from tdoanet.tracking.kalman import Filter, Mixture
 from tdoanet.tracking.measurement import FAR, Detection, MeasurementModel
 
-LEAST_ODDS = 4.0  # log odds at which a place is worth following for a while. Confirmation is the real test
-
-
-class Birth(NamedTuple):
-    detection: Detection
-    position: np.ndarray
-    far: bool
+LEAST_ODDS = 4.0  # log odds at which a place is worth a closer look. Confirmation is the real test
+BRISK_TURN, BRISK_MACH = 0.5, 0.03  # a brisk source moves by this share of its range a second, or of the signal's speed
+SURPRISE = 0.1  # the odds that a lost source has moved one model more or less freely than before, and so on
 
 
 def search(
@@ -30,27 +27,58 @@ def search(
     model: MeasurementModel,
     geometry: Geometry,
     known: Sequence[np.ndarray],
-) -> Birth | None:
-    """The strongest source in ``(sensors, samples)``, besides those whose arrivals in metres are ``known``."""
+) -> tuple[Detection, np.ndarray] | None:
+    """`locate`'s search of all space in ``(sensors, samples)``, without the peaks of the ``known`` arrivals."""
     delays, likelihoods = estimator.likelihoods(signals[None], geometry)
     for arrivals in known:
         likelihoods = without(likelihoods, torch.from_numpy(arrivals / model.speed)[None].to(signals.device), geometry)
     found = grid_search(likelihoods, geometry)
-    if not found.log_odds.item() > LEAST_ODDS:
+    if not (log_odds := found.log_odds.item()) > LEAST_ODDS:
         return None
     heard = associate(delays, likelihoods, geometry, found.position)
-    std = (heard.std[0].cpu().numpy().clip(1 / estimator.sample_rate)) * model.speed
-    detection = Detection(time, heard.times[0].cpu().numpy() * model.speed, std, found.log_odds.item(), np.zeros(0))
-    return place(detection, model)
+    arrivals, std = (model.speed * values[0].cpu().numpy() for values in (heard.times, heard.std))
+    if np.isfinite(arrivals).sum() < min(model.count, model.dims + 1):
+        return None
+    detection = Detection(time, arrivals, std.clip(model.speed / estimator.sample_rate), log_odds, np.zeros(0))
+    return detection, model.from_site(found.position[0].cpu().numpy())
 
 
-def place(detection: Detection, model: MeasurementModel) -> Birth | None:
-    """Where one detection alone puts its source, if it tells."""
-    fix = solve(model.deployment, arrivals=detection.arrivals / model.speed, std=detection.std / model.speed, std_dof=0)
-    if fix.status in (Status.OK, Status.AMBIGUOUS):
-        arrivals = np.where(fix.inliers.numpy(), detection.arrivals, np.nan)
-        return Birth(detection._replace(arrivals=arrivals), model.from_site(fix.position.numpy()), False)
-    direction = fix.direction.numpy()[: model.dims]
-    if fix.status == Status.DIRECTION_ONLY and direction.any():
-        return Birth(detection, FAR * model.size * direction / np.linalg.norm(direction), True)
-    return None
+def start(
+    model: MeasurementModel, detection: Detection, position: np.ndarray, biases: np.ndarray, far: bool = False
+) -> Filter:
+    """A filter from one detection near ``position``. It follows only the direction if that does not show the range."""
+    distance = float(np.linalg.norm(position)) + 1e-9 * model.size
+    if far := far or distance > FAR * model.size:
+        position, distance = position * (FAR * model.size / distance), FAR * model.size
+    reach = max(distance, model.size)
+    brisk = BRISK_TURN * reach if far else min(BRISK_TURN * reach, BRISK_MACH * model.speed)
+    born = Filter(detection.time, position, (reach / 2) ** 2 * np.eye(model.dims), brisk, far, biases, reach)
+    born.state = model.update(born.state, detection, far)[0]
+    return start(model, detection, position, biases, True) if not far and lacks_range(born, model) else born
+
+
+def lacks_range(filter: Filter, model: MeasurementModel) -> bool:
+    position, covariance = filter.state.mean[: model.dims], filter.state.covariance[: model.dims, : model.dims]
+    square = position @ position
+    return bool(square > model.size**2 and position @ covariance @ position > (VAGUE_DIRECTION * square) ** 2)
+
+
+def continues(new: Filter, old: Filter) -> float:
+    """The log odds that a track is a source that was followed before, and not a new one, going by its position and velocity."""
+    if new.far != old.far:
+        return -math.inf
+    dims, size, predicted = new.dims, 2 * new.dims, old.predict(new.time)
+    models = np.arange(len(predicted.weights))
+    weights = SURPRISE ** np.abs(models - models[:, None]) @ predicted.weights
+    predicted = Mixture(weights / weights.sum(), predicted.means, predicted.covariances)
+    # A new source could be anywhere in its range, or in any direction, with any velocity that a filter starts from.
+    anyone = Filter(
+        new.time, new.state.mean[:dims], (new.renewal / (1 if new.far else 3)) ** 2 * np.eye(dims), new.brisk, new.far
+    ).state
+    same, other = (
+        state.updated(
+            new.state.mean[:size] - state.mean[:size], np.eye(size, len(state.mean)), new.state.covariance[:size, :size]
+        ).evidence
+        for state in (predicted, anyone)
+    )
+    return same - other

@@ -13,8 +13,10 @@ import numpy as np
 from tdoanet.tracking.motion import on_axes, process_noise, transition
 
 DENSITIES = 10.0 ** np.arange(-5, 1)  # of the square of a brisk speed, each second: from nearly straight to erratic
-FIRST_SPEEDS = np.geomspace(0.05, 1, len(DENSITIES))  # of a brisk speed: the spread of each model's first velocity
+FIRST_SPEEDS = np.geomspace(0.25, 1, len(DENSITIES))  # of a brisk speed: the spread of each model's first velocity
 SWITCH = 0.02  # the chance of passing to each neighbouring model between two measurements
+VERTICAL = 0.1  # of the horizontal variances: most sources keep about level, and the models make up for the others
+OVERHEAD = 0.2  # radians from the zenith, within which the azimuth's rate means little
 BIAS_TIME = 30.0  # s in which wind and temperature renew the biases of a source that stands still
 
 _SWITCHES = SWITCH * (np.eye(len(DENSITIES), k=1) + np.eye(len(DENSITIES), k=-1))
@@ -82,29 +84,52 @@ class Filter:
     ) -> None:
         self.time, self.brisk, self.far, self.dims, self.renewal = time, brisk, far, len(position), renewal
         self.variances = np.zeros(0) if biases is None else biases**2
+        self._predicted: tuple[float, Mixture, Mixture] | None = None
         dims, models = self.dims, len(DENSITIES)
+        self.axes = brisk**2 * np.array([1, 1, VERTICAL][:dims])
         covariances = np.tile(np.diag(np.concatenate([np.zeros(2 * dims), self.variances])), (models, 1, 1))
         covariances[:, :dims, :dims] = covariance
-        covariances[:, dims : 2 * dims, dims : 2 * dims] = (brisk * FIRST_SPEEDS[:, None, None]) ** 2 * np.eye(dims)
+        covariances[:, dims : 2 * dims, dims : 2 * dims] = FIRST_SPEEDS[:, None, None] ** 2 * np.diag(self.axes)
         mean = np.concatenate([position, np.zeros(dims + len(self.variances))])
         self.state = Mixture(np.full(models, 1 / models), np.tile(mean, (models, 1)), covariances)
 
     def predict(self, time: float) -> Mixture:
+        if self._predicted is None or self._predicted[:2] != (time, self.state):
+            self._predicted = time, self.state, self._predict(time)
+        return self._predicted[2]
+
+    def _predict(self, time: float) -> Mixture:
         state, dims, elapsed = self.state, self.dims, time - self.time
         position, velocity = state.mean[:dims], state.mean[dims : 2 * dims]
-        pace, step = math.sqrt(velocity @ velocity), transition(elapsed)
-        if self.far and (rate := pace / math.sqrt(position @ position)):  # a straight path is then a great circle
-            cos, sin = math.cos(rate * elapsed), math.sin(rate * elapsed)
-            step = np.array([[cos, sin / rate], [-sin * rate, cos]])
-        kept = math.exp(-abs(elapsed) / BIAS_TIME - (pace * elapsed / self.renewal) ** 2)
-        matrix, axes = kept * np.eye(len(state.mean)), np.ones(dims)
-        matrix[: 2 * dims, : 2 * dims] = on_axes(step, axes)
+        kept = math.exp(-abs(elapsed) / BIAS_TIME - (velocity @ velocity) * (elapsed / self.renewal) ** 2)
+        matrix, step = kept * np.eye(len(state.mean)), on_axes(transition(elapsed), np.ones(dims))
+        if (
+            self.far
+        ):  # the model holds in a frame that turns with the azimuth, since a straight line would leave the sphere
+            level = position[:2] @ position[:2] + OVERHEAD**2 * (position @ position)
+            angle = elapsed * (position[0] * velocity[1] - position[1] * velocity[0]) / level
+            turn, (cos, sin) = np.eye(dims), (math.cos(angle), math.sin(angle))
+            turn[:2, :2], step[:2, :2] = [[cos, -sin], [sin, cos]], [[1, angle], [-angle, 1]]
+            step = np.kron(np.eye(2), turn) @ step
+        matrix[: 2 * dims, : 2 * dims] = step
         covariances = matrix @ state.covariances @ matrix.T
-        noise = on_axes(process_noise(elapsed), self.brisk**2 * axes)
+        noise = on_axes(process_noise(elapsed), self.axes)
         covariances[:, : 2 * dims, : 2 * dims] += DENSITIES[:, None, None] * noise
         if len(self.variances):
             covariances[:, 2 * dims :, 2 * dims :] += np.diag((1 - kept**2) * self.variances)
         return Mixture(state.weights, state.means @ matrix.T, covariances)
+
+    def moving(self, velocity: np.ndarray) -> "Filter":
+        """Itself, with this first guess of the velocity."""
+        means = self.state.means.copy()
+        means[:, self.dims : 2 * self.dims] = velocity
+        self.state = Mixture(self.state.weights, means, self.state.covariances)
+        return self
+
+    def resume(self, old: "Filter") -> None:
+        """Take over what an earlier filter learned of how freely the same source moves."""
+        weights = self.state.weights * old.state.weights + 1e-30
+        self.state = Mixture(weights / weights.sum(), self.state.means, self.state.covariances)
 
     def accept(self, time: float, state: Mixture) -> None:
         self.time, self.state = time, state.switched()

@@ -11,9 +11,12 @@ from tdoanet.tracking.kalman import Mixture
 
 FAR = 100.0  # array sizes: the range at which a bare direction is followed, where every wavefront is flat
 HELD = 0.01  # of that range: how closely it is held
+FLAT = 0.02  # of the array's width: an axis along which it is thinner shows nothing
 NUDGE = 1e-5  # array sizes: the step of the central differences that give a range's gradient
 RELINEARISE = 0.02  # of the distance to the nearest sensor: an update that moves further is worked out again
-MOST_PASSES = 4
+MOST_PASSES = 2  # besides one for each sensor
+SEEN = 0.02  # metres by which arrivals must differ for each metre that the source moves, for that axis to be seen
+OUTLIER = 4.0  # standard deviations
 
 
 class Detection(NamedTuple):
@@ -34,6 +37,8 @@ class MeasurementModel:
         self.speed, self.centre = float(deployment.speed), deployment.centre.numpy()
         self.sensors = deployment.sensors.numpy() - self.centre
         self.size = float(torch.cdist(deployment.sensors, deployment.sensors).max()) or 1.0
+        self.patterns, self.widths, self.axes = np.linalg.svd(self.sensors)
+        self.seen = int((self.widths > FLAT * self.widths[0]).sum())  # axes along which the sensors are spread
         self.late = np.zeros(self.count) if deployment.offsets is None else self.speed * deployment.offsets.numpy()
         self.low, self.high = (
             np.full(self.dims, side) if corner is None else self.from_site(corner.numpy())
@@ -70,30 +75,53 @@ class MeasurementModel:
         design = design - design.mean(0)
         return arrivals - arrivals.mean(), design @ state.covariance @ design.T
 
-    def update(self, state: Mixture, detection: Detection, far: bool, start: np.ndarray | None = None) -> Mixture:
-        """The iterated extended Kalman update, linearised first at the position ``start``.
+    def update(self, state: Mixture, detection: Detection, far: bool) -> tuple[Mixture, bool]:
+        """The iterated extended Kalman update, and whether the arrivals that it kept fit the prediction.
 
         Only differences of arrivals are measured, since the time of emission is unknown.
         """
         heard, dims = np.flatnonzero(np.isfinite(detection.arrivals)), self.dims
-        differences = np.diff(np.eye(len(heard)), axis=0)
-        noise = (differences * detection.std[heard] ** 2) @ differences.T
-        if far:
-            noise = np.diag(np.append(np.zeros(len(noise)), (HELD * FAR * self.size) ** 2)) + np.pad(noise, (0, 1))
-        about = state.mean if start is None else np.concatenate([start, state.mean[dims:]])
-        for _ in range(MOST_PASSES):
+        about, fits = state.mean, False
+        for _ in range(MOST_PASSES + len(heard)):
             arrivals, design = self.linearise(about)
+            differences = np.diff(np.eye(len(heard)), axis=0)
+            noise = (differences * detection.std[heard] ** 2) @ differences.T
             innovation, design = differences @ (detection.arrivals - arrivals)[heard], differences @ design[heard]
             if far:
                 distance = math.sqrt(about[:dims] @ about[:dims])
                 innovation = np.append(innovation, FAR * self.size - distance)
-                design = np.vstack([design, np.pad(about[:dims] / distance, (0, len(about) - dims))])
-            updated = state.updated(innovation + design @ (about - state.mean), design, noise)
+                design = np.vstack([design, np.append(about[:dims] / distance, np.zeros(len(about) - dims))])
+                noise, differences = np.pad(noise, (0, 1)), np.pad(differences, ((0, 1), (0, 0)))
+                noise[-1, -1] = (HELD * FAR * self.size) ** 2
+            innovation += design @ (about - state.mean)
+            updated = state.updated(innovation, design, noise)
             moved, about = (updated.mean - about)[:dims], updated.mean
-            if moved @ moved < RELINEARISE**2 * np.square(about[:dims] - self.sensors[:, :dims]).sum(1).min():
+            if moved @ moved > RELINEARISE**2 * np.square(about[:dims] - self.sensors[:, :dims]).sum(1).min():
+                continue
+            # An arrival that is far off, and accounts for most of the misfit, is left out.
+            precision = np.linalg.inv(design @ state.covariance @ design.T + noise)
+            gains = (innovation @ precision @ differences) ** 2 / (differences * (precision @ differences)).sum(0)
+            misfit = innovation @ precision @ innovation
+            if len(heard) <= dims + 2 or gains.max() < max(OUTLIER**2, misfit / 3):
+                fits = misfit < OUTLIER**2 + 3 * len(heard)
                 break
+            heard = np.delete(heard, gains.argmax())
         if far:
-            return updated
+            return self._unmirrored(updated), fits
+        # Biases that look like a move of the source are taken for one, so that no mistake lives on in them.
+        gradient = self.linearise(about)[1][:, :dims]
+        gradient = gradient - gradient.mean(0)
         means = updated.means.copy()
-        means[:, :dims] = means[:, :dims].clip(self.low, self.high)
-        return Mixture(updated.weights, means, updated.covariances)
+        moves = means[:, 2 * dims :] @ gradient @ np.linalg.inv(gradient.T @ gradient + SEEN**2 * np.eye(dims))
+        means[:, :dims] = (means[:, :dims] + moves).clip(self.low, self.high)
+        means[:, 2 * dims :] -= moves @ gradient.T
+        return Mixture(updated.weights, means, updated.covariances), fits
+
+    def _unmirrored(self, state: Mixture) -> Mixture:
+        """A flat array hears a direction and its mirror image alike, so all tracks keep to one side of it."""
+        dims, normal = self.dims, self.axes[-1]
+        if self.seen == len(normal) or dims < len(normal) or state.mean[:dims] @ normal >= 0:
+            return state
+        mirror = np.eye(len(state.mean))
+        mirror[: 2 * dims, : 2 * dims] -= 2 * np.kron(np.eye(2), np.outer(normal, normal))
+        return Mixture(state.weights, state.means @ mirror, mirror @ state.covariances @ mirror)

@@ -17,9 +17,9 @@ def transition(elapsed: np.ndarray | float) -> np.ndarray:
 
 
 def process_noise(elapsed: np.ndarray | float) -> np.ndarray:
-    """Q / q for one axis, ``(..., 2, 2)``."""
+    """Q / q for one axis, ``(..., 2, 2)``. Time may also run backwards."""
     powers = np.array([[3, 2], [2, 1]])
-    return np.power.outer(np.abs(elapsed), powers) / powers
+    return np.power.outer(elapsed, powers) * np.sign(elapsed)[..., None, None] / powers
 
 
 def on_axes(matrices: np.ndarray, axes: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tdoanet.dsp import fast_length
@@ -34,9 +35,9 @@ class Frames:
 
     @cached_property
     def offsets(self) -> np.ndarray:
-        """The samples that `spectra` needs, counted from the middle of the window."""
+        """The samples that `spectra` takes, counted from the middle of the window. The last show how a click ends."""
         hop = self.size // 2
-        return np.arange((self.count + PAST + 1) * hop) - PAST * hop - (self.count + 1) * hop // 2
+        return np.arange((self.count + PAST + 2) * hop) - PAST * hop - (self.count + 1) * hop // 2
 
     @cached_property
     def times(self) -> np.ndarray:
@@ -64,8 +65,8 @@ class Frames:
     def spectra(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """``(channels, frames, bins)`` spectra of the samples at `offsets`, their power, and that of the background."""
         level = np.abs(samples).max(1, keepdims=True)
-        frames = sliding_window_view(samples / np.where(level > 0, level, 1), self.size, 1)[:, :: self.size // 2]
-        spectra = np.fft.rfft(frames * self.taper)
+        frames = sliding_window_view(samples / np.where(level > 0, level, 1), self.size, 1)[:, : -1 : self.size // 2]
+        spectra = torch.fft.rfft(torch.from_numpy(frames * self.taper)).numpy()
         power = spectra.real**2 + spectra.imag**2 + np.float32(1e-12)
         background = sum(power[:, back : back + self.count] for back in range(PAST)) / np.float32(PAST)
         return spectra[:, PAST:], power[:, PAST:], background

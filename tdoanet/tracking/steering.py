@@ -12,9 +12,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from tdoanet.dsp import fast_length
 from tdoanet.tracking.buffer import Buffer
+from tdoanet.tracking.clicks import find_clicks
 from tdoanet.tracking.kalman import Mixture
 from tdoanet.tracking.measurement import Detection, MeasurementModel
 from tdoanet.tracking.spectra import Frames
@@ -24,15 +26,11 @@ BACKGROUND = 1.0  # times the power before it, at which a bin gets half of its f
 GATE = 3.5  # standard deviations that are searched
 FIRST_CELLS, BEAM = 512, 24  # cells that tile the gate, and that are split at each later level
 HEARD = 3.0  # standard deviations: a sensor's correlation with the others, for it to have heard the source
+NEAR_ECHO, DIRECT = 0.003, 4.5  # s before a peak in which its direct sound is looked for, and the height that it needs
 PEAK = 2.0  # samples either side of another source's peak, which is no evidence for this one
 SHADOW = 0.15  # of a source's log odds: what its side peaks and echoes lend to other places by chance
 LEAST_ERROR = 0.05  # samples: what interpolation and unresolved echoes leave of an arrival's error
-CLICK_BLOCK, CLICK_LENGTH, CLICK_GAP = (
-    0.001,
-    0.01,
-    0.025,
-)  # s: a click is over within the second, and alone within the third
-CLICK_RISE = 8.0  # times the power on either side
+ECHO_DRIFT = 0.001  # s by which an echo's delay may change between the windows that test it
 
 # A pair's likelihood ratio, against its correlation in standard deviations of chance. The true peak is taken to be 0
 # (the pair is deaf to this source), 1, 2 or 3.5 of those high. Past 4 only echoes can rival it, and it gains little.
@@ -47,10 +45,20 @@ class Steered(NamedTuple):
     time: float
     state: Mixture
     expected: np.ndarray  # (sensors,) metres that were taken off the arrivals
-    covariance: np.ndarray  # of what is left of them, in lags²
+    factors: np.ndarray  # (sensors, axes) lags: the widest axes of the gate, for a standard deviation along each
+    moves: np.ndarray  # (state, axes): the changes of the state that go with those
+    slack: np.ndarray  # (sensors,) lags: the gate's other axes, which hold what the biases may have changed by
     samples: np.ndarray  # (sensors, samples)
     spectra: np.ndarray  # (sensors, frames, bins), weighted
     heights: np.ndarray  # (pairs, lags): the correlations, in standard deviations of chance
+
+
+class Offer(NamedTuple):
+    """The likeliest place in a gate."""
+
+    log_odds: float
+    heights: np.ndarray  # without other sources' peaks
+    lags: np.ndarray  # (sensors,)
 
 
 class SteeredDetector:
@@ -61,20 +69,27 @@ class SteeredDetector:
         self.reach = frames.size * OVERSAMPLING // 3  # lags, past which two frames share too little
         # Frames are tapered, so chance correlations are largest at short lags.
         overlap = np.fft.irfft(np.abs(np.fft.rfft(frames.taper**2)) ** 2, OVERSAMPLING * frames.size)
-        self.chance = np.sqrt(overlap[np.arange(-self.reach, self.reach + 1)] / overlap.mean())
+        self.chance = np.sqrt(overlap[np.arange(-self.reach, self.reach + 1)] / overlap.mean()).astype(np.float32)
 
     def look(self, time: float, state: Mixture) -> Steered:
-        expected, covariance = self.model.expect(state)
+        expected, design = self.model.linearise(state.mean)
+        expected, design = expected - expected.mean(), (design - design.mean(0)) / self.lag
+        variances, axes = np.linalg.eigh(design @ state.covariance @ design.T)
+        spreads, searched = np.sqrt(variances.clip(1e-12)), min(self.model.dims, self.model.count - 1)
+        factors, moves = axes * spreads, state.covariance @ design.T @ axes / spreads
+        slack = np.sqrt(np.square(factors[:, :-searched]).sum(1) + (OVERSAMPLING / 4) ** 2)
         samples = self.steer(time, state, self.frames.offsets)
         spectra, power, background = self.frames.spectra(samples)
         spectra = spectra * (self.frames.inside / np.sqrt(power + BACKGROUND * background))
-        by_bin = np.ascontiguousarray(spectra.transpose(2, 0, 1))
-        cross = (by_bin @ by_bin.conj().mT)[:, self.first, self.second].T
-        circular = np.fft.irfft(cross, OVERSAMPLING * self.frames.size)
+        conjugates = spectra.conj()
+        cross = np.concatenate([(own * conjugates[sensor + 1 :]).sum(1) for sensor, own in enumerate(spectra[:-1])])
+        circular = torch.fft.irfft(torch.from_numpy(cross), OVERSAMPLING * self.frames.size).numpy()
         # Chance is measured on the correlation itself, since a steady pitch makes the frames repeat each other.
         heights = np.hstack([circular[:, -self.reach :], circular[:, : self.reach + 1]])
         heights /= np.sqrt(np.square(circular).mean(1, keepdims=True)) * self.chance + 1e-30
-        return Steered(time, state, expected, covariance / self.lag**2, samples, spectra, heights)
+        return Steered(
+            time, state, expected, factors[:, -searched:], moves[:, -searched:], slack, samples, spectra, heights
+        )
 
     def steer(self, time: float, state: Mixture, offsets: np.ndarray, left: np.ndarray | float = 0.0) -> np.ndarray:
         """The channels as they hear what reaches the array ``offsets`` samples after ``time``, ``left`` metres late."""
@@ -82,27 +97,26 @@ class SteeredDetector:
         position, velocity, biases = np.split(state.mean, [dims, 2 * dims])
         arrivals = self.model.ranges(position + np.outer([-half, 0, half], velocity)) + biases
         before, now, after = (arrivals - arrivals.mean(1, keepdims=True) + left) * (rate / self.model.speed)
-        share = offsets / (half * rate)
-        parabola = np.column_stack([now + time * rate, (after - before) / 2 + half * rate, (after + before) / 2 - now])
-        return self.buffer.resample(parabola @ np.stack([np.ones_like(share), share, share**2]))
+        share = self.buffer.middles(offsets) / (half * rate)
+        parabola = np.column_stack([now + time * rate, (after - before) / 2, (after + before) / 2 - now])
+        return self.buffer.shifted(offsets, parabola @ np.stack([np.ones_like(share), share, share**2]))
 
-    def detect(self, look: Steered, others: Sequence[Detection], least: float) -> Detection | None:
-        """The source's arrivals, if its log odds exceed ``least`` without the peaks of the ``others``."""
-        heights = look.heights
+    def offer(self, look: Steered, others: Sequence[Detection], least: float) -> Offer | None:
+        """The likeliest place, if its log odds exceed ``least`` without the peaks of the ``others``."""
+        heights, width = look.heights.copy(), round(PEAK * OVERSAMPLING)
         for other in others:
             lags = (other.arrivals - look.expected) / self.lag
-            apart = np.arange(-self.reach, self.reach + 1) - (lags[self.first] - lags[self.second])[:, None]
-            heights = np.where(np.abs(apart) < PEAK * OVERSAMPLING, heights.clip(max=0), heights)
-        variances, axes = np.linalg.eigh(look.covariance)
-        searched = min(self.model.dims, self.model.count - 1)
-        # The widest axes are searched. The others hold what the sensors' biases may have changed by.
-        factors = axes * np.sqrt(variances.clip(1e-12))
-        slack = np.sqrt(np.square(factors[:, :-searched]).sum(1) + (OVERSAMPLING / 4) ** 2)
-        lags, log_odds = self._search(heights, factors[:, -searched:], slack)
+            peaks = lags[self.first] - lags[self.second]
+            pairs = np.flatnonzero(np.abs(peaks) < self.reach - width)[:, None]
+            taken = pairs, peaks[pairs].round().astype(np.int64) + self.reach + np.arange(-width, width + 1)
+            heights[taken] = heights[taken].clip(max=0)
+        lags, log_odds = self._search(heights, look)
         log_odds -= SHADOW * max((other.log_odds for other in others), default=0.0)
-        if log_odds < least:
-            return None
-        lags, strength = self._refine(heights, lags, slack)
+        return Offer(log_odds, heights, lags) if log_odds > least else None
+
+    def detect(self, look: Steered, offer: Offer) -> Detection | None:
+        """Each sensor's own arrival near that place, if enough of them heard the source."""
+        lags, strength = self._refine(offer.heights, offer.lags, look.slack)
         heard = strength > HEARD
         if heard.sum() < min(self.model.count, max(3, self.model.count // 2)):
             return None
@@ -119,15 +133,28 @@ class SteeredDetector:
         dims = self.model.dims
         moved = self.model.ranges(look.state.mean[:dims] + np.outer([0, offset], look.state.mean[dims : 2 * dims]))
         arrivals = np.where(heard, look.expected + lags * self.lag + moved[1] - moved[0], np.nan)
-        clicks = look.time + self._clicks(look.samples[heard], lags[heard] - lags[heard].mean())
-        return Detection(look.time + offset, arrivals, std * OVERSAMPLING * self.lag, log_odds, clicks)
+        starts = (lags[heard] - lags[heard].min()).astype(np.int64) // OVERSAMPLING
+        samples = np.stack(
+            [row[start : start - starts.max() or None] for row, start in zip(look.samples[heard], starts, strict=True)]
+        )
+        clicks = (
+            look.time
+            + (self.frames.offsets[0] + lags[heard].min() / OVERSAMPLING) / self.frames.rate
+            + find_clicks(samples, self.frames.rate)
+        )
+        return Detection(look.time + offset, arrivals, std * OVERSAMPLING * self.lag, offer.log_odds, clicks)
 
-    def _search(self, heights: np.ndarray, factors: np.ndarray, slack: np.ndarray) -> tuple[np.ndarray, float]:
-        """The likeliest lags of the sensors, ``factors · y`` for a standard normal y, and the log odds of them all."""
+    def _search(self, heights: np.ndarray, look: Steered) -> tuple[np.ndarray, float]:
+        """The likeliest lags of the sensors, and the log odds of the whole gate. Cells are in standard deviations."""
+        factors, slack, dims = look.factors, look.slack, self.model.dims
         design, blur = factors[self.first] - factors[self.second], np.hypot(slack[self.first], slack[self.second])
+        span = int(min(self.reach, GATE * (np.abs(design).sum(1) + blur).max() + 2))
+        heights = heights[:, self.reach - span : self.reach + span + 1]
         ratios = _RATIOS.take(((heights - _HEIGHTS[0]) * 16 + 0.5).astype(np.int64), mode="clip")
-        totals = np.cumsum(np.pad(ratios - 1, ((0, 0), (1, 0))), 1)
-        rows = totals.shape[1] * np.arange(len(totals))[:, None]
+        totals = np.zeros((len(heights), 2 * span + 2), np.float32)
+        # A dead channel's pairs say nothing, for or against.
+        np.cumsum((ratios - 1) * heights.any(1, keepdims=True), 1, out=totals[:, 1:])
+        rows = totals.shape[1] * np.arange(len(totals), dtype=np.int32)[:, None]
 
         extents = np.sqrt(np.square(design).mean(0))  # lags for each standard deviation
         widths = 2 * np.minimum(GATE, self.reach / extents)
@@ -137,10 +164,13 @@ class SteeredDetector:
         widths = widths / counts
         cells = (np.indices(counts.astype(int)).reshape(len(counts), -1) - (counts[:, None] - 1) / 2) * widths[:, None]
         while True:
-            half = np.sqrt(np.square(design * widths).sum(1) / 4 + 3 * blur**2)[:, None]
-            middles = design @ cells + (self.reach + 1)
-            low, high = ((middles + side).clip(0, totals.shape[1] - 1).astype(np.int64) for side in (-half, half))
-            means = (totals.take(rows + high) - totals.take(rows + low)) / np.maximum(high - low, 1)
+            half = np.sqrt(np.square(design * widths).sum(1) / 4 + 3 * blur**2).astype(np.float32)[:, None]
+            states = look.state.mean + (look.moves @ cells).T
+            lags = ((self.model.ranges(states[:, :dims]) + states[:, 2 * dims :] - look.expected) / self.lag).T
+            lags = (lags - lags.mean(0)).astype(np.float32)
+            middles = lags[self.first] - lags[self.second] + (span + 1)
+            low, high = ((middles + side).clip(0, totals.shape[1] - 1).astype(np.int32) for side in (-half, half))
+            means = (totals.take(rows + high) - totals.take(rows + low)) / np.maximum(high - low, 1).astype(np.float32)
             scores = np.log1p(means).sum(0) - np.square(cells).sum(0) / 2
             if not (split := widths * extents > max(finest, (widths * extents).max() / 2)).any():
                 break
@@ -149,52 +179,41 @@ class SteeredDetector:
             best = cells[:, np.argsort(scores)[-BEAM:]]
             cells = (best[:, None] + children.T[:, :, None]).reshape(len(cells), -1)
         mass = np.log((widths / math.sqrt(2 * math.pi)).clip(max=1)).sum()
-        return factors @ cells[:, scores.argmax()], float(np.logaddexp.reduce(scores) + mass)
+        return lags[:, scores.argmax()].astype(float), float(np.logaddexp.reduce(scores) + mass)
 
     def _refine(self, heights: np.ndarray, start: np.ndarray, slack: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Move each sensor to the peak of its correlation with the others. Also returns the heights of those peaks."""
-        count, lags, pairs = len(start), start, np.arange(len(heights))[:, None]
-        span = math.ceil(min(GATE * slack.max() + OVERSAMPLING, self.reach))
-        steps, trust, sensors = np.arange(-span, span + 1), np.ones(count), np.arange(count)
-        for _ in range(3):
-            places = (lags[self.first] - lags[self.second] + self.reach).clip(0, 2 * self.reach)
-            below = (places.astype(np.int64)[:, None] + np.append(steps, span + 1)).clip(0, 2 * self.reach)
-            near, share = heights[pairs, below], (places % 1)[:, None]
-            curves = np.zeros((count, count, len(steps)))
-            curves[self.first, self.second] = near[:, :-1] * (1 - share) + near[:, 1:] * share
-            curves[self.second, self.first] = curves[self.first, self.second, ::-1]
-            sums = trust @ curves / np.sqrt(trust @ trust - trust**2 + 1e-12)[:, None]
+        count, lags, sensors = len(start), start, np.arange(len(start))
+        span, trust = math.ceil(min(GATE * slack.max() + OVERSAMPLING, self.reach)), np.ones(count)
+        steps = np.arange(-span, span + 1)
+        for turn in range(3):
+            sums = self._with_others(heights, lags, trust, steps)
             prior = ((lags - start)[:, None] + steps) ** 2 / (slack**2 + OVERSAMPLING**2)[:, None]
             best = (sums * sums.clip(0) - prior)[:, 1:-1].argmax(1) + 1
             before, top, after = (sums[sensors, best + side] for side in (-1, 0, 1))
             within = ((after - before) / (2 * np.maximum(2 * top - before - after, 1e-9))).clip(-1, 1)
             # All sensors move at once, so each goes only its share of the way.
             lags, trust = lags + (steps[best] + within) * (1 - 1 / count), top.clip(0.1)
+            if turn == 1 and count > 2:  # a peak that has a higher one just before it is the echo of a nearby wall
+                earlier = np.arange(
+                    -min(math.ceil(NEAR_ECHO * self.frames.rate * OVERSAMPLING), self.reach), -OVERSAMPLING
+                )
+                sums = self._with_others(heights, lags, trust, earlier)
+                jumps = earlier[sums.argmax(1)] * (sums.max(1) > top.clip(DIRECT))
+                lags, start = lags + jumps, np.where(jumps, lags + jumps, start)
         return lags, top
 
-    def _clicks(self, samples: np.ndarray, lags: np.ndarray) -> np.ndarray:
-        """The seconds from the middle of the window at which most sensors hear a click."""
-        rate = self.frames.rate
-        block = max(1, round(CLICK_BLOCK * rate))
-        starts = (lags - lags.min()).astype(np.int64) // OVERSAMPLING
-        blocks = (samples.shape[1] - 1 - starts.max()) // block
-        aligned = np.stack(
-            [np.diff(row[start : start + blocks * block + 1]) for row, start in zip(samples, starts, strict=True)]
-        )
-        power = np.square(aligned).reshape(len(aligned), blocks, block).sum(2) + 1e-30
-        power = power[:, 1:] + power[:, :-1]
-        level = np.median(power / np.median(power, 1, keepdims=True), 0)
-        length, gap = round(CLICK_LENGTH * rate / block), round(CLICK_GAP * rate / block)
-        found = []
-        for peak in np.flatnonzero(level > CLICK_RISE):
-            around = np.concatenate(
-                [level[max(peak - gap, 0) : max(peak - length, 0)], level[peak + length : peak + gap]]
+    def _with_others(self, heights: np.ndarray, lags: np.ndarray, trust: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """``(sensors, steps)``: each one's correlation with the others, if it alone moved by consecutive ``steps``."""
+        pairs, sums = heights.shape[1] * np.arange(len(heights))[:, None], np.zeros((len(lags), len(steps)))
+        places = (lags[self.first] - lags[self.second] + self.reach).clip(0, 2 * self.reach)
+        below, share, sensors = places.astype(np.int64)[:, None], (places % 1)[:, None], np.arange(len(lags))[:, None]
+        for sign, own, other in ((1, self.first, self.second), (-1, self.second, self.first)):
+            index = pairs + (below + sign * steps).clip(0, 2 * self.reach - 1)
+            sums += ((own == sensors) * trust[other]) @ (
+                heights.take(index) * (1 - share) + heights.take(index + 1) * share
             )
-            if peak == max(peak - length, 0) + level[max(peak - length, 0) : peak + length].argmax() and level[
-                peak
-            ] > CLICK_RISE * around.max(initial=0):
-                found.append(peak * block + np.abs(aligned[:, peak * block : (peak + 2) * block]).sum(0).argmax())
-        return (np.array(found) + self.frames.offsets[0] + lags.min() / OVERSAMPLING) / rate
+        return sums / np.sqrt(trust @ trust - trust**2 + 1e-12)[:, None]
 
     def repeats(self, time: float, state: Mixture, detection: Detection, source: Mixture, longest: float) -> np.ndarray:
         """How far a detection repeats the sound of another ``source``, for each delay up to ``longest`` seconds.
@@ -217,4 +236,6 @@ class SteeredDetector:
         inside = self.frames.inside[np.arange(size // 2 + 1) * self.frames.size // size]
         curves = np.fft.irfft((early.sum(0) - early[heard]) * late.conj() * inside, size)
         curves = np.abs(curves[:, back::-1]) / (curves.std(1, keepdims=True) + 1e-30)
-        return np.sort(curves, 0)[(len(curves) - 1) // 2]
+        curve, block = np.sort(curves, 0)[(len(curves) - 1) // 2], max(1, round(ECHO_DRIFT * self.frames.rate))
+        curve = curve[: len(curve) // block * block].reshape(-1, block).max(1)
+        return np.maximum(curve[1:], curve[:-1])

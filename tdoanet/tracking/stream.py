@@ -14,7 +14,7 @@ from tdoanet.inputs import Array, Band, as_real, positive
 from tdoanet.localize.measurement import Estimator
 from tdoanet.model import Deployment, Knowledge
 from tdoanet.solvers.joint.table import Table
-from tdoanet.tracking.follower import Follower, Track
+from tdoanet.tracking.follower import Follower, Found, Track
 from tdoanet.tracking.measurement import Detection
 from tdoanet.tracking.smoother import Nodes, Noise, smooth
 from tdoanet.tracking.tracks import Estimates, Tracks, report
@@ -103,23 +103,27 @@ class Tracker:
             samples if (std := self.deployment.clock_std) is None else samples * std.isfinite().cpu().reshape(-1, 1)
         ).numpy()
 
-    def _rows(self, steps: Iterable[tuple[float, dict[Track, Detection]]]) -> Tracks:
-        follower, model, parts = self._follower, self._follower.model, []
+    def _rows(self, steps: Iterable[tuple[float, Found]]) -> Tracks:
+        follower, model, rows = self._follower, self._follower.model, list[tuple[int, Estimates]]()
         for time, found in steps:
-            rows, numbers = [], []
             for track in (track for track in follower.alive if track.number):
                 detection = found.get(track)
                 for moment in [time] if track.clicking <= 0 else [] if detection is None else detection.clicks:
-                    rows.append(self._state(track, moment, detection))
-                    numbers.append(track.number)
-            if rows:
-                tracks = report(
-                    Estimates(*map(np.array, zip(*rows, strict=True))), model.sensors + model.centre, *self._bounds
-                )
-                self._reasons = {track.number: self._reasons.get(track.number, -1) for track in follower.alive}
-                self._reasons |= zip(numbers, tracks.reason.tolist(), strict=True)
-                parts.append(replace(tracks, track=torch.tensor(numbers)))
-        return self._emitted(Tracks.join(parts)) if parts else self._none
+                    rows.append((track.number, self._state(track, moment, detection)))
+        if not rows:
+            return self._none
+        numbers, order = (
+            np.array([number for number, _ in rows]),
+            np.argsort([number for number, _ in rows], kind="stable"),
+        )
+        states = Estimates(*(np.array(field)[order] for field in zip(*(state for _, state in rows), strict=True)))
+        numbers = numbers[order]
+        paused, first = states.spare == 0, np.diff(numbers, prepend=0) > 0
+        states.reason[first & paused] = [self._reasons.get(number, -1) for number in numbers[first & paused]]
+        tracks = report(states, model.sensors + model.centre, *self._bounds, paused & ~first)
+        reasons = self._reasons | dict(zip(numbers.tolist(), tracks.reason.tolist(), strict=True))
+        self._reasons = {track.number: reasons.get(track.number, -1) for track in follower.alive}
+        return self._emitted(replace(tracks, track=torch.from_numpy(numbers))[torch.from_numpy(np.argsort(order))])
 
     def _state(self, track: Track, time: float, detection: Detection | None) -> Estimates:
         model, state = self._follower.model, track.filter.predict(time)
@@ -143,7 +147,7 @@ class Tracker:
             residuals,
             heard,
             np.maximum(heard.sum() - 1, 0),
-            self._reasons.get(track.number, -1) if detection is None else -1,  # type: ignore[arg-type]
+            -1,  # type: ignore[arg-type]
         )
 
     @property
@@ -156,8 +160,8 @@ class Tracker:
 
     def _smoothed(self, track: Track) -> Tracks:
         follower, model, parts = self._follower, self._follower.model, []
-        runs = [list(run) for _, run in groupby(track.detections, lambda entry: entry[2])]
-        clicking = 2 * sum(len(detection.clicks) > 0 for detection, _, _ in track.detections) > len(track.detections)
+        runs = [list(run) for _, run in groupby(track.entries, lambda entry: entry.far)]
+        clicking = 2 * sum(len(entry.detection.clicks) > 0 for entry in track.entries) > len(track.entries)
         low, high = (torch.from_numpy(corner) for corner in self._bounds)
         deployment = replace(model.deployment, low=low, high=high)
         for run, following in zip(runs, [*runs[1:], None], strict=True):
