@@ -41,13 +41,13 @@ def taper(samples: int, ramp: float, like: Tensor) -> Tensor:
 
 
 def shift_frequency(signals: Tensor, shifts: Tensor) -> Tensor:
-    """Move complex ``(..., samples)`` up by ``(...)`` cycles a sample."""
+    """Move complex ``(..., samples)`` up by ``shifts``, ``(...)`` cycles a sample."""
     samples = signals.shape[-1]
     block = math.isqrt(samples) + 1
     # Phases need float64, which is slow, so they are the products of a coarse and a fine table.
     phases = 2 * math.pi * shifts[..., None] * torch.arange(block, dtype=torch.float64, device=signals.device)
     fine, coarse = ((1j * turn).exp().to(signals.dtype) for turn in (phases, block * phases))
-    return signals * (coarse[..., None] * fine[..., None, :]).flatten(-2)[..., :samples]
+    return (coarse[..., None] * fine[..., None, :]).flatten(-2)[..., :samples].mul_(signals)
 
 
 def segments(signals: Tensor, length: int, overlap: int) -> Tensor:

@@ -85,7 +85,7 @@ def _newton_step(cross: Tensor, powers: Tensor, transform: Transform, segments: 
         weights = cross.detach().real
         angular = angular - (weights * angular).sum(-1, keepdim=True) / (weights.sum(-1, keepdim=True) + 1e-30)
     slopes, curvatures = cross.imag * angular, cross.real * angular.square()
-    curvature = curvatures.sum(-1).clamp(min=1e-30)
+    curvature = curvatures.sum(-1).double().clamp(min=1e-30)
     step = slopes.sum(-1) / curvature
     scatter = (slopes - curvatures * step[:, None]).detach().double().square().sum(-1) * transform.redundancy
-    return -step.double(), scatter.sqrt() / curvature.double()
+    return -step, scatter.sqrt() / curvature

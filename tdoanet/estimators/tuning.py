@@ -99,7 +99,7 @@ def _measure(both: Tensor, max_lag: int, largest: float, band: tuple[float, floa
     for length, search in attempts[: 1 + (searchable or samples > attempts[0][0])]:
         rows = found[:, 0].isnan().nonzero()[:, 0]
         for some in rows.split(max(1, SEARCH // (lags * samples)) if search else len(both)) if len(rows) else ():
-            stretch = _without_lines(_loudest(both[some], length), band)
+            stretch = _without_lines(_loudest(_take(both, some), length), band)
             if search:
                 tried = torch.arange(-max_lag, max_lag + 1, device=both.device).expand(len(some), -1)
             else:
@@ -108,8 +108,13 @@ def _measure(both: Tensor, max_lag: int, largest: float, band: tuple[float, floa
             offset, _, nats = _line(stretch, tried, largest)
             clear = nats > CHANCE_NATS + math.log(lags * (1 + 2 * PADDING * largest * stretch.shape[-1]))
             if clear.any():
-                found[some[clear]] = _refined(both[some[clear]], stretch[clear], offset[clear], max_lag, largest)
+                found[some[clear]] = _refined(_take(both, some[clear]), stretch[clear], offset[clear], max_lag, largest)
     return found
+
+
+def _take(values: Tensor, rows: Tensor) -> Tensor:
+    """These ``rows``, given in order, with no copy if they are all."""
+    return values if len(rows) == len(values) else values[rows]
 
 
 def _loudest(both: Tensor, length: int) -> Tensor:
@@ -155,14 +160,19 @@ def _products(both: Tensor, lags: Tensor, block: int) -> Tensor:
     )
 
 
-def _line(both: Tensor, lags: Tensor, largest: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The frequency and height of the highest ``|A|`` at these lags, and its square over that of the noise."""
+def _line(
+    both: Tensor, lags: Tensor, largest: float, near: Tensor | float = 0.0, within: float | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The frequency and height of the highest ``|A|`` at these lags, and its square over that of the noise.
+
+    It is sought up to the ``largest`` offset, or only ``within`` this much of ``near``, ``(rows, 1, 1)``.
+    """
     block = max(1, min(int(DECIMATION / largest), both.shape[-1] // (4 * NEIGHBOURS)))
     products = _products(both, lags, block)
     size = dsp.fast_length(PADDING * products.shape[-1])
     power = dsp.power(torch.fft.fft(products, size))
     frequencies = dsp.frequencies(size, products).double() / block
-    inside = frequencies.abs() <= largest + 1 / both.shape[-1]
+    inside = ((frequencies - near + 0.5) % 1 - 0.5).abs() <= (within or largest) + 1 / both.shape[-1]
     place = dsp.argmax((power * inside.to(power.dtype)).flatten(1))[1]
     cell = place % size
     around = (cell + torch.arange(-PADDING * NEIGHBOURS, PADDING * NEIGHBOURS + 1, device=cell.device)) % size
@@ -189,8 +199,6 @@ def _refined(both: Tensor, stretch: Tensor, offset: Tensor, max_lag: int, larges
     coupling = ((highest - along) / (1 - along)).clamp(0, 1).where(along < STEP_HEIGHT**2, 1)
 
     # The whole window resolves the line better, close to where the stretch put it.
-    shifted = dsp.shift_frequency(both, F.pad(-offset[:, None], (0, 1)))
-    rest, _, nats = _line(shifted, lag, 0.5 / length)
+    offset, _, nats = _line(both, lag, largest, offset[:, None, None], 0.5 / length)
     # A correction within its own error would only add that error to receivers that are in tune.
-    offset = offset + rest
     return torch.stack([offset * (offset.abs() * both.shape[-1] * nats.sqrt() > IN_TUNE), coupling], -1)
