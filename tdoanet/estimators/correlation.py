@@ -33,6 +33,10 @@ CLEAR_NATS = 4.0  # above the usual highest peak of chance: here a source is as 
 LOBE = 2.5  # radians over the bandwidth: how far a peak's envelope reaches
 LEAST_MISFIT = 1e-6  # of 1 - ρ²: the rounding of single precision
 FIT_ERROR = 0.003  # samples: the three-point fit's own error
+BASELINES = (0.5, 1, 2, 4, 8, 16)  # steps either side of a peak at which its fall is read
+CLEAR_FALL = 5.0  # standard deviations of the correlation's noise
+BLUNT = 2.5  # times less curvature than the weights imply; a sharp peak reads as up to 1.7 at the longer baselines
+WIDEST = 0.2  # of the baseline at which a peak has clearly fallen: the std by which noise then moves its top
 ALONE = 0.3  # of a peak's height: above a flat band's first side lobe of 0.22, and far too low to be a rival
 ALONE_NATS = 80.0  # of Kρ²: with the most lags that are ever searched, chance is then below one in ten thousand
 _TINY = 1e-60  # below any value of single precision, so that adding it never leaves 0
@@ -148,15 +152,34 @@ class Correlation:
         odds = excess.minimum(ECHO_NATS * (excess.relu() / ECHO_NATS).log1p()) + gap + prior
         shares = F.pad(odds, (0, 1)).softmax(-1)[..., :-1] * same_peak
         confidence = shares.sum(-1, keepdim=True)
-        variance = self._variance(best_height.square()) + (shares * distance).sum(-1, keepdim=True) / (
-            confidence + 1e-300
-        )
+        variance = self._widened(self._variance(best_height.square()), best_delay, best_height, polarity)
+        variance = variance + (shares * distance).sum(-1, keepdim=True) / (confidence + 1e-300)
         fields = torch.cat(
             [best_delay * self.step, variance.sqrt() * self.step, confidence, polarity, best_nats - looks],
             -1,
         )
         delay, std, confidence, polarity, lead = fields.unbind(-1)
         return Peak(delay, std, confidence, polarity, lead > -math.log(FALSE_ALARM))
+
+    def _widened(self, variance: Tensor, delay: Tensor, height: Tensor, sign: Tensor) -> Tensor:
+        """``variance``, raised where the peak is blunter than the weights imply: the source fills part of their band.
+
+        Noise ripples the top of such a peak, so its curvature is measured where it has clearly fallen.
+        """
+        lags = self.values.shape[-1]
+        steps = delay.new_tensor(BASELINES)
+        middle = (delay.detach() * OVERSAMPLING).round() + lags // 2
+        index = torch.cat([middle, middle - steps * OVERSAMPLING, middle + steps * OVERSAMPLING], -1)
+        values = self.values.detach().gather(-1, index.long().clamp(0, lags - 1))
+        values = (values.abs() if values.is_complex() else values) * sign
+        top, before, after = values.split([1, len(steps), len(steps)], -1)
+        fall = top - (before + after) / 2
+        clear = fall > (CLEAR_FALL * (2 * self.statistics.bins).rsqrt()).minimum(top / 2)
+        first = F.pad(clear[..., :-1], (0, 1), value=True).to(torch.uint8).argmax(-1, keepdim=True)
+        curvature = 2 * fall.gather(-1, first).clamp(min=1e-9) / (top.clamp(min=1e-9) * steps[first].square())
+        blunter = (self.statistics.crossings * (math.pi / 2)).square() / curvature
+        widest = (WIDEST * steps[first]).square().maximum(variance)
+        return (variance * blunter.square()).minimum(widest).where(blunter > BLUNT, variance)
 
     def near(self, guess: Tensor) -> tuple[Tensor, Tensor]:
         lags = self.values.shape[-1]

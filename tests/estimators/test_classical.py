@@ -84,3 +84,11 @@ def test_aed_finds_the_direct_path_of_a_convolutive_mixture():
     found = {name: estimate_delays(signals, 1, method=name, max_delay=40).delay.item() for name in ("aed", "xcorr")}
     assert found["aed"] == pytest.approx(12, abs=0.3)
     assert abs(found["xcorr"] - 12) > 2
+
+
+@pytest.mark.parametrize("method", ["phat", "scot", "ml"])
+@pytest.mark.parametrize(("iq", "snr"), [(False, 0), (True, -5)])
+def test_std_holds_for_a_weak_source_in_part_of_the_band(planted, method, iq, snr):
+    signals = planted((7.3, 0), 2048, snr, band=(0, 0.1), iq=iq, batch=(60,))
+    delays = estimate_delays(signals, 1, method=method, max_delay=25)
+    assert 0.5 < ((delays.delay - 7.3) / delays.std)[delays.valid].abs().quantile(0.9) < 2.5
