@@ -184,5 +184,5 @@ def _cross_spectra(
                         crosses.append(torch.mul(*factors))
         leakage = None if power is None else transform.is_leakage(power)
         for cross, (some, _) in zip(crosses, blocks, strict=True):
-            powers = (None if field is None else field[:, some] for field in (power, leakage))
-            yield Spectra(cross, *powers, transform, scale)
+            powers, gaps = (None if field is None else field[:, some] for field in (power, leakage))
+            yield Spectra(cross, powers, gaps, transform, scale)

@@ -64,7 +64,7 @@ def _shared_spectra(
         (torch.minimum(time, shared.clamp(max=length).to(real)[:, None, None] - 1 - time) - 0.5).div(RAMP).clamp(0, 1)
     )
     window = (rise.square() * (3 - 2 * rise)).to(stretches.dtype)
-    cross, powers, count = 0, 0, -(-samples // length)
+    cross, powers, count = window.new_zeros(()), time.new_zeros(()), -(-samples // length)
     for index in range(count):
         first = ((shared - length).relu() * (index / max(1, count - 1))).round()
         starts = torch.stack([first + shift, first], -1).long()

@@ -58,7 +58,7 @@ class Suspects(NamedTuple):
     limit: Tensor  # samples
     overlap: Tensor  # (suspects, blocks): the share of the channels' joint power, by the second channel's clock
 
-    def __getitem__(self, index: Tensor | slice) -> "Suspects":  # type: ignore[override]
+    def select(self, index: Tensor) -> "Suspects":
         return Suspects(*(field[index] for field in self))
 
 
@@ -85,14 +85,14 @@ def examine(job: Job, peak: Peak, step: float, *, onsets: bool, drift: bool) -> 
     if onsets:  # several sensors, or several sounds, bear each other out
         tested &= (job.signals.shape[1] == 2) & (_sliding(overlap, EXCERPT // BLOCK).amax(-1) > 1 - LOUD)
     for some in _split(tested, min(EXCERPT, job.signals.shape[-1])):
-        nats[some] = _deviations(job, suspects[some]).double().square() / 2
+        nats[some] = _deviations(job, suspects.select(some)).double().square() / 2
     valid = nats > CLEAR**2 / 2
     if drift:
         # The waveforms of sounds that match only in their onsets peak anywhere.
         for some in _split(
             valid & (inflation <= STEADY) if onsets else valid, min(PARTS * LONGEST_PART, job.signals.shape[-1])
         ):
-            valid[some] = ~_drifts(job, suspects[some])
+            valid[some] = ~_drifts(job, suspects.select(some))
     ceiling = torch.full_like(peak.delay, math.inf).index_put_(places, nats.where(nats <= CLEAR**2 / 2, math.inf))
     return peak.valid.index_put(places, valid), ceiling
 
@@ -223,7 +223,7 @@ def closes_loops(peak: Peak, pairs: Tensor, sensors: int, step: float) -> Tensor
     one, two = number[first[:, None], thirds], number[second[:, None], thirds]  # (pairs, thirds)
     origin = F.pad(first, (0, 1))
 
-    def round_loop(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def round_loop(values: Tensor) -> tuple[Tensor, ...]:
         padded = F.pad(values, (0, 1))
         return values[..., None], *(padded.index_select(1, side.flatten()).view(-1, *side.shape) for side in (one, two))
 
