@@ -15,12 +15,15 @@ import torch
 from tdoanet.model import Deployment
 from tdoanet.model.medium import WORST_PATH
 from tdoanet.model.propagation import rays
-from tdoanet.solvers import Fix, Reason
+from tdoanet.solvers import Fix
 
 log = logging.getLogger(__name__)
 
 RECENT = 9  # events whose median stands for the present: enough that a few echoes do not move it
 GROWTH = 3.0  # times the first events' residuals: medians of RECENT seldom differ this much by chance
+# Drifting clocks err alike in all recent events, which so measure only a few errors. This is the root of the 95% point
+# of F(2, 3) over that of χ²(2) / 2: what a noise that is known from three numbers must be widened by.
+FEW_CLOCKS = 1.8
 SPREADS = ("std_x", "std_y", "std_z", "ellipse_major", "ellipse_minor", "azimuth_std", "elevation_std")
 
 
@@ -39,9 +42,8 @@ def residual_columns(fix: Fix, deployment: Deployment) -> pl.DataFrame:
     dilution = torch.linalg.inv_ex(bearings.mT @ bearings).inverse.diagonal(0, -2, -1).sum(-1)
     variance = fix.covariance.diagonal(0, -2, -1)[..., :2].sum(-1)
     allowed = (WORST_PATH * (sensors.amax(-2) - sensors.amin(-2)).norm() / speed).expand_as(variance)
-    # The median of χ² over its degrees of freedom. A fit that had to drop its sensors hides how far off they were.
+    # The divisor is the root of the median of χ² over its degrees of freedom, which makes a median of these unbiased.
     noise = fix.noise / (1 - 2 / (9 * fix.spare.clamp(min=1))) ** 1.5
-    noise = noise.fmax(allowed).where(fix.reason == Reason.CHANCE_FIT, noise)
     columns = {"_noise": noise, "_allowed": allowed, "_assumed": (variance / dilution).sqrt() / speed}
     return pl.DataFrame({name: values.flatten().cpu().numpy() for name, values in columns.items()})
 
@@ -52,7 +54,7 @@ class DriftMonitor:
     def __init__(self) -> None:
         self.recent: deque[float] = deque(maxlen=RECENT)
         self.first: float | None = None
-        self.has_warned = False
+        self.is_drifting = False
 
     def __call__(self, rows: pl.DataFrame) -> pl.DataFrame:
         """``rows`` without the columns of `residual_columns`."""
@@ -67,10 +69,11 @@ class DriftMonitor:
             return 1.0
         typical = statistics.median(self.recent)
         self.first = typical if self.first is None else self.first
-        if typical > max(GROWTH * self.first, allowed / GROWTH) and not self.has_warned:
-            self.has_warned = True
+        if typical > max(GROWTH * self.first, allowed / GROWTH) and not self.is_drifting:
+            self.is_drifting = True
             log.warning(
                 f"By {time or 0:.0f} s the residuals have grown from {self.first:.2g} s to {typical:.2g} s, as they do "
                 "when clocks drift apart. The ellipses are widened to match. `tdoanet calibrate` finds the clocks."
             )
-        return typical / assumed if typical > assumed else 1.0
+        least = typical * (FEW_CLOCKS if self.is_drifting else 1)
+        return least / assumed if least > assumed else 1.0

@@ -1,0 +1,42 @@
+"""Recorders that start together and then drift apart."""
+
+import numpy as np
+import polars as pl
+import pytest
+import soundfile
+
+from tdoanet import pipeline
+
+RATE, EVENTS = 4000, 48
+SENSORS = np.array([[0, 0], [60, 3], [4, 55], [63, 58], [35, -20.0]])
+
+
+def located(folder, drift, count, seed=0):
+    """A burst each second. By the last, the clocks differ by as much as 30 ppm gives in five minutes."""
+    rng, sensors = np.random.default_rng(seed), SENSORS[:count]
+    sources, rates = rng.uniform(5, 55, (EVENTS, 2)), drift * 0.009 / EVENTS * rng.normal(size=count)
+    arrivals = 0.1 + np.linalg.norm(sources[:, None] - sensors, axis=-1) / 343 + np.arange(EVENTS)[:, None] * rates
+    bursts = np.fft.rfft(rng.normal(size=(EVENTS, 1, RATE // 10)), RATE)
+    signals = np.fft.irfft(bursts * np.exp(-2j * np.pi * np.arange(RATE // 2 + 1) * arrivals[..., None]))
+    signals = signals.transpose(0, 2, 1).reshape(-1, count)
+    soundfile.write(folder / "array.wav", 0.1 * signals + rng.normal(0, 0.003, signals.shape), RATE)
+    pl.DataFrame(sensors, ["x", "y"], orient="row").write_csv(folder / "sensors.csv")
+    rows = pipeline.locate(folder / "array.wav", sensors=folder / "sensors.csv", speed=343, window=1, method="phat")
+    ok = (rows["status"] == "ok").to_numpy()
+    x, y, major, minor, turn = rows.select("x", "y", "ellipse_major", "ellipse_minor", "ellipse_azimuth").to_numpy().T
+    miss = (sources[:, 0] - x + 1j * (sources[:, 1] - y)) * np.exp(-1j * np.radians(turn))
+    return np.hypot(miss.real / major, miss.imag / minor)[ok], major[ok]
+
+
+@pytest.mark.parametrize("count", [4, 5])
+def test_drifting_clocks_are_named_and_the_ellipses_grow_with_them(tmp_path, caplog, count):
+    outside = np.concatenate([located(tmp_path, 1, count, seed)[0] for seed in range(3)])
+    assert "clocks drift apart" in caplog.text
+    assert np.mean(outside <= 1) > 0.9
+    assert np.mean(outside > 3) < 0.03
+
+
+def test_steady_clocks_get_no_warning_and_keep_small_ellipses(tmp_path, caplog):
+    outside, major = located(tmp_path, 0, 5)
+    assert (len(outside), caplog.text) == (EVENTS, "")
+    assert np.median(major) < 0.5
