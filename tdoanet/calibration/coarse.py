@@ -50,7 +50,7 @@ def coarse_clocks(event: np.ndarray, sensor: np.ndarray, late: np.ndarray, times
         new = rows[number][np.isnan(shift[event[rows[number]]])]
         shift[event[new]] = shifts(new)
 
-    tied = np.flatnonzero(np.isfinite(lines.offset))
+    tied = np.flatnonzero(np.isfinite(lines.offset)).tolist()
     used = np.flatnonzero(np.isin(sensor, tied))
     for _ in range(POLISHES):
         lines.offset[:] -= np.median(lines.offset[tied])

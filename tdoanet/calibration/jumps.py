@@ -35,7 +35,9 @@ def find_steps(
         steps += _steps(int(number), *series, width, CLEAR / np.sqrt(width), least)
         # Near the ends too few arrivals lie on one side of a step, so it must be far clearer.
         for end in (slice(width + 2), slice(-width - 2, None)) if width > 2 * NARROWEST else ():
-            steps += _steps(int(number), *(values[end] for values in series), NARROWEST + 1, 2 * CLEAR, least)
+            steps += _steps(
+                int(number), time[own[end]], residuals[own[end]], spot[own[end]], NARROWEST + 1, 2 * CLEAR, least
+            )
     chosen: list[Step] = []
     for step in sorted(steps, key=lambda step: 0.1 * step.size - abs(step.size)):
         if not any(other.first <= step.time <= other.last for other in chosen):

@@ -99,7 +99,7 @@ def _knots(
             rows.append([[sensor], [0], [0], [math.inf if untied[sensor] else 0]])
             continue
         kept = np.isin(owner, [-1, sensor, sensor if reference is None else reference])
-        own, at = matrix(sensor)[kept], time[kept].numpy()
+        own, at = matrix(sensor)[torch.from_numpy(kept)], time.numpy()[kept]
         apart = own - common[kept]  # type: ignore[index]
         std = ((apart @ covariance) * apart).sum(1).clamp(min=0).sqrt().numpy()
         for jump, middle in zip(jumps, middles, strict=True):

@@ -251,8 +251,8 @@ class Network:
         if self.clocks.knots == 1:
             return False
         residuals = self.fit.solver.standardised(self.fit.terms, self.fit.state)
-        columns = self.sensor, self.when, residuals, self.spots[0][self.event]
-        steps = find_steps(*(column.numpy() for column in columns), least=FINEST * self.table.crossing)  # type: ignore[misc]
+        spots, least = self.spots[0][self.event].numpy(), FINEST * self.table.crossing
+        steps = find_steps(self.sensor.numpy(), self.when.numpy(), residuals.numpy(), spots, least)
         steps = [
             step
             for step in steps

@@ -56,8 +56,8 @@ def calibrate_audio(
     audio: Audio, deployment: Deployment, known: Sequence[KnownSound] = (), reference: int | None = None
 ) -> Calibration:
     """As `calibrate` does from arrivals. The result's clocks are on the recordings' own time axis."""
-    travel = torch.cdist(deployment.sensors, deployment.sensors).cpu().nan_to_num(math.inf) / deployment.speed.cpu()
-    travel = travel.where(travel.isfinite(), UNSURVEYED).fill_diagonal_(0).numpy()
+    apart = torch.cdist(deployment.sensors, deployment.sensors) / deployment.speed
+    travel = apart.cpu().nan_to_num(UNSURVEYED).fill_diagonal_(0).numpy()
     stated = math.inf if deployment.clock_std is None else float(deployment.clock_std.max())
     search = SEARCH if stated == math.inf else 4 * stated
     stretches = _stretches(audio.spans, search)
@@ -88,7 +88,7 @@ def calibrate_audio(
 
 def _stretches(spans: Sequence[tuple[float, float]], search: float) -> list[tuple[float, float]]:
     """Evenly spread over the recordings, and long enough to overlap whatever the offset."""
-    parts = []
+    parts: list[tuple[float, float]] = []
     for start, end in spans:
         edges = np.linspace(start, end, max(round((end - start) / max(STRETCH, 4 * search)), 1) + 1)
         parts += zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True)

@@ -1,6 +1,7 @@
 """What a calibration found: each clock against time, each sensor's move, and the residuals before and after."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -33,7 +34,10 @@ def _clocks(whole: Axes, rest: Axes, found: Calibration, names: list[str]) -> No
     for sensor in np.flatnonzero(found.clocks.tied):
         knots = found.clocks.knots[sensor]
         time, offset, std = knots if len(knots.time) > 1 else (np.array([start, end]), *np.repeat(knots[1:], 2, 1))
-        style = {"color": COLOURS[sensor % len(COLOURS)], "linestyle": STYLES[sensor // len(COLOURS) % len(STYLES)]}
+        style: dict[str, Any] = {
+            "color": COLOURS[sensor % len(COLOURS)],
+            "linestyle": STYLES[sensor // len(COLOURS) % len(STYLES)],
+        }
         elapsed, gained = (time - start) / unit, 1e3 * (offset - offset[0])
         whole.plot(elapsed, gained, label=f"{names[sensor]}: {offset[0]:+.4g} s", **style)
         left = gained - 1e3 * knots.drift()[0] * (time - time[0])
@@ -53,7 +57,7 @@ def _moves(axes: Axes, found: Calibration, names: list[str], is_map: bool) -> No
     size, title = float(np.ptp(places, axis=0).max()), "Positions, found from the events"
     sources = found.sources.numpy()[:, :2]
     near = (np.abs(sources - places.mean(0)) < size).all(1)
-    axes.scatter(*sources[near].T, s=4, color="0.7", linewidths=0, label="sources")
+    axes.scatter(sources[near, 0], sources[near, 1], s=4, color="0.7", linewidths=0, label="sources")
     if found.survey is not None:
         moves = places - found.survey.numpy()[:, :2]
         longest = float(np.linalg.norm(moves, axis=1).max())

@@ -14,6 +14,7 @@ from tdoanet.solvers.fix import Fix
 from tdoanet.solvers.joint.adjustment import MEDIAN_DEVIATE, group_medians
 from tdoanet.solvers.joint.steady import steady_errors
 from tdoanet.solvers.joint.table import Table, repeats
+from tdoanet.solvers.noise import DECISIVE
 from tdoanet.solvers.solve import solve
 from tdoanet.solvers.status import Status
 
@@ -142,7 +143,7 @@ def pool_noise(
         return None
     table = table[table.sample(MOST_EVENTS, MOST_ARRIVALS)]
     # Stated errors would weigh the arrivals, and the noise is to be that of a plain one.
-    untied = None if (std := table.deployment.clock_std) is None else std.where(std.isinf(), 0)
+    untied = None if (stated := table.deployment.clock_std) is None else stated.where(stated.isinf(), 0)
     table = replace(table, deployment=replace(table.deployment, position_std=None, clock_std=untied), std=None)
     fix = solve(table.deployment, **table.measured)
     usable = ((fix.noise > 0) & fix.direction.isfinite().all(1)).nonzero()[:, 0]
@@ -158,11 +159,8 @@ def pool_noise(
     own = ((dof * variance + fix.spare * fix.noise**2) / (dof + fix.spare)).sqrt()
     if weights.sum().round() >= FEWEST_EVENTS:
         steady = steady_errors(table.as_arrivals(), positions, own, weights)
-    if (
-        weights.sum() < min(FEW_SPOTS, len(table) / 2)
-        and table.times.any()
-        and (steady is None or steady.drifts is None)
-    ):
+    is_repetitive = weights.sum() < min(FEW_SPOTS, len(table) / 2)
+    if is_repetitive and table.times.any() and (steady is None or steady.drifts is None):
         # Few spots cannot tell a drift from a slow move of their sources, but they show that there is one.
         stretch = table.times.argsort().argsort() * STRETCHES // len(table)
         by_time = steady_errors(table.as_arrivals(), positions, own, 1 / repeats(spots * STRETCHES + stretch))
@@ -177,8 +175,9 @@ def pool_noise(
     if (untrusted := _untrusted(table, fix, weights)).any():
         without = table.deployment.sensors.where(~untrusted[table.ids].unsqueeze(2), math.nan)
         fix = solve(replace(table.deployment, sensors=without), **table.measured)
-        late, scatter = _lateness(table.as_arrivals(), fix, untrusted)
-        pooled = replace(pooled, offsets=pooled.offsets + late, extra_std=scatter)
+        late, scatter = _lateness(table.as_arrivals(), fix.position, untrusted)
+        # Only the trusted sensors can say where the spot is, so the scatter is doubled, to keep an echo from leading.
+        pooled = replace(pooled, offsets=pooled.offsets + late * untrusted, extra_std=2 * scatter * untrusted)
 
     correlation, overall = _correlation(table, fix, spots[0])
     weights = ((fix.noise > 0) & (fix.status != Status.INCONSISTENT.value)) / (1 + (repeats(spots) - 1) * correlation)
@@ -191,13 +190,14 @@ def pool_noise(
         survey = min(steady.offset_spread, SURVEY_LIKE * float(fix.noise.nanquantile(0.75)) * math.sqrt(overall))
         speed_std = None if steady.speed_factor is None else speed * steady.speed_error
         pooled = replace(pooled, offset_std=math.hypot(steady.offset_error, survey), speed_std=speed_std)
-    tensors: Any = {
-        name: value.to(given.sensors.device) for name, value in vars(pooled).items() if isinstance(value, Tensor)
-    }
-    std, dof = (
-        math.sqrt(variance * (1 if table.pairs is None else 2)),
-        dof if weights.sum().round() >= FEWEST_EVENTS else 1.0,
-    )
+    dof = dof if weights.sum().round() >= FEWEST_EVENTS else 1.0
+    if steady is None and not pooled.drifting and weights.sum() < min(FEW_SPOTS, len(table) / 2):
+        spot, plain = fix.position.nanmedian(0).values, table.as_arrivals()
+        if _is_one_spot(plain, spot, late := _lateness(plain, spot, untrusted)[0], variance):
+            # Events that miss a sensor then agree with those that hear all. What the offsets hide stays in the ellipse.
+            pooled, dof = replace(pooled, offsets=late, offset_std=math.sqrt(variance)), 1.0
+    device, std = given.sensors.device, math.sqrt(variance * (1 if table.pairs is None else 2))
+    tensors: Any = {name: value.to(device) for name, value in vars(pooled).items() if isinstance(value, Tensor)}
     return replace(pooled, **tensors, std=std, std_dof=dof, speed=speed, stated_offsets=given.offsets)
 
 
@@ -209,17 +209,22 @@ def _untrusted(table: Table, fix: Fix, weights: Tensor) -> Tensor:
     return (rejected > UNTRUSTED * heard) & (ids.bincount(minlength=table.sensors) >= 2 * FEWEST_EVENTS)
 
 
-def _lateness(table: Table, fix: Fix, untrusted: Tensor) -> tuple[Tensor, Tensor]:
-    """``(sensors,)``: the median residual of each of these sensors in a fit to the others, and the scatter about it.
-
-    Only the trusted sensors can say where the spot is, so the scatter is doubled, to keep an echo from leading.
-    """
-    left, out = table.values - table.deployment.travel_times(fix.position), untrusted[table.ids]
-    left = left - left.where(~out, math.nan).nanmedian(1, keepdim=True).values
-    ids, left = table.ids[out & left.isfinite()], left[out & left.isfinite()]
+def _lateness(table: Table, positions: Tensor, untrusted: Tensor) -> tuple[Tensor, Tensor]:
+    """``(sensors,)``: each one's median residual for sources at these ``positions``, and the scatter about it."""
+    left = table.values - table.deployment.travel_times(positions)
+    left = left - left.where(~untrusted[table.ids], math.nan).nanmedian(1, keepdim=True).values
+    ids, left = table.ids[left.isfinite()], left[left.isfinite()]
     late = group_medians(left, ids, table.sensors).nan_to_num()
-    scatter = 2 * group_medians((left - late[ids]).abs(), ids, table.sensors) / MEDIAN_DEVIATE
-    return late, scatter.nan_to_num(table.crossing) * untrusted
+    return late, (group_medians((left - late[ids]).abs(), ids, table.sensors) / MEDIAN_DEVIATE).nan_to_num(
+        table.crossing
+    )
+
+
+def _is_one_spot(table: Table, spot: Tensor, late: Tensor, variance: float) -> bool:
+    """Whether a source at this spot, with these offsets, suits most arrivals of every event."""
+    left = table.values - table.deployment.travel_times(spot) - late[table.ids]
+    misfits = (left - left.nanmedian(1, keepdim=True).values).abs().nanmedian(1).values
+    return bool((misfits**2 < DECISIVE * variance).all())
 
 
 def _spread(fix: Fix, weights: Tensor) -> tuple[float, float]:

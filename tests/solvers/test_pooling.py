@@ -128,3 +128,14 @@ def test_the_one_late_sensor_is_blamed_alone_where_single_events_cannot_tell(hea
     assert (343 * pooled.offsets).tolist() == pytest.approx([0, 0, 3, 0, 0, 0], abs=0.1)
     assert pooled.offset_std < 3 * STD
     assert scene.errors(together).nanmedian() < 0.3
+
+
+def test_a_fixed_source_is_placed_alike_whichever_sensors_hear_it_and_echoes_do_not_widen_its_ellipse(heard):
+    scene = heard(torch.rand(9, 2) * 100, torch.full((200, 2), 45.0), noise=0.05)
+    late = (0.3 * torch.randn(9) + torch.tensor([0, 18.0, 12, 0, 0, 0, 0, 0, 0])) / 343
+    arrivals = (scene.arrivals + late).masked_fill(torch.rand(200, 9) < 0.1, torch.nan)
+    pooled, together, alone = both(scene, arrivals)
+    assert pooled.extra_std.nonzero().flatten().tolist() == [1, 2]
+    assert together.position[together.ok].std(0).max() < alone.position[alone.ok].std(0).max() / 2
+    assert (6 * together.covariance[:, 0, 0]).sqrt().nanmedian() < 4
+    assert scene.covered(together)[together.ok].all()

@@ -50,8 +50,8 @@ def steady_errors(table: Table, positions: Tensor, noise: Tensor, weights: Tenso
     if clocks.knots > 1:
         candidates["drifts"] = _Candidate(clocks.drifts, table.crossing / span)
     if fit.arrivals.moves is not None:
-        moves = torch.arange(int(clocks.offsets[-1]) + 1, len(fit.state.shared))
-        candidates["moves"] = _Candidate(moves, LARGEST_MOVE * table.radius)
+        columns = torch.arange(int(clocks.offsets[-1]) + 1, len(fit.state.shared))
+        candidates["moves"] = _Candidate(columns, LARGEST_MOVE * table.radius)
     candidates = {name: one for name, one in candidates.items() if len(one.columns) and one.widest}
 
     chosen: dict[str, Prior] = {}
