@@ -49,17 +49,19 @@ def run(device: torch.device) -> Iterator[Row]:
         batch, sensors, _ = signals.shape
         return Row(job, ours / (batch * sensors * (sensors - 1) / 2), PEER, theirs / len(some), target)
 
-    for samples, target in ((512, 3), (2048, 3), (3001, 3), (8192, 3), (65_536, 2)):
+    for samples, target in ((512, 4), (2048, 4), (3001, 4), (8192, 4), (65_536, 4)):
         yield against_peer(
             f"phat, batched pairs of {samples:,} samples", "phat", scene(2**20 // samples, 2, samples), target
         )
     for samples in (512, 2048, 8192):
         yield against_peer(
-            f"phat, all pairs of 8 sensors, {samples:,} samples", "phat", scene(2**18 // samples, 8, samples), 6
+            f"phat, all pairs of 8 sensors, {samples:,} samples", "phat", scene(2**18 // samples, 8, samples), 8
         )
     pairs = scene(512, 2, 2048)
     yield against_peer("phat, batched pairs of 2,048, NumPy float64", "phat", pairs.astype(float), 3, tensor=False)
-    yield against_peer("phat, batched pairs of 2,048, every lag", "phat", pairs, None, limit=None)
+    yield against_peer("phat, batched pairs of 2,048, every lag", "phat", pairs, 2, limit=None)
+    echoes = pairs + 0.7 * np.stack([np.roll(pairs[:, 0], 23, -1), np.roll(pairs[:, 1], 70, -1)], 1)
+    yield against_peer("phat, batched pairs of 2,048, with strong echoes", "phat", echoes, None)
     for samples in (512, 2048, 16_384):
         yield against_peer(
             f"phat, one pair of {samples:,}, one call, NumPy", "phat", scene(1, 2, samples), 1 / 3, tensor=False
@@ -90,9 +92,24 @@ def run(device: torch.device) -> Iterator[Row]:
     for method, signals in (("phat", scene(256, 8, 8192)), ("neural", scene(16, 4, 8192))):
         two, one = best_times(partial(on_threads, 2, timer(signals, method)), timer(signals, method))
         yield Row(f"{method}, two threads", two, "one thread", one, 1)
+    yield from _radio(random, device)
     short, long = (time_python("-c", LONG_RECORDING, seconds, device) for seconds in (60, 600))
     note = f"{long.memory} against {short.memory}; target 2 GB"
     yield Row("neural, 10 minutes of 8 channels", long.seconds, "ten runs on 1 minute", 10 * short.seconds, 1, note)
+
+
+def _radio(random: np.random.Generator, device: torch.device) -> Iterator[Row]:
+    """Four receivers of wide FM at 15 dB, each up to 5 kHz off tune; and the same with the transmitter off."""
+    rate, seconds = 2_400_000, 0.1
+    time = np.arange(round(rate * seconds)) / rate
+    phase = np.cumsum(np.convolve(random.standard_normal(len(time) + 200), np.hanning(200), "same")) / 130
+    phases = np.stack([phase[late : late + len(time)] for late in (0, 31, 77, 52)])
+    heard = np.exp(1j * (phases + 2 * np.pi * random.uniform(-5000, 5000, (4, 1)) * time))
+    noise = 10 ** (-18 / 20) * random.standard_normal((*heard.shape, 2)) @ [1, 1j]
+    for job, signals in (("mistuned", heard + noise), ("no signal", noise)):
+        given = torch.from_numpy(signals).to(device, torch.complex64)
+        (ours,) = best_times(partial(estimate_delays, given, rate, max_delay=50e-6))
+        yield Row(f"auto, 0.1 s of 4 receivers at 2.4 MHz, {job}", ours, "real time", seconds, 1)
 
 
 def _aed_loop(signals: np.ndarray, reach: int) -> np.ndarray:

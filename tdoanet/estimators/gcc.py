@@ -105,7 +105,7 @@ def correlate(job: Job, weighting: Weighting) -> Correlation:
     )
     values, sums = [], []
     # One segment's phases are the same whether each sensor or each pair is whitened, and sensors are fewer.
-    phases = weighting.flat and segments.shape[2] == 1 and len(job.pairs) > segments.shape[1]
+    phases = weighting.flat and segments.shape[2] == 1 and job.pairs.shape[0] > segments.shape[1]
     for spectra in _cross_spectra(segments, job.pairs, transform, weighting, phases):
         cross = spectra.cross
         if not phases:
@@ -142,7 +142,7 @@ def _has_gaps(spectra: Spectra, weights: Tensor | None, samples: int) -> bool:
     if not spectra.cross.is_cpu:  # asking would make a GPU wait
         return True
     weights = spectra.scale.square() if weights is None else weights  # type: ignore[union-attr]
-    return weights.detach().sum(-1).max().item() * samples > GAP
+    return weights.sum(-1).max().item() * samples > GAP
 
 
 def _join(parts: list[Tensor], size: tuple[int, ...]) -> Tensor:

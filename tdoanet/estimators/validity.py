@@ -62,7 +62,6 @@ class Suspects(NamedTuple):
         return Suspects(*(field[index] for field in self))
 
 
-@torch.no_grad()
 def examine(job: Job, peak: Peak, step: float, *, onsets: bool, drift: bool) -> tuple[Tensor, Tensor] | None:
     """Which pairs stay valid, and the most nats that each can claim; None if all are beyond doubt.
 
@@ -73,9 +72,14 @@ def examine(job: Job, peak: Peak, step: float, *, onsets: bool, drift: bool) -> 
         onsets: Whether it matched onsets, and so takes waveforms that differ for one sound.
         drift: Whether to test for drift as well as for transients.
     """
-    wanted = peak.valid & (peak.confidence != LONE_PEAK)
+    wanted = peak.confidence.ne(LONE_PEAK).logical_and_(peak.valid)
     if job.signals.shape[-1] < LEAST_SAMPLES or not wanted.any():
         return None
+    return _examined(job, peak, wanted, step, onsets, drift)
+
+
+@torch.no_grad()
+def _examined(job: Job, peak: Peak, wanted: Tensor, step: float, onsets: bool, drift: bool) -> tuple[Tensor, Tensor]:
     rows, pairs = places = wanted.nonzero(as_tuple=True)
     delay, sensors = peak.delay[places], job.pairs[pairs]
     overlap, inflation = _overlap(job.signals, rows, sensors, delay)
