@@ -189,14 +189,14 @@ class Pursuit:
         slack = max(self.analysis.frames(NOTE / 2), sound.blur)
         self._erase(sound, sound.sensors, sound.lags, sound.levels, slack)
         further = self.network.by_distance(sound.sensors[0])
-        carries = sound.heard == len(sound.sensors)
+        carries = sound.heard > NEAREST / 2
         for index in range(NEAREST, len(further) * carries, NEAREST):
             ring = further[index : index + NEAREST]
             deployment = self.network.deployment.take([sound.sensors[0], *ring])
             lags = lags_from(place, deployment, self.analysis.rate)[1:].round().astype(int)
             # The place is known only from the nearest sensors, and its error grows with the range.
             wider = slack + round(3 * self.network[sound.sensors[0]].tolerance * np.sqrt(1 + index / NEAREST))
-            if self._erase(sound, ring, lags, np.full(len(ring), sound.levels.min()), wider) < STRONG * len(ring):
+            if self._erase(sound, ring, lags, np.full(len(ring), sound.levels.min()), wider) < STRONG:
                 break
 
     def _erase(self, sound: Sound, sensors: np.ndarray, lags: np.ndarray, levels: np.ndarray, slack: int) -> float:

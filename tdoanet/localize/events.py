@@ -125,7 +125,7 @@ class Event:
             part[:] = cells[max(0, -first) :][: len(part)]
         some = power[:, :: max(1, power.shape[1] // 64)]
         floor = some.where(some > 0, math.nan).nanmedian(1, keepdim=True).values.nan_to_num()
-        gains = (2 * floor / power.clamp(min=1e-30)).clamp(max=1).sqrt() * BACKGROUND
+        gains = (2 * floor / power.clamp(min=1e-30)).clamp(max=1) * BACKGROUND
         gains = gains.masked_fill(torch.from_numpy(own).to(gains.device), 1)
         inverse = torch.fft.ifft if signals.is_complex() else torch.fft.irfft
         halves = (inverse(spectra * gains) * window).unflatten(-1, (2, hop))

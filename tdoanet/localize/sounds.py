@@ -43,6 +43,7 @@ class Comparison(NamedTuple):
 
     later: int  # frames
     louder: float  # nats, in the bands in which it starts
+    apart: int  # frames within which over two thirds of their lags agree
     same_place: bool
 
 
@@ -83,9 +84,17 @@ def divide(onsets: np.ndarray, pattern: np.ndarray, analysis: Analysis) -> Itera
 
 def joined(song: Sound, sound: Sound, analysis: Analysis) -> Sound | None:
     """The song with the sound in it, if that is one of its notes or overtones that was found on its own."""
-    if song.is_impulse or not (shared := _compare(sound, song, analysis)) or not shared.same_place:
+    if song.is_impulse or not (shared := _compare(sound, song, analysis)):
         return None
     if sound.sensors[0] not in song.sensors[: song.heard] or song.sensors[0] not in sound.sensors[: sound.heard]:
+        return None
+    # What is left of a song in its own bands is timed poorly.
+    is_remnant = (
+        sound.strength < song.strength / 3
+        and _within(sound, song, 1)
+        and shared.apart <= analysis.frames(NOTE) + max(song.blur, sound.blur)
+    )
+    if not (shared.same_place or is_remnant):
         return None
     start, stop = min(0, shared.later), max(len(song.pattern), shared.later + len(sound.pattern))
     if stop - start > min(analysis.frames(LONGEST), len(sound.pattern) + len(song.pattern) + analysis.frames(GAP)):
@@ -106,7 +115,7 @@ def is_echo(sound: Sound, impulse: Sound, travel: int, analysis: Analysis) -> bo
     shared = _compare(sound, impulse, analysis)
     if not shared or not -travel < shared.later < analysis.frames(ECHO_TIME) + 2 * travel:
         return False
-    if sound.pattern[:, spread(impulse.pattern.any(0), BROAD, BROAD, 0)].sum() < sound.pattern.sum() / 2:
+    if not _within(sound, impulse, BROAD):
         return False
     spreading = 1 + max(0, shared.later) / max(travel, analysis.frames(GAP))
     # A repeat from the same place is likely, so it takes a greater loss to call that an echo.
@@ -115,6 +124,11 @@ def is_echo(sound: Sound, impulse: Sound, travel: int, analysis: Analysis) -> bo
     is_blunter = share * math.sqrt(spreading) < (1 / 4 if is_repeat else 1 / 2 if sound.heard > UNKNOWNS else 1)
     is_fainter = shared.louder + math.log(spreading) < -(FADED / 2 if is_repeat else REFLECTION)
     return is_blunter or (is_fainter and shared.later > 0 and share < 1.5)
+
+
+def _within(sound: Sound, other: Sound, reach: int) -> bool:
+    """Whether most of a sound lies within ``reach`` of the other's bands."""
+    return bool(sound.pattern[:, spread(other.pattern.any(0), reach, reach, 0)].sum() > sound.pattern.sum() / 2)
 
 
 def _compare(sound: Sound, other: Sound, analysis: Analysis) -> Comparison | None:
@@ -126,9 +140,8 @@ def _compare(sound: Sound, other: Sound, analysis: Analysis) -> Comparison | Non
         return None
     later = sound.first + sound.lags[ours] - other.first - other.lags[theirs]
     typical = int(np.sort(later)[len(later) // 2])
-    same_place = (
-        np.mean(np.abs(later - typical) <= analysis.frames(NOTE / 3) + min(sound.blur, other.blur) // 2) > 2 / 3
-    )
+    apart = int(np.sort(np.abs(later - typical))[2 * len(later) // 3])
+    same_place = apart <= analysis.frames(NOTE / 3) + min(sound.blur, other.blur) // 2
     bands = sound.pattern[: analysis.frames(NOTE)].any(0)
     louder = (sound.opening[ours] - other.opening[theirs]).mean(0) @ bands / max(1, bands.sum())
-    return Comparison(typical, float(louder), bool(same_place))
+    return Comparison(typical, float(louder), apart, same_place)

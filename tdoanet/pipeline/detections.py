@@ -45,6 +45,9 @@ LONGEST_EXAMPLE = 10.0  # s
 # Log odds that a recorder has a row, if a call of that label is loud enough there, against one that another call left.
 # A detector finds about four in five of such calls, and a label fills about a tenth of the clips.
 HIT, MISS = np.log(0.8 / 0.1), np.log(0.2 / 0.9)
+MIXED = 0.15  # the chance that other calls set the confidences, so that they tell nothing of this one
+SHARED = 0.7  # of a row's weight, lost if another call explains it; the rest is for birds that answer their own kind
+PRIOR = np.log(1 / 20)  # the odds that a sound has one given label, before any evidence
 RISING = 0.8  # the correlation over recorders between a call's level and the confidence of its own rows
 USUAL_OVERLAP = 0.6  # of two spectra (Bhattacharyya's coefficient), at which they are as likely one label's as not
 SPECTRUM_WEIGHT = (
@@ -127,9 +130,8 @@ class Detections:
         chosen = [max(options, key=lambda one: one.fit).rows for options in choices]
         for index, options in [*enumerate(choices)] * 2:  # each call in turn, given the labels of the others
             taken = np.concatenate([rows for other, rows in enumerate(chosen) if other != index] or [[]])
-            odds = [
-                one.fit + one.hits * (1 - np.isin(one.rows, taken).sum() / max(1, len(one.rows))) for one in options
-            ]
+            fresh = [1 - SHARED * np.isin(one.rows, taken).sum() / max(1, len(one.rows)) for one in options]
+            odds = [one.fit + min(one.hits, one.hits * share) for one, share in zip(options, fresh, strict=True)]
             chosen[index] = options[int(np.argmax(odds))].rows
         return chosen
 
@@ -146,12 +148,13 @@ class Detections:
             # The detector's threshold is unknown, so it is put where it explains the most.
             hits = np.cumsum(HIT * covered + MISS * (1 - covered)).max()
             overlap = np.sqrt(spectrum_of(call.pattern) * spectra[label]).sum() if spectra[label].any() else 1.0
-            fit = SPECTRUM_WEIGHT * np.log(max(overlap, 1e-3) / USUAL_OVERLAP)
+            fit = PRIOR + SPECTRUM_WEIGHT * np.log(max(overlap, 1e-3) / USUAL_OVERLAP)
             confidences = np.where(mine[rows], self.confidence[rows, None], np.nan)
             confidences, levels = np.fmax.reduce(confidences)[covered > 0], call.levels[loudest][covered > 0]
             if np.ptp(confidences) > 0 and np.ptp(levels) > 0:
                 correlation = np.corrcoef(confidences, levels)[0, 1]
-                fit += (len(levels) - 1) * np.log((1 - RISING**2) / (1 - RISING * correlation) ** 2) / 2
+                ratio = ((1 - RISING**2) / (1 - RISING * correlation) ** 2) ** ((len(levels) - 1) / 2)
+                fit += np.log((ratio + MIXED) / (1 + MIXED * ratio))
             yield Choice(float(fit), float(hits), rows)
 
     def groups(self, rows: np.ndarray, nearest: np.ndarray) -> list[np.ndarray]:
