@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from tdoanet.cli import options
+from tdoanet.cli import options, workers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,14 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_sensors(parser, required=False)
     add("--sources", type=options.count, metavar="K", help="follow at most K at once (default: as many as there are)")
     sound = parser.add_argument_group("sound")
-    options.add_estimator(sound)  # type: ignore[arg-type]
-    sound.add_argument(
-        "--rate",
-        type=options.positive,
-        metavar="HZ",
-        help="of raw 16-bit samples on standard input, or of raw IQ files",
-    )
-    sound.add_argument("--iq", action="store_true", help="a file's two channels are I and Q")
+    options.add_estimator(sound)
+    options.add_iq(sound)
+    sound.add_argument("--max-offset", type=options.error, metavar="HZ", help="how far apart IQ receivers may be tuned")
     events = sound.add_mutually_exclusive_group()
     events.add_argument(
         "--window", type=options.positive, metavar="S", help="the sound in each measurement (default: 0.1)"
@@ -41,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--std", type=options.positive, metavar="S", help="each time's or delay's error (default: estimated)"
     )
     tables.add_argument("--no-pool", action="store_true", help="fit no offsets of the sensors, and no speed")
-    options.add_ticks(tables)  # type: ignore[arg-type]
+    options.add_ticks(tables)
     options.add_site(parser)
     options.add_output(parser, options.POSITION_FORMATS)
+    workers.add_arguments(parser)

@@ -146,9 +146,7 @@ class LiveAudio:
             return float(((now * later).sum(0) / np.sqrt((now**2).sum(0) * (later**2).sum(0) + 1e-30)).min())
 
         best = max((step for step in range(2, MOST_CHANNELS + 1) if step % count), key=likeness)
-        if likeness(best) > max(
-            ALIKE, *(likeness(step) + MORE_ALIKE for step in range(count, MOST_CHANNELS + count, count))
-        ):
+        if likeness(best) > max(ALIKE, likeness(count) + MORE_ALIKE):
             raise ValueError(
                 f"The raw samples on standard input seem to have {best} channels, but {self._sensors.path} has {count} "
                 "sensors. Record a channel for each, or send WAV, which states its channels."

@@ -36,7 +36,8 @@ def draw_tracks(path: Path, rows: pl.DataFrame, paths: Paths) -> None:
         quantities = [f"{angle} (°)" for angle in angles]
     else:
         values, std = frame.to_local(numbers(*frame.axes[:dims])), numbers(*(f"std_{axis}" for axis in "xyz"[:dims]))
-        quantities = [f"{axis.split()[0]} (m)" for axis in (*network.axes, "z")[:dims]]
+        values[:, 2:] = numbers(*frame.axes[:dims])[:, 2:]  # the local frame's height has another zero
+        quantities = [f"{axis.split()[0]} (m)" for axis in (*network.axes, frame.axes[2])[:dims]]
     fields = (
         times,
         values,

@@ -2,12 +2,12 @@
 
 import logging
 import sys
-import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,7 @@ def track(
     method: str | Path | torch.nn.Module = "auto",
     band: Sequence[float] | None = None,
     iq: bool | None = None,
+    max_offset: float | None = None,
     detect: bool = False,
     events: FilePath | Iterable[FilePath] | None = None,
     std: float | None = None,
@@ -53,21 +54,32 @@ def track(
     output: FilePath | None = None,
     plot: FilePath | None = None,
     collect: bool = True,
+    workers: int | str | None = None,
+    scheduler: str | None = None,
+    resume: bool = False,
     **site_options: Any,
 ) -> pl.DataFrame:
     """The rows of every source's track, in order of time. ``site_options`` are the fields of `SiteOptions`.
 
     ``inputs`` are recordings, one table, or "-" for live sound on standard input, which ends with it or at Ctrl-C.
+    ``workers`` and ``scheduler`` locate the sounds of ``detect``, ``events`` and IQ. All else runs in this process.
     """
     given = [Path(inputs)] if isinstance(inputs, str | PathLike) else [Path(path) for path in inputs]
     marked = [events] if isinstance(events, str | PathLike) else list(events or ())
     out, options = Output.of(output, plot, collect), SiteOptions(**site_options)
     out.spare([*given, *marked, sensors, method])
     survey = None if sensors is None else read_sensors(sensors, crs=options.crs)
+    _refuse({"--resume": resume}, "tracks, whose rows are only final once the whole input is read")
     others = [path for path in given if not is_recording(path)]
     if others and len(given) > 1:
         raise ValueError(f"{others[0]} is not a recording, so it must be the only input. Track each table on its own.")
-    of_files = {"--detect": detect, "--events": marked, "--iq": iq}
+    of_files = {
+        "--detect": detect,
+        "--events": marked,
+        "--iq": iq,
+        "--max-offset": max_offset,
+        "--scheduler": scheduler,
+    }
     of_tables = {"--std": std, "--tick-rate": tick_rate, "--tick-bits": tick_bits}
     if others == [Path("-")]:
         _refuse(of_files | of_tables, "live sound")
@@ -79,7 +91,7 @@ def track(
     else:
         _refuse(of_tables, "recordings")
         is_radio = (options.stated_speed or (survey and survey.speed) or 0) > SPEED_OF_LIGHT / 2
-        audio = read_recordings(given, survey, iq=iq or None, rate=rate, radio=is_radio)
+        audio = read_recordings(given, survey, iq=iq, rate=rate, radio=is_radio)
         out.spare(audio.paths)
         survey = _required(audio.sensors)
         site = options.site(
@@ -88,11 +100,13 @@ def track(
         if detect or marked or audio.is_iq:
             window = window if detect or marked else window or IQ_WINDOW
             flags = {"sensors": sensors, "events": marked or None, "window": window, "detect": detect, "method": method}
-            flags |= {"band": band, "iq": iq, "rate": rate, **site_options}
+            flags |= {"band": band, "iq": iq, "rate": rate, "max_offset": max_offset, **site_options}
+            flags |= {"workers": workers, "scheduler": scheduler}
             paths = from_events(given, flags, audio, site, pool=not no_pool, sources=sources)
         else:
+            _refuse(of_files, "sound that is followed as it goes, without --detect or --events")
             paths = _Listener(window, sources, method, band).recorded(audio, site)
-    _write(paths, out)
+    _write(paths, out, is_live=others == [Path("-")])
     return out.table
 
 
@@ -107,14 +121,19 @@ def _required(survey: Sensors | None) -> Sensors:
     return survey
 
 
-def _write(paths: Paths, out: Output) -> None:
+def _write(paths: Paths, out: Output, is_live: bool) -> None:
+    """Ctrl-C is the usual end of live sound, and leaves a finished table."""
     summary, drawn, numbers = Summary(), [], set()
     with out.open(paths.frame, keep_partial=True, sensors=(paths.names, paths.sensors)) as write:
-        for rows in paths.rows:
-            write(rows)
-            summary.add(rows)
-            numbers.update(rows["track"].drop_nulls().unique())
-            drawn += [rows] if out.plot else []
+        try:
+            for rows in paths.rows:
+                write(rows)
+                summary.add(rows)
+                numbers.update(rows["track"].drop_nulls().unique())
+                drawn += [rows] if out.plot else []
+        except KeyboardInterrupt:
+            if not (is_live and out.parts):
+                raise
     log.info(f"{len(numbers):,} track{'s' * (len(numbers) != 1)}.")
     if summary.statuses:
         summary.report(from_recordings=False)
@@ -182,7 +201,7 @@ class _Listener:
             )
 
         def rows() -> Iterator[pl.DataFrame]:
-            with suppress(KeyboardInterrupt), closing(LiveAudio(sys.stdin.buffer, survey, rate)) as audio:
+            with closing(LiveAudio(sys.stdin.buffer, survey, rate)) as audio:
                 band = None if self.band is None else (self.band[0], self.band[1])
                 tracker = Tracker(
                     site.deployment,
@@ -197,10 +216,10 @@ class _Listener:
                 yield _sound_rows(tracker.push(np.zeros((len(survey.names), 0))), site, survey.names, tracker)
                 behind, allowed = 0.0, BEHIND
                 for block in audio.blocks():
-                    began = time.perf_counter()
+                    began = perf_counter()
                     if len(tracks := tracker.push(block)):
                         yield _sound_rows(tracks, site, survey.names, tracker)
-                    behind = max(behind + time.perf_counter() - began - block.shape[1] / audio.sample_rate, 0)
+                    behind = max(behind + perf_counter() - began - block.shape[1] / audio.sample_rate, 0)
                     if behind > allowed:
                         allowed = 4 * behind
                         log.warning(

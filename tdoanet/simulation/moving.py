@@ -1,11 +1,12 @@
 """Sources that move, with known paths, for trying ``track`` with no download."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tdoanet.geometry import speed_of_sound
+from tdoanet.geometry import SPEED_OF_LIGHT, speed_of_sound
 from tdoanet.simulation.draws import Draws
 from tdoanet.simulation.scene import SAMPLE_RATE, TEMPERATURE, Scene
 
@@ -16,6 +17,7 @@ NOISE = 0.01  # the sensors' noise, where a source's RMS is 1 / distance in metr
 OVERSAMPLING = 8  # at which a straight line between samples is as good as the sound itself
 TRUTH_RATE = 10  # positions a second
 RUN_IN = 1.0  # s for which the sources have already sounded when the recording starts
+HALL = (7.0, 8.0, 3.5)  # m
 CALL, PAUSE = (0.8, 2.0), (0.2, 0.9)  # s for which the walker calls, and is silent
 
 
@@ -43,7 +45,7 @@ def simulate_moving(seed: int = 0, seconds: float = 10.0, sensors: Tensor | None
     sounds = _voice(time, 140, draws) * _calls(time, draws), 0.7 * _voice(time, 210, draws)
     signals = NOISE * draws.normal(len(sensors), int((time >= 0).sum()))
     for path, sound in zip(paths.values(), sounds, strict=True):
-        signals += heard(sound, path, time, sensors, speed) + GROUND * heard(
+        signals += _heard(sound, path, time, sensors, speed) + GROUND * _heard(
             sound, path, time, sensors * torch.tensor([1, 1, -1]), speed
         )
     shown = (time >= 0).nonzero()[:: SAMPLE_RATE // TRUTH_RATE, 0]
@@ -61,7 +63,41 @@ def simulate_moving(seed: int = 0, seconds: float = 10.0, sensors: Tensor | None
     )
 
 
-def heard(sound: Tensor, path: Tensor, time: Tensor, sensors: Tensor, speed: float) -> Tensor:
+class Flight(NamedTuple):
+    """Single delays, each measured at a time of its own, and the truth behind them."""
+
+    sensors: Tensor  # (8, 3) metres
+    speed: float
+    times: Tensor  # (delays,) seconds
+    pairs: Tensor  # (delays, 2)
+    delays: Tensor  # (delays,) seconds
+    positions: Tensor  # (delays, 3)
+
+
+def simulate_flight(seed: int = 0, seconds: float = 60.0, rate: float = 400.0) -> Flight:
+    """A drone flies at about 1.5 m/s among radio anchors in the corners of a hall, and times neighbouring ones in turn.
+
+    The delays have 10 cm of noise, one in twenty is off by a metre or so, and each anchor has an offset of about 5 cm.
+
+    >>> simulate_flight(seconds=1).delays.shape
+    torch.Size([400])
+    """
+    draws, count = Draws(seed), round(seconds * rate)
+    sensors = (
+        torch.cartesian_prod(*[torch.tensor([0.0, 1])] * 3) * torch.tensor(HALL) + draws.uniform(-0.3, 0.3, 8, 3)
+    ).double()
+    times = (torch.arange(count, dtype=torch.float64) + draws.uniform(0, 1, count)) / rate
+    waves = (times[:, None, None] * draws.uniform(0.3, 1.6, 3, 3) + draws.uniform(0, 2 * math.pi, 3, 3)).sin()
+    positions = torch.tensor(HALL) * (0.5 + 0.13 * waves.sum(2))
+    pairs = (torch.arange(count)[:, None] + torch.arange(2)) % len(sensors)
+    ranges = (positions[:, None] - sensors[pairs]).norm(dim=2) + 0.05 * draws.normal(len(sensors))[pairs]
+    errors = draws.normal(count) * torch.where(draws.uniform(0, 1, count) < 0.05, 1.5, 0.1)
+    return Flight(
+        sensors, SPEED_OF_LIGHT, times, pairs, (ranges[:, 0] - ranges[:, 1] + errors) / SPEED_OF_LIGHT, positions
+    )
+
+
+def _heard(sound: Tensor, path: Tensor, time: Tensor, sensors: Tensor, speed: float) -> Tensor:
     """What ``(sensors, 3)`` hear from time 0 of a ``sound`` that moves along ``path``, with its Doppler shift."""
     fine = torch.fft.irfft(torch.fft.rfft(sound), OVERSAMPLING * len(sound)) * OVERSAMPLING
     now, signals = time[time >= 0], []

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import product
 
 import numpy as np
 
@@ -16,6 +17,7 @@ PAUSE, MISSED, FIRST_MISSED = (
 NEIGHBOURS = 16  # later events, among which each one's nearest shows how fast and how often the sources go
 BRISK = 3.0  # times the speed that nine in ten of those stay below
 NEW = 0.01  # the share of events that are a new source, or wrong
+ERRORS = ((1.0, 0.95), (100.0, 0.05))  # times a position's covariance, and how often: some rest on an unnoticed echo
 TENTATIVE = 0.1  # the odds that a tentative track is real
 
 
@@ -24,10 +26,15 @@ class _Track:
     filter: Filter
     heard: float
     interval: float
-    events: list[int] = field(default_factory=list)
+    events: list[int] = field(default_factory=list)  # the last few
+    label: int = -1  # while it is tentative
+
+    def odds(self, time: float) -> float:
+        """That an event at this time is its own, wherever it is. A source is unlikely to send again at once."""
+        return min(1.0, ((time - self.heard) / self.interval) ** 2 + NEW) * (1 if self.label >= 0 else TENTATIVE)
 
     def has_ended(self, time: float) -> bool:
-        return time - self.heard > max(PAUSE, (MISSED if len(self.events) >= HITS else FIRST_MISSED) * self.interval)
+        return time - self.heard > max(PAUSE, (MISSED if self.label >= 0 else FIRST_MISSED) * self.interval)
 
 
 def associate(
@@ -51,16 +58,14 @@ def associate(
         tracks = [track for track in tracks if not track.has_ended(time)]
         places = [positions[event]] + ([] if math.isnan(others[event, 0]) else [others[event]])
         best: tuple[float, _Track | None, Mixture | None, np.ndarray] = chance, None, None, places[0]
-        for track in tracks:
-            predicted = track.filter.predict(time / unit)
-            for place in places:
-                state = predicted.updated(place - predicted.mean[:dims], design, covariance)
-                # A source is unlikely to send again at once.
-                odds = min(1.0, ((time - track.heard) / track.interval) ** 2 + 0.01) * (
-                    1 if len(track.events) >= HITS else TENTATIVE
-                )
-                if (score := state.evidence + math.log(odds)) > best[0]:
+        for widening, share in ERRORS:
+            for track, place in product(tracks, places):
+                predicted = track.filter.predict(time / unit)
+                state = predicted.updated(place - predicted.mean[:dims], design, widening * covariance)
+                if (score := state.evidence + math.log(share * track.odds(time))) > best[0]:
                     best = score, track, state, place
+            if best[0] > -np.linalg.slogdet(2 * math.pi * ERRORS[-1][0] * covariance)[1] / 2 + math.log(ERRORS[-1][1]):
+                break  # no wider error can do better
         _, chosen, updated, positions[event] = best
         if chosen is None or updated is None:
             tracks.append(
@@ -70,17 +75,26 @@ def associate(
         chosen.filter.accept(time / unit, updated)
         gap = max(time - chosen.heard, interval / NEIGHBOURS)
         chosen.interval += (gap - chosen.interval) / min(len(chosen.events) + 1, MISSED)
-        chosen.heard = time
-        if len(chosen.events) >= HITS:
-            labels[event] = labels[chosen.events[0]]
-            continue
-        chosen.events.append(event)
-        if len(chosen.events) == HITS:
-            rivals = [track for track in tracks if track is not chosen and len(track.events) >= HITS]
-            if sum(track.heard > times[chosen.events[0]] for track in rivals) >= most:
-                tracks.remove(chosen)
+        chosen.heard, chosen.events = time, [*chosen.events[1 - HITS :], event]
+        if chosen.label < 0 and len(chosen.events) == HITS:
+            first, rivals = chosen.events[0], [track for track in tracks if track.label >= 0]
+            silent = [track for track in rivals if track.heard < times[first]]
+            # A source that falls silent just as another starts within its reach is that one: it turned, or was misled.
+            reach = {
+                track: (
+                    np.linalg.norm(positions[track.events] - positions[first], axis=1)
+                    / (times[first] - times[track.events])
+                ).min()
+                for track in silent
+            }
+            if reach and min(reach.values()) < brisk:
+                tracks.remove(old := min(reach, key=reach.__getitem__))
+                chosen.label = old.label
+            elif len(rivals) - len(silent) < most:
+                chosen.label, born = born, born + 1
             else:
-                labels[chosen.events], born = born, born + 1
+                tracks.remove(chosen)
+        labels[chosen.events] = chosen.label
     return labels
 
 

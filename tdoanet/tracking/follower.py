@@ -34,6 +34,7 @@ SEARCH_REST = 0.5  # s: the most that it rests between searches that find nothin
 BIAS_SHARE = 0.25  # of the worst error of a path: the usual one
 # Log odds grow with the pairs of sensors, so the next ones are for each pair, up to as many as eight sensors have.
 MOST_PAIRS = 28
+FEWEST_PAIRS = 14  # that a compact array counts as, since chance gives its bins some odds however few the sensors
 DETECTED = 0.4  # for a detection inside a track's gate
 CHANCE, BEST_HIT = 0.5, 1.0  # a tentative track's score gains what a detection has above the first, up to the second
 CONFIRMED, REJOINED = 2.5, 1.5  # the scores at which it is a new source, and at which it may continue a lost one
@@ -89,7 +90,7 @@ class Follower:
         self.model = model = _for_bearings(model) if self.compact else model
         self.frames = Frames(rate, window or STEP, estimator.band)
         self.period = min(self.frames.window, STEP)
-        self.pairs = MOST_PAIRS if self.compact else min(math.comb(model.count, 2), MOST_PAIRS)
+        self.pairs = min(max(math.comb(model.count, 2), FEWEST_PAIRS * self.compact), MOST_PAIRS)
         errors = self.geometry.stated_errors[0].cpu().numpy(), BIAS_SHARE * self.geometry.path_error.item()
         self.biases = model.speed * np.hypot(*errors)
         # A step needs samples this far past its time: half a window, and the latest that a sensor may hear.
@@ -154,7 +155,7 @@ class Follower:
         return time - track.heard < self.span + self.period
 
     def _associate(self, time: float) -> Found:
-        """Confirmed tracks go first. On a compact array, even a lost one keeps others from a sound that it predicts better."""
+        """Confirmed tracks go first. On a compact array, even a lost one keeps others from what it predicts better."""
         held = [track for track in self.alive if self._is_held(track, time)]
         rivals = [track for track in (self.alive if self.compact else held) if track.number]
         found = {track: detection for track, detection in self._assign(time, rivals, []).items() if track in held}

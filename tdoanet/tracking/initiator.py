@@ -64,7 +64,7 @@ def lacks_range(filter: Filter, model: MeasurementModel) -> bool:
 
 
 def continues(new: Filter, old: Filter) -> float:
-    """The log odds that a track is a source that was followed before, and not a new one, going by its position and velocity."""
+    """The log odds, from its position and velocity, that a track is the ``old`` source and not a new one."""
     if new.far != old.far:
         return -math.inf
     dims, size, predicted = new.dims, 2 * new.dims, old.predict(new.time)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from tdoanet.solvers import Reason
 from tdoanet.solvers.covariance import SHARED_PATH
 from tdoanet.solvers.joint.adjustment import FASTEST_SHRINKING, FINEST, MEDIAN_DEVIATE
 from tdoanet.solvers.joint.table import Table
@@ -29,6 +30,7 @@ SETTLED = 0.05  # the relative change in the noise and in q, and the RMS step in
 TURNS = 4.0  # degrees of freedom of Student's distribution for the changes of velocity
 STIFFEST = 1e-4  # of one event's error: the least that a path may stray between nodes, which float64 can still solve
 REJECTED = 4.0  # standard deviations from the path, past which an arrival counts as left out
+LARGEST_NOISE = 0.15  # radii: unrelated times fit some path about this well, and real arrays far better
 BIASES = 32  # sensors whose steady errors are carried apart. In a larger network, far ones share one
 SHOWN = 64  # sensors that stand for all that hear a piece
 
@@ -159,6 +161,7 @@ class _Fit:
         centres = self.given.centre.expand(len(node), -1).numpy()[
             np.searchsorted(node, np.arange(self.count)).clip(max=len(node) - 1)
         ]
+        is_misfit = inliers.mean() < 0.5 or (not self.far and self.speed * np.median(std) > LARGEST_NOISE * self.radius)
         states = Estimates(
             self.nodes.times if gridded else self.emission + self.far * self.reach / self.speed,
             position if self.far else position.clip(self.low, self.high),
@@ -169,9 +172,9 @@ class _Fit:
             np.where(np.isfinite(centres), centres, self.centre),
             *shown,
             spare,
-            np.full(self.count, -1),
+            np.full(self.count, Reason.MISFIT if is_misfit else -1),
         )
-        sensors = np.unique(self.sensors[:: max(1, len(self.sensors) // 997)], axis=0)
+        sensors = self.sensors[np.unique(self.table.ids.numpy()[self.heard], return_index=True)[1]]
         return report(
             states, sensors[:: math.ceil(len(sensors) / SHOWN)], self.low, self.high, spare == 0 if gridded else None
         )

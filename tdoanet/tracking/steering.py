@@ -139,7 +139,7 @@ class SteeredDetector:
         )
         clicks = (
             look.time
-            + (self.frames.offsets[0] + lags[heard].min() / OVERSAMPLING) / self.frames.rate
+            + (self.frames.offsets[0] - lags[heard].min() / OVERSAMPLING) / self.frames.rate
             + find_clicks(samples, self.frames.rate)
         )
         return Detection(look.time + offset, arrivals, std * OVERSAMPLING * self.lag, offer.log_odds, clicks)

@@ -20,6 +20,7 @@ from tdoanet.tracking.smoother import Nodes, Noise, smooth
 from tdoanet.tracking.tracks import Estimates, Tracks, report
 
 SHORTEST_WINDOW = 64  # samples
+LONGEST_WINDOW = 5.0  # s
 AFTER_LAST = 0.5  # s for which a track's rows go on, where hindsight shows that it was never heard again
 
 
@@ -57,10 +58,14 @@ class Tracker:
             )
         if window is not None and positive(window, "window", "seconds") * rate < SHORTEST_WINDOW:
             raise ValueError(f"window {window:g} is too short: give at least {SHORTEST_WINDOW / rate:.3g} seconds.")
+        if window is not None and window > LONGEST_WINDOW:
+            raise ValueError(
+                f"window {window:g} is too long for a source that moves: give at most {LONGEST_WINDOW:g} seconds."
+            )
         check_sources(sources)
         # The network attends to one source, and a birth is about the others.
         estimator = Estimator(rate, "scot" if method == "auto" else method, band)
-        estimator.delays(torch.zeros(0, 2, round(rate)), 0.0)  # which checks the method and the band
+        estimator.delays(torch.zeros(2, SHORTEST_WINDOW), 0.0)  # which checks the method and the band
         self.deployment, self._follower = deployment, Follower(deployment, estimator, window, sources)
         self.window = self._follower.frames.window
         self._reasons: dict[int, int] = {}

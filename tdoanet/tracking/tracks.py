@@ -13,7 +13,7 @@ from tdoanet.solvers import Fix, Reason
 from tdoanet.solvers.covariance import SEPARATE, angle_errors
 from tdoanet.solvers.far_field import VAGUE, VAGUE_DIRECTION
 from tdoanet.solvers.report import unanswered
-from tdoanet.solvers.status import STATUS
+from tdoanet.solvers.status import STATUS, has_position
 
 TOLD_APART = 3.0  # errors by which the arrivals from a mirror image must differ, to rule it out
 _STATUSES = np.array([STATUS[reason] for reason in Reason])
@@ -71,7 +71,7 @@ class Estimates(NamedTuple):
     residuals: np.ndarray  # (rows, sensors) seconds
     inliers: np.ndarray
     spare: np.ndarray
-    reason: np.ndarray  # what a row in a pause keeps from before it, or -1
+    reason: np.ndarray  # where it is already known, and else -1
 
 
 def report(
@@ -95,7 +95,7 @@ def report(
     )
     if paused is not None:
         reason = reason[np.maximum.accumulate(np.arange(len(reason)) * ~paused)]
-    placed, known = reason < Reason.FAR_SOURCE, reason <= Reason.FAR_SOURCE
+    placed, known = has_position(status := torch.from_numpy(_STATUSES[reason])).numpy(), reason != Reason.GEOMETRY
     azimuth_std, elevation_std = angle_errors(
         torch.from_numpy(heading.T), torch.from_numpy(covariance).permute(1, 2, 0)
     ).numpy()
@@ -110,7 +110,7 @@ def report(
         "alternative": where(reason == Reason.SECOND_POSITION, mirror),
         "residuals": states.residuals,
         "inliers": states.inliers,
-        "status": _STATUSES[reason],
+        "status": status.numpy(),
         "rejected": np.isfinite(states.residuals) & ~states.inliers,
         "noise": where(
             states.spare > 0,
