@@ -101,6 +101,8 @@ def calibrate(
     found = report(network, given, reference, narrow)
     if not surveyed:
         return _without_layout(found) if alone else found
+    if alone:
+        found = replace(found, undetermined={"spot": list(range(given.count))})
     residuals = solve(table.deployment, arrivals=table.values).residuals
     errors = found.deployment.position_std if not alone or given.position_std is None else given.position_std
     return replace(found, before=residuals[table.heard], deployment=replace(found.deployment, position_std=errors))

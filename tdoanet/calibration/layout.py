@@ -13,24 +13,30 @@ MOST_EVENTS, ARRIVALS_A_SENSOR = 1000, 100  # that each start is fitted to
 STARTS, STEPS = 12, 40
 AGREEING = 3  # starts that must reach the best fit before the others are skipped
 SAME_FIT = 1.1  # the ratio of their noises
-EXTREME = 0.03  # the share of a pair's delays, at either end, that may be gross errors
+EXTREMES = (0.03, 0.2)  # the shares of a pair's delays, at either end, that the starts in turn take for gross errors
 
 
 def find_layout(table: Table, beliefs: Beliefs, coarse: Lines) -> Tensor:
     """``(sensors, dims)`` metres, up to a rigid motion. If any sources are known, it is turned to suit them.
 
-    The first start is the classical scaling of the pairs' distances, and the others are scattered ever further from it.
+    The first starts are classical scalings of the pairs' distances, and the others are scattered ever more widely.
     """
     rows = table.sample(MOST_EVENTS, ARRIVALS_A_SENSOR * table.sensors, beliefs.known)
     table, beliefs = table[rows], beliefs[rows]
-    guess = _scaled(_distances(table, coarse), beliefs.survey.shape[1])
-    radius, generator = float(guess.square().sum(1).mean().sqrt()), torch.Generator().manual_seed(0)
+    guesses = [_scaled(_distances(table, coarse, extreme), beliefs.survey.shape[1]) for extreme in EXTREMES]
+    radius, generator = float(guesses[-1].square().sum(1).mean().sqrt()), torch.Generator().manual_seed(0)
     unplaced = replace(
         beliefs, position_std=torch.full((table.sensors,), radius).double(), sources=beliefs.sources * torch.nan
     )
     networks: list[Network] = []
     for start in range(STARTS):
-        scatter = radius * start / STARTS * torch.randn(guess.shape, generator=generator, dtype=torch.float64)
+        guess = guesses[start % len(guesses)]
+        scatter = (
+            radius
+            * (start - start % len(guesses))
+            / STARTS
+            * torch.randn(guess.shape, generator=generator, dtype=torch.float64)
+        )
         network = Network(table, replace(unplaced, survey=guess + scatter), coarse)
         network.fit.run(STEPS)
         networks = sorted([*networks, network], key=lambda network: network.fit.noise)
@@ -50,17 +56,19 @@ def principal_axes(points: Tensor) -> Tensor:
     return centred @ torch.linalg.svd(centred, full_matrices=False).Vh.T
 
 
-def _distances(table: Table, coarse: Lines) -> Tensor:
-    """Sources all round a pair give delays from −d / c to d / c. Pairs that share too few go by way of others."""
+def _distances(table: Table, coarse: Lines, extreme: float) -> Tensor:
+    """Sources all round a pair give delays evenly from −d / c to d / c. Pairs that share few go by way of others."""
     event, sensor = table.heard.nonzero()[:, 0], table.ids[table.heard]
     times = torch.full((len(table), table.sensors), torch.nan, dtype=torch.float64)
     times[event, sensor] = table.values[table.heard] - torch.from_numpy(
         coarse(sensor.numpy(), table.times[event].numpy())
     )
-    ends = torch.tensor([EXTREME, 1 - EXTREME], dtype=torch.float64)
+    ends = torch.tensor([extreme, 1 - extreme], dtype=torch.float64)
     ranges = torch.stack([(times - column.unsqueeze(1)).nanquantile(ends, dim=0).diff(dim=0)[0] for column in times.T])
     together = times.isfinite().double().T @ times.isfinite().double()
-    distances = (ranges / 2 * table.deployment.speed.mean()).where(together >= 5, torch.inf).fill_diagonal_(0)
+    distances = (
+        (ranges / (2 - 4 * extreme) * table.deployment.speed.mean()).where(together >= 5, torch.inf).fill_diagonal_(0)
+    )
     paths = distances
     for via in range(table.sensors):
         paths = paths.minimum(paths[via] + paths[via].unsqueeze(1))

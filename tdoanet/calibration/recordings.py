@@ -31,6 +31,7 @@ WINDOW, FEWEST_WINDOWS = 1.0, 40  # seconds of a sound, which is less in a recor
 SOUNDS_A_SENSOR = 25  # that are measured at most, and at least 12 times as many in all
 LOUD = 2.0  # times its usual power, over a window: a band that holds a sound
 UNSURVEYED = 0.3  # seconds of delay that are allowed for without a survey: 100 m in air
+SLACK = 1.2  # times the longest delay: room for a wrong speed and a rough survey
 ROUGH = 1.0  # seconds by which the start and end of a known sound may be off
 
 
@@ -63,11 +64,11 @@ def calibrate_audio(
     stretches = _stretches(audio.spans, search)
     clocks, slack = Clocks.of(sensor=np.arange(len(travel)), offset=0.0), search
     if search > travel.max():
-        clocks, slack = _align(audio, stretches, travel, search), 0.0
+        clocks = _align(audio, stretches, travel, search)
+        slack = np.median(travel[travel > 0]) + 2 * FRAME  # the sources' places pass for offsets
     sounds = _find_sounds(audio, stretches, clocks, known, travel)
 
-    # Without a known source the rough clocks are off by up to the travel time again.
-    limits = (travel + np.median(travel[travel > 0]) + slack) * 1.2 + 2 * FRAME
+    limits = SLACK * (travel + slack)
     arrivals = _measure(audio, sounds, clocks, limits)
     found = _calibrate(arrivals, sounds, deployment)
     heard = np.isfinite(arrivals).sum(1) >= min(deployment.unknowns, deployment.count)
@@ -158,7 +159,7 @@ def _smoothed(maps: Tensor, frames: int) -> Tensor:
 def _find_sounds(
     audio: Audio, stretches: list[tuple[float, float]], clocks: Clocks, known: Sequence[KnownSound], travel: np.ndarray
 ) -> list[_Sound]:
-    """The known sounds, and the strongest others at each sensor and time. A steady noise counts as a weak sound."""
+    """The known sounds, and the strongest others at each sensor and time. If those are few, a steady noise serves."""
     count, frame = len(travel), _hop(audio) / audio.sample_rate
     width = max(round(_window(stretches) / frame), 2)
 
@@ -184,6 +185,8 @@ def _find_sounds(
     others = [
         one for one in others if not any(one.start < s.end + margin and one.end > s.start - margin for s in sounds)
     ]
+    if len(loud := [one for one in others if one.band]) >= FEWEST_WINDOWS / 2:
+        others = loud  # a window with nothing loud is mostly the recorder's own noise
     # The strongest are taken from each stretch of time in turn, so that a loud hour does not crowd out the rest.
     most, size = SOUNDS_A_SENSOR * max(count, NEIGHBOURS + 1), 10
     groups = np.array_split(np.arange(len(others)), most // size)

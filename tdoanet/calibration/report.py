@@ -111,6 +111,8 @@ _UNDETERMINED = {
     "height": "The events tell little of the height of {}. It stays near its survey.",
     "layout": "The sensors are too few to find their positions, which are written as zeros. Each clock's offset "
     "includes the sound's unknown travel time; its drift and jumps hold if the source stood still.",
+    "spot": "The sensors are too few to check any event, so the survey and the speed are not fitted. Each clock's "
+    "offset includes the sound's unknown delay; its drift and jumps hold if the source stood still.",
     "speed": "The events tell little of the speed. It stays near its first guess.",
 }
 

@@ -31,6 +31,7 @@ from tdoanet.pipeline.solve_table import first_places
 
 log = logging.getLogger(__name__)
 
+SAME_PLACE = 0.01  # metres: more than coordinates lose in rounding
 THERMOMETER = 3.0  # m/s: the error of a speed that comes from a temperature, which may be 5 °C off
 
 
@@ -108,6 +109,15 @@ def _from_table(
     arrivals: Arrivals, survey: Sensors | None, known: FilePath | None, reference: str | None, options: SiteOptions
 ) -> _Result:
     names, (frame, positions) = arrivals.names, (survey.frame, survey.positions) if survey else first_places(arrivals)
+    if survey is None and arrivals.sensors.ndim == 3:
+        moves = np.linalg.norm(
+            frame.to_local(arrivals.frame.from_local(arrivals.sensors)) - positions[arrivals.slots], axis=2
+        )
+        if len(moved := np.unique(arrivals.slots[(moves > SAME_PLACE) & (arrivals.slots >= 0)])):
+            raise ValueError(
+                "Calibration needs sensors that stay in one place, and these move between events: "
+                f"{listed([names[sensor] for sensor in moved])}. Give each place a name of its own."
+            )
     deployment = _deployment(options, frame, positions, arrivals.speed, survey)
     sources: dict[str, Any] = {}
     if known is not None:

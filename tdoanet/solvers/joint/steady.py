@@ -20,6 +20,7 @@ from tdoanet.solvers.noise import DECISIVE
 MOST_PARAMETERS = 2000  # past which first the moves, then the drifts and then the offsets are left at 0
 LARGEST_SPEED_ERROR = 0.1  # as a share of the speed. A table that needs more has some other fault
 LARGEST_MOVE = 0.1  # radii, likewise
+LIKELY = 1.0  # twice the log odds
 STEPS, ROUNDS = 30, 5  # of least squares after each choice of what to fit, and of those choices
 
 
@@ -131,9 +132,10 @@ def _choose(fit: Adjustment, candidates: dict[str, _Candidate]) -> dict[str, Pri
 
     while waiting:
         (odds, width), name = max((best(candidate), name) for name, candidate in waiting.items())
-        if not odds > DECISIVE:
-            break
         columns = waiting.pop(name).columns
+        # Offsets can stand in for much of a wrong speed, so beside them the speed is freed on far less evidence.
+        if not odds > (LIKELY if chosen and name == "speed" else DECISIVE):
+            continue
         guess = width if len(columns) > 1 else None
         chosen[name] = Prior(of=Linear.pick(columns), std=width, guess=guess, knee=WIDE_CAUCHY)
         posterior = information[columns][:, columns] + torch.eye(len(columns), dtype=torch.float64) / width**2
