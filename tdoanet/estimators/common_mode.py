@@ -8,6 +8,7 @@ A wire differs from a path through air or water in three ways.
 3. Sensors that are not on the wire never get it. A sound reaches them at another time.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ FRAME = 512  # samples: enough bins for one frame to show a click
 RAMP = FRAME // 8  # samples of taper at each end of a frame, by which the frames overlap
 HOP = FRAME - RAMP
 SAMPLES_AT_ONCE = 2**18  # about a CPU's cache
+LONGEST = 2**19  # samples that are judged together, which bounds the memory
 DYNAMIC_RANGE = 1e-5  # of the mean power: weaker bins hold the taper's leakage, which is alike in all channels
 SIGNIFICANT = 5.0  # standard deviations: chance gets there once in two million tries
 SUPPORTING = 2.0  # standard deviations, for one pair when all pairs together are significant
@@ -75,15 +77,17 @@ def remove_common_mode(
     if signals.is_complex() or samples <= FRAME:
         return signals
     lags = torch.as_tensor(crossing, device=signals.device).expand(batch) * sample_rate
-    rows_at_once, cleaned = max(1, SAMPLES_AT_ONCE // (sensors * samples)), signals
-    for first in range(0, batch, rows_at_once):
-        found = _zero_lag(signals[first : first + rows_at_once], lags[first : first + rows_at_once])
+    length = math.ceil(samples / math.ceil(samples / LONGEST))
+    rows_at_once, cleaned = max(1, SAMPLES_AT_ONCE // (sensors * length)), signals
+    for first, start in itertools.product(range(0, batch, rows_at_once), range(0, samples, length)):
+        rows, span = slice(first, first + rows_at_once), slice(start, start + length)
+        found = _zero_lag(signals[rows, :, span], lags[rows])
         for row in (found.polarities.flatten(1).any(-1).nonzero()[:, 0] + first).tolist():
             spared = bool(lags[row] <= COMPACT or torch.as_tensor(broadside).expand(batch)[row])
-            if (result := _cleaned(signals[row], sample_rate, float(lags[row]), spared, copies)) is not None:
+            if (result := _cleaned(signals[row, :, span], sample_rate, float(lags[row]), spared, copies)) is not None:
                 if cleaned is signals:
                     cleaned = signals.to(result.dtype, copy=True)
-                cleaned[row] = result
+                cleaned[row, :, span] = result
     return cleaned
 
 

@@ -22,6 +22,7 @@ from tdoanet.estimators.transform import Transform, make_transform
 RAMP = 16  # samples over which the shared stretch fades in and out
 WHOLE = 2**15  # samples: a longer window's spectra are summed over segments
 SEGMENT = 2**12  # samples
+LEAST_STD = 1e-6  # samples: single precision's rounding, for channels that are the same
 SAMPLES_AT_ONCE = 2**16
 
 
@@ -88,4 +89,4 @@ def _newton_step(cross: Tensor, powers: Tensor, transform: Transform, segments: 
     curvature = curvatures.sum(-1).double().clamp(min=1e-30)
     step = slopes.sum(-1) / curvature
     scatter = (slopes - curvatures * step[:, None]).detach().double().square().sum(-1) * transform.redundancy
-    return -step, scatter.sqrt() / curvature
+    return -step, (scatter.sqrt() / curvature.detach()).clamp(min=LEAST_STD)

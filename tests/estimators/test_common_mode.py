@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tdoanet import estimate_delays
+from tdoanet.estimators import common_mode
 from tdoanet.estimators.common_mode import remove_common_mode
 
 RATE, SAMPLES = 16_000, 12_000
@@ -125,6 +126,12 @@ def test_identical_channels_have_a_delay_of_zero():
     delays = estimate_delays(noise(SAMPLES).expand(3, -1), RATE)
     assert delays.valid.all()
     assert (delays.delay * RATE).abs().max() < 0.01
+
+
+def test_a_long_recording_is_cleaned_piece_by_piece(planted, monkeypatch):
+    monkeypatch.setattr(common_mode, "LONGEST", 5000)
+    signals = FAULTS["noise"](planted(ARRIVALS, SAMPLES, 25, band=(0.01, 0.15)))
+    assert errors(cleaned(signals)).max() < 1.5
 
 
 def test_gradients_pass_through(planted):
