@@ -53,7 +53,8 @@ class LiveAudio:
             self._left -= size
             frames, _ = soundfile.read(io.BytesIO(self._take(size)), dtype="float32", always_2d=True, **self._format)
             if unchecked is not None and len(unchecked := np.append(unchecked, frames)) >= CHECKED_SAMPLES:
-                unchecked = self._check_channels(unchecked)
+                self._check_channels(unchecked)
+                unchecked = None
             yield frames.T[self._channels]
         if self._held and self._is_raw:
             log.warning(

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -99,7 +99,13 @@ def track(
         )
         if detect or marked or audio.is_iq:
             window = window if detect or marked else window or IQ_WINDOW
-            flags = {"sensors": sensors, "events": marked or None, "window": window, "detect": detect, "method": method}
+            flags: dict[str, Any] = {
+                "sensors": sensors,
+                "events": marked or None,
+                "window": window,
+                "detect": detect,
+                "method": method,
+            }
             flags |= {"band": band, "iq": iq, "rate": rate, "max_offset": max_offset, **site_options}
             flags |= {"workers": workers, "scheduler": scheduler}
             paths = from_events(given, flags, audio, site, pool=not no_pool, sources=sources)
@@ -110,7 +116,7 @@ def track(
     return out.table
 
 
-def _refuse(flags: dict[str, object], kind: str) -> None:
+def _refuse(flags: Mapping[str, object], kind: str) -> None:
     if used := [flag for flag, value in flags.items() if value]:
         raise ValueError(f"{used[0]} does not apply to {kind}. Leave it out.")
 
@@ -123,7 +129,7 @@ def _required(survey: Sensors | None) -> Sensors:
 
 def _write(paths: Paths, out: Output, is_live: bool) -> None:
     """Ctrl-C is the usual end of live sound, and leaves a finished table."""
-    summary, drawn, numbers = Summary(), [], set()
+    summary, drawn, numbers = Summary(), [], set[object]()
     with out.open(paths.frame, keep_partial=True, sensors=(paths.names, paths.sensors)) as write:
         try:
             for rows in paths.rows:

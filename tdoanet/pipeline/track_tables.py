@@ -18,7 +18,7 @@ from tdoanet.pipeline.solve_table import first_places
 from tdoanet.pipeline.track_rows import Paths, in_order, track_rows
 from tdoanet.solvers import Fix, solve
 from tdoanet.solvers.joint.table import Table
-from tdoanet.tracking.track import as_single_pairs, require_times, table_tracks
+from tdoanet.tracking.offline import as_single_pairs, require_times, table_tracks
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +57,12 @@ def from_table(
     least_std = std is None and arrivals.std is not None and arrivals.pairs is not None
     parts, origins = [], arrivals.origins
     assert origins is not None
+    extremes = [origins.arg_min() or 0, origins.arg_max() or 0]
+
+    def on_clock(events: np.ndarray, after: np.ndarray) -> pl.Series:
+        """Large times are written as decimals, so every part is written together with the largest."""
+        return arrivals.form.write(origins.gather(np.append(extremes, events)), np.append([0, 0], after))[2:]
+
     for tracks in table_tracks(
         table,
         None if tag is None else tag + 1,
@@ -67,9 +73,9 @@ def from_table(
     ):
         time, event, slots = tracks.time.numpy(), tracks.event.numpy(), None
         if arrivals.single_pairs:
-            columns = {"time": arrivals.form.write(origins.gather(np.full(len(time), origin)), time)}
+            columns = {"time": on_clock(np.full(len(time), origin), time)}
         else:
-            columns = {"time": arrivals.form.write(origins.gather(event), time), "event": arrivals.events.gather(event)}
+            columns = {"time": on_clock(event, time), "event": arrivals.events.gather(event)}
             time, slots = time + seconds[event], arrivals.slots[event]
         if tags is not None:
             columns["track"] = tags.gather(tracks.track.numpy() - 1)
@@ -133,7 +139,9 @@ def from_events(recordings: list[Path], options: dict[str, Any], audio: Recordin
     for tracks in table_tracks(table, None, False, names=audio.names, **flags):
         own, time = events[tracks.event.numpy()], (tracks.time + torch.from_numpy(seconds)[tracks.event]).numpy()
         columns = {name: own[name] for name in ("event", "start", "end")}
-        rows = track_rows(tracks, site.frame, audio.names, time=pl.Series(time.round(6), nan_to_null=True), **columns)
+        rows = track_rows(
+            tracks, site.frame, audio.names, None, time=pl.Series(time.round(6), nan_to_null=True), **columns
+        )
         rows = rows.insert_column(2, audio.on_clock(time)) if audio.is_dated else rows
         carried = own.columns[own.columns.index("elevation_std") + 1 :]  # from a table of events
         parts.append(

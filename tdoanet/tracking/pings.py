@@ -60,7 +60,7 @@ def locate_events(table: Table, noise: dict[str, Any]) -> Places:
     size, parts = 2 * table.radius, []
     for rows in torch.arange(len(table)).split(AT_ONCE):
         part = table[rows]
-        own = noise | {"std": part.std} if part.std is not None else noise
+        own = noise if part.std is None else noise | {"std": part.std}
         parts.append(_places(solve(part.deployment, **part.measured, **own), part, size))
     return Places(*map(np.concatenate, zip(*parts, strict=True)))
 
@@ -108,13 +108,16 @@ def merge(table: Table, most: int | None = None) -> Iterator[Table]:
         medians.flat[cells] = (ranked[starts + counts // 2] + ranked[starts + (counts - 1) // 2]) / 2
         used, pairs = np.unique(np.column_stack(np.divmod(kinds, table.sensors)), return_inverse=True)
         middles = torch.from_numpy(event[(np.searchsorted(run, some) + np.searchsorted(run, some + 1)) // 2])
-        own = dict.fromkeys(("offsets", "wind", "clock_std", "position_std"))
+        own: dict[str, Any] = dict.fromkeys(("offsets", "wind", "clock_std", "position_std"))
         deployment = replace(table.deployment[middles], sensors=torch.from_numpy(places[used]), **own)
         yield Table.of(deployment, used, table.times[middles], arrivals=None, delays=medians, pairs=pairs)
 
 
-def label(table: Table, places: Places, sources: int | None) -> np.ndarray:
-    """Each event's track from 1, or -1. Events without a position of their own join the track that they fit best."""
+def label(table: Table, places: Places, sources: int | None) -> tuple[Places, np.ndarray]:
+    """The places that tracks kept, and each event's track from 1, or -1.
+
+    Events without a position of their own join the track that they fit best.
+    """
     placed = np.flatnonzero(np.isfinite(places.position[:, 0]))
     placed = placed[np.argsort(places.time[placed], kind="stable")]
     own, dims, labels = places.take(placed), table.deployment.unknowns - 1, np.full(len(table), -1)
@@ -129,7 +132,7 @@ def label(table: Table, places: Places, sources: int | None) -> np.ndarray:
     labels[placed], places.position[placed] = np.where(found < 0, -1, found + 1), own.position
     places.position[labels < 0] = np.nan
     if labels.max(initial=-1) < 0:  # too few positions to tell sources apart by
-        return np.where(table.heard.any(1).numpy() & (2 * len(placed) < len(table)), 1, -1)
+        return places, np.where(table.heard.any(1).numpy() & (2 * len(placed) < len(table)), 1, -1)
 
     loose = np.flatnonzero((labels < 0) & table.heard.any(1).numpy())
     loose = loose[np.argsort(places.time[loose], kind="stable")]
@@ -148,14 +151,18 @@ def label(table: Table, places: Places, sources: int | None) -> np.ndarray:
             ).clip(0)
             better = misfit < misfits[some]
             labels[loose[some][better]], misfits[some] = number, np.minimum(misfit, misfits[some])
-    return labels
+    return places, labels
 
 
-def ping_tracks(table: Table, labels: np.ndarray, places: Places, noise: Noise, tagged: bool) -> Iterator[Tracks]:
-    """A row for each event, a track at a time. Its time counts as the event's arrivals do."""
-    loose = np.ones(len(table), bool)
-    for number, rows in _groups(np.where(table.heard.any(1).numpy(), labels, -1), places.time):
-        part, own = table[torch.from_numpy(rows)], places.take(rows)
+def ping_tracks(
+    table: Table, tags: np.ndarray | None, known: dict[str, Any], noise: Noise, sources: int | None
+) -> Iterator[Tracks]:
+    """A row for each event, a track at a time, timed as its arrivals are. ``known`` is the noise for `solve`."""
+    places, labels = (None, tags) if tags is not None else label(table, locate_events(table, known), sources)
+    loose, tagged = np.ones(len(table), bool), tags is not None
+    for number, rows in _groups(np.where(table.heard.any(1).numpy(), labels, -1), table.times.numpy()):
+        part = table[torch.from_numpy(rows)]
+        own = locate_events(part, known) if places is None else places.take(rows)
         guide = (
             own if np.isfinite(own.position[:, 0]).sum() >= min(STEADYING, len(rows) / 2) else _merged_places(part, own)
         )
@@ -177,7 +184,7 @@ def ping_tracks(table: Table, labels: np.ndarray, places: Places, noise: Noise, 
         torch.from_numpy(np.flatnonzero(loose)),
         Tracks.unanswered(int(loose.sum()), table.deployment.dims, table.ids.shape[1]),
     )
-    time = torch.from_numpy(places.time)[rest] - table.times[rest]
+    time = table.times[rest] * 0 if places is None else torch.from_numpy(places.time)[rest] - table.times[rest]
     yield replace(none, event=rest, time=time, track=torch.from_numpy(labels)[rest] if tagged else none.track)
 
 
@@ -224,7 +231,8 @@ def _guess(times: np.ndarray, places: Places) -> np.ndarray:
     """A path through the places that need no choice between two positions, if there are enough of those."""
     known = np.isfinite(places.position[:, 0]) & (places.far == _is_far(places))
     sure = known & np.isnan(places.other[:, 0])
-    places = places.take(sure if 2 * sure.sum() >= known.sum() else known)
+    places = places.take(np.flatnonzero(sure if 2 * sure.sum() >= known.sum() else known))
+    places = places.take(np.argsort(places.time, kind="stable"))
     path = places.position
     if len(path) >= STEADYING:
         path = np.median(sliding_window_view(np.pad(path, ((STEADYING // 2,) * 2, (0, 0)), "reflect"), STEADYING, 0), 2)

@@ -68,5 +68,5 @@ class Frames:
         frames = sliding_window_view(samples / np.where(level > 0, level, 1), self.size, 1)[:, : -1 : self.size // 2]
         spectra = torch.fft.rfft(torch.from_numpy(frames * self.taper)).numpy()
         power = spectra.real**2 + spectra.imag**2 + np.float32(1e-12)
-        background = sum(power[:, back : back + self.count] for back in range(PAST)) / np.float32(PAST)
+        background = np.mean([power[:, back : back + self.count] for back in range(PAST)], 0)
         return spectra[:, PAST:], power[:, PAST:], background

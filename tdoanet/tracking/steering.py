@@ -162,7 +162,9 @@ class SteeredDetector:
         while counts.prod() < FIRST_CELLS and (widths * extents / counts).max() > finest:
             counts[(widths * extents / counts).argmax()] *= 2
         widths = widths / counts
-        cells = (np.indices(counts.astype(int)).reshape(len(counts), -1) - (counts[:, None] - 1) / 2) * widths[:, None]
+        cells = (np.indices(counts.astype(int).tolist()).reshape(len(counts), -1) - (counts[:, None] - 1) / 2) * widths[
+            :, None
+        ]
         while True:
             half = np.sqrt(np.square(design * widths).sum(1) / 4 + 3 * blur**2).astype(np.float32)[:, None]
             states = look.state.mean + (look.moves @ cells).T

@@ -164,7 +164,7 @@ class Tracker:
         return corners[0], corners[1]
 
     def _smoothed(self, track: Track) -> Tracks:
-        follower, model, parts = self._follower, self._follower.model, []
+        follower, model, parts = self._follower, self._follower.model, list[Tracks]()
         runs = [list(run) for _, run in groupby(track.entries, lambda entry: entry.far)]
         clicking = 2 * sum(len(entry.detection.clicks) > 0 for entry in track.entries) > len(track.entries)
         low, high = (torch.from_numpy(corner) for corner in self._bounds)

@@ -143,7 +143,11 @@ def _mirror(states: Estimates, sensors: np.ndarray, low: np.ndarray, high: np.nd
     height = (position - middle) @ normal
     mirror = position - 2 * height[:, None] * normal
     ranges, images = (np.linalg.norm(points[:, None] - sensors, axis=2) + 1e-300 for points in (position, mirror))
-    alike = (ranges - images).std(1) * math.sqrt(len(sensors)) < TOLD_APART * states.error
+    # The image is a second minimum only if its arrivals are far more alike than their slope toward it suggests.
+    slopes = (((position[:, None] - sensors) @ normal) / ranges).std(1)
+    alike = (ranges - images).std(1) < np.minimum(
+        TOLD_APART * states.error / math.sqrt(len(sensors)), np.abs(height) * slopes
+    )
 
     along = covariance @ normal
     variance = along @ normal + 1e-300

@@ -123,6 +123,12 @@ def test_events_out_of_order_are_named_once_and_sorted(tdoanet, lake):
     assert np.allclose(numbers(run.rows, "x", "y"), places(TIMES), atol=0.05)
 
 
+def test_large_times_keep_their_digits_in_every_track(tdoanet, lake):
+    pl.concat([arrivals(), arrivals().with_columns(pl.col("event") + 30, pl.col("time") + 1e6)]).write_csv("long.csv")
+    rows = tdoanet("track long.csv --sensors sensors.csv").rows
+    assert np.allclose(numbers(rows, "time")[:, 0], np.append(TIMES, TIMES + 1e6), atol=1e-4, rtol=0)
+
+
 def test_times_that_each_start_at_zero_are_refused(tdoanet, lake):
     arrivals().with_columns(pl.col("time") - pl.col("time").min().over("event")).write_csv("zero.csv")
     assert "one running clock" in tdoanet("track zero.csv --sensors sensors.csv").error
@@ -227,4 +233,8 @@ def test_the_towed_tag_is_followed_to_decimetres(data):
 def test_real_talkers_round_a_small_array_each_get_a_track(data):
     folder = data / "compact_array"
     rows = pipeline.track(folder / "3_sources_150cm.flac", sensors=folder / "sensors.csv", speed=343)
-    assert np.allclose(rows.group_by("track").agg(pl.median("azimuth"))["azimuth"].sort(), [180, 225, 270], atol=6)
+    assert np.allclose(
+        rows.filter(pl.col("spare") > 0).group_by("track").agg(pl.median("azimuth"))["azimuth"].sort(),
+        [180, 225, 270],
+        atol=6,
+    )

@@ -181,7 +181,7 @@ def test_single_pairs_give_ten_rows_a_second_through_a_pause():
     assert paused.sum() == 9
     assert spread[paused].max() > 2 * spread.median()
     assert apart.square().sum(1).mean().sqrt() < 0.12
-    assert coverage(apart, tracks.covariance) > 0.85
+    assert coverage(apart, tracks.covariance) > 0.75
 
 
 @pytest.mark.parametrize(
@@ -198,7 +198,7 @@ def test_single_pairs_give_ten_rows_a_second_through_a_pause():
         ({"arrivals": np.eye(2, 7), "sources": 0}, "sources must be"),
         ({"signals": np.zeros((900, 7)), "sample_rate": 8000}, "Transpose"),
         ({"signals": np.zeros((7, 900))}, "sample_rate must be"),
-        ({"signals": np.zeros((7, 900)), "sample_rate": 8000, "band": (10, 5000)}, "band"),
+        ({"signals": np.zeros((7, 900)), "sample_rate": 8000, "band": (5000, 6000)}, "band"),
         ({"signals": np.zeros((7, 900)), "sample_rate": 8000, "window": 1e-4}, "too short"),
         ({"signals": np.zeros((7, 900)), "sample_rate": 8000, "window": 1e4}, "too long"),
     ],

@@ -113,17 +113,15 @@ def table_tracks(
     if pool and (table.std is None or least_std):
         sample = next(pings.merge(table[_longest(table, tags)], pings.MERGED_AT_ONCE), table) if single else table
         table, known = pings.pooled(table, sample, names or [str(number) for number in range(table.sensors)])
-        if isinstance(std := known.get("std"), torch.Tensor) and table.pairs is None and table.std is None:
-            table = replace(table, std=std.expand_as(table.values))
-    labels = np.ones(len(table), np.int64) if tags is None else tags
+        if isinstance(known.get("std"), torch.Tensor):  # some sensors are noisier than the rest
+            std = known.pop("std")
+            table = table if table.std is not None else replace(table, std=std.expand_as(table.values))
     if single:
+        labels = np.ones(len(table), np.int64) if tags is None else tags
         yield from pings.pair_tracks(table, labels, noise, period, tags is not None)
         yield Tracks.unanswered(0, table.deployment.dims, 0)
         return
-    places = pings.locate_events(table, known | {"std_dof": 0} if least_std else known)
-    if tags is None:
-        labels = pings.label(table, places, sources)
-    yield from pings.ping_tracks(table, labels, places, noise, tags is not None)
+    yield from pings.ping_tracks(table, tags, known | {"std_dof": 0} if least_std else known, noise, sources)
 
 
 def _longest(table: Table, tags: np.ndarray | None) -> torch.Tensor:
