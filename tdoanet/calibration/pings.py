@@ -1,6 +1,7 @@
 """Raw detections of tags → pings: which rows are one transmission, heard at several receivers."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,6 +13,7 @@ BLOCK, MOST_BLOCKS = 24, 48  # a receiver's offset is found from so many detecti
 LEAST_VOTES = 4  # detections of a block that must agree on an offset
 LEAD = 2  # and they must be this many times more than agree on any other
 CHANCE = 1e-5  # and the odds that so many agree on some wrong offset must be below this
+MOST_GAPS = 10_000  # detections of each tag, from which the interval between pings is taken
 MOST_CANDIDATES = 2000  # pings on either side of a detection that are tried
 
 
@@ -23,28 +25,36 @@ def group_pings(tag: np.ndarray, sensor: np.ndarray, time: np.ndarray, window: f
     >>> group_pings(np.array([7, 7, 9, 7, 7]), np.array([0, 1, 0, 1, 0]), np.array([0, 0.1, 0.05, 0.12, 30]), 0.2)
     array([ 0,  0,  1, -1,  2])
     """
-    order = np.lexsort((time, tag))
-    tag, sensor, time = tag[order], sensor[order], time[order]
-    starts = np.append(True, (np.diff(tag) != 0) | (np.diff(time) > window))
-    # Where detections run on without such a gap, each pass splits off one more ping.
-    rows = np.arange(len(time))
-    while len(rows):
-        run = starts[rows].cumsum() - 1
-        beyond = time[rows] - time[rows][starts[rows]][run] > window
-        first_beyond = beyond & ~np.append(False, beyond[:-1])
-        starts[rows[first_beyond]], rows = True, rows[beyond]
-    ping = np.argsort(np.argsort(time[starts], kind="stable"))[starts.cumsum() - 1]
-    first = np.unique(ping * (sensor.max() + 1) + sensor, return_index=True)[1]
-    numbers = np.full(len(time), -1)
-    numbers[order[first]] = ping[first]
-    return numbers
+    numbers, firsts, count = np.full(len(time), -1), [], 0
+    for own in _by_tag(tag, time):
+        starts = _ping_starts(time[own], window)
+        ping = starts.cumsum() - 1
+        first = np.unique(ping * (sensor[own].max() + 1) + sensor[own], return_index=True)[1]
+        numbers[own[first]], count = count + ping[first], count + ping[-1] + 1
+        firsts.append(time[own[starts]])
+    return np.append(np.argsort(np.argsort(np.concatenate(firsts), kind="stable")), -1)[numbers]
+
+
+def _by_tag(tag: np.ndarray, time: np.ndarray) -> Iterator[np.ndarray]:
+    """Each tag's rows in order of time. One tag at a time needs far less memory than all at once."""
+    for own in np.split(np.argsort(tag, kind="stable"), np.bincount(tag).cumsum()[:-1]):
+        if len(own):
+            yield own[np.argsort(time[own], kind="stable")]
+
+
+def _ping_starts(time: np.ndarray, window: float) -> np.ndarray:
+    starts, rows = np.append(True, np.diff(time) > window), np.arange(len(time))
+    while len(rows):  # where detections run on without such a gap, each pass splits off one more ping
+        beyond = time[rows] - time[rows][starts[rows]][starts[rows].cumsum() - 1] > window
+        starts[rows[beyond & ~np.append(False, beyond[:-1])]], rows = True, rows[beyond]
+    return starts
 
 
 def ping_window(tag: np.ndarray, sensor: np.ndarray, time: np.ndarray, crossing: float) -> float:
     """The longest that one ping's detections may last: ``crossing`` seconds and some slack, but well short of the time
     between pings, for a network that is wider than a tag's range."""
-    order = np.lexsort((time, sensor, tag))
-    gaps = np.diff(time[order])[(np.diff(tag[order]) == 0) & (np.diff(sensor[order]) == 0)]
+    by_receiver = (own[:MOST_GAPS][np.argsort(sensor[own[:MOST_GAPS]], kind="stable")] for own in _by_tag(tag, time))
+    gaps = np.concatenate([np.diff(time[own])[np.diff(sensor[own]) == 0] for own in by_receiver])
     gaps = gaps[gaps > 0]
     if len(gaps) <= LEAST_VOTES:
         return SLACK * crossing

@@ -163,7 +163,7 @@ def pool_noise(
     if is_repetitive and table.times.any() and (steady is None or steady.drifts is None):
         # Few spots cannot tell a drift from a slow move of their sources, but they show that there is one.
         stretch = table.times.argsort().argsort() * STRETCHES // len(table)
-        by_time = steady_errors(table.as_arrivals(), positions, own, 1 / repeats(spots * STRETCHES + stretch))
+        by_time = steady_errors(table.as_arrivals(), positions, own, 1 / repeats(spots * STRETCHES + stretch), "drifts")
         pooled = replace(pooled, drifting=by_time is not None and by_time.drifts is not None)
     if steady is not None:
         offsets = pooled.offsets if steady.offsets is None else steady.offsets

@@ -20,8 +20,10 @@ from tdoanet.solvers.noise import DECISIVE
 MOST_PARAMETERS = 2000  # past which first the moves, then the drifts and then the offsets are left at 0
 LARGEST_SPEED_ERROR = 0.1  # as a share of the speed. A table that needs more has some other fault
 LARGEST_MOVE = 0.1  # radii, likewise
-LIKELY = 1.0  # twice the log odds
-STEPS, ROUNDS = 30, 5  # of least squares after each choice of what to fit, and of those choices
+# Offsets can stand in for much of a wrong speed. Beside them, an error of the speed above this share, which the default
+# error bars would not cover, is fitted on little evidence: twice the log odds need only pass LIKELY.
+GROSS_SPEED_ERROR, LIKELY = 0.015, 1.0
+STEPS, ROUNDS = 30, 6  # of least squares after each choice of what to fit, and of those choices
 
 
 class SteadyErrors(NamedTuple):
@@ -42,8 +44,13 @@ class _Candidate(NamedTuple):
     widest: float  # that its prior may be
 
 
-def steady_errors(table: Table, positions: Tensor, noise: Tensor, weights: Tensor) -> SteadyErrors | None:
-    """From arrivals, and for each event a first position, a noise and a weight. None if nothing is decisive."""
+def steady_errors(
+    table: Table, positions: Tensor, noise: Tensor, weights: Tensor, needed: str | None = None
+) -> SteadyErrors | None:
+    """From arrivals, and for each event a first position, a noise and a weight.
+
+    None if nothing is decisive, or as soon as the kind of error that is ``needed`` is not.
+    """
     fit, clocks = _adjustment(table, positions, noise, weights)
     span, stated = clocks.end - clocks.start, table.deployment.speed_std
     widest = LARGEST_SPEED_ERROR if stated is None or stated.any() else 0.0
@@ -55,13 +62,18 @@ def steady_errors(table: Table, positions: Tensor, noise: Tensor, weights: Tenso
         candidates["moves"] = _Candidate(columns, LARGEST_MOVE * table.radius)
     candidates = {name: one for name, one in candidates.items() if len(one.columns) and one.widest}
 
+    # Real paths have small errors that change with the source's place, and so with time. Drifts and moves would fit
+    # those, so they are kept only if they outgrow the noise: by their RMS over the table, and by half their size.
+    effects = {"drifts": span / math.sqrt(12), "moves": table.crossing / table.radius / 2}
     chosen: dict[str, Prior] = {}
     for _ in range(ROUNDS):
         if chosen.keys() == (chosen := _choose(fit, candidates)).keys():
-            # A source that moves turns errors of place into errors of time, so a drift must outgrow the noise.
-            if "drifts" not in chosen or chosen["drifts"].std * span / math.sqrt(12) > fit.noise:
+            if not (slight := [name for name in chosen if chosen[name].std * effects.get(name, math.inf) < fit.noise]):
                 break
-            del chosen["drifts"], candidates["drifts"]
+            for name in slight:
+                del chosen[name], candidates[name]
+        if needed is not None and needed not in chosen:
+            return None
         held = torch.ones_like(fit.state.shared, dtype=torch.bool)
         for prior in chosen.values():
             held[prior.of.columns] = False
@@ -133,8 +145,7 @@ def _choose(fit: Adjustment, candidates: dict[str, _Candidate]) -> dict[str, Pri
     while waiting:
         (odds, width), name = max((best(candidate), name) for name, candidate in waiting.items())
         columns = waiting.pop(name).columns
-        # Offsets can stand in for much of a wrong speed, so beside them the speed is freed on far less evidence.
-        if not odds > (LIKELY if chosen and name == "speed" else DECISIVE):
+        if not odds > (LIKELY if chosen and name == "speed" and width > GROSS_SPEED_ERROR else DECISIVE):
             continue
         guess = width if len(columns) > 1 else None
         chosen[name] = Prior(of=Linear.pick(columns), std=width, guess=guess, knee=WIDE_CAUCHY)
