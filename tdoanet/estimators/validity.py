@@ -41,6 +41,7 @@ NEARBY = 512  # samples either side of the peak that are looked at
 PARTS = 4
 LONGEST_PART = 2**14  # samples
 LOUD = 0.2  # of the energy in the part that shows the delay best: fainter parts may hold only its echoes
+EQUAL = 0.5  # of the best part's correlation coefficient: if all reach it, the delay holds
 RIVAL = 6.0  # standard deviations of a part's own peak
 ABSENT = 0.4  # of that peak: the height below which the part does not show the window's delay
 CLOSURE_STDS, CLOSURE_STEPS = 4.0, 1.0  # of a loop's misfit; echoes shift a peak by a fraction of a step beyond its std
@@ -192,12 +193,35 @@ def _deviations(job: Job, suspects: Suspects) -> Tensor:
 
 def _drifts(job: Job, suspects: Suspects) -> Tensor:
     """Whether some loud part of the window has another delay."""
-    count, samples = suspects.overlap.shape[-1] // PARTS, job.signals.shape[-1]
+    count = suspects.overlap.shape[-1] // PARTS
     length = min(count * BLOCK, LONGEST_PART)
     parts = suspects.overlap[:, : PARTS * count].unflatten(-1, (PARTS, count))
     firsts = (_sliding(parts, length // BLOCK).argmax(-1) * BLOCK - length // 2).clamp(0, count * BLOCK - length)
     cut = _aligned(job, suspects, firsts + count * BLOCK * torch.arange(PARTS, device=firsts.device), length)
-    reach = min(length // 2, max(NEARBY // 2, 2 * min(job.max_lag, samples)))
+    energies, drifts = parts.sum(-1), torch.zeros_like(suspects.delay, dtype=torch.bool)
+    rest = (~_holds_throughout(cut, energies)).nonzero()[:, 0]
+    if len(rest):
+        drifts[rest] = _peaks_elsewhere(job, suspects.select(rest), cut[rest], energies[rest])
+    return drifts
+
+
+def _holds_throughout(cut: Tensor, energies: Tensor) -> Tensor:
+    """Whether the loud parts of ``(suspects, parts, 2, length)`` correlate about equally at lag 0: a cheap test."""
+    first, second = cut.diff().unbind(-2)
+    if cut.is_complex():
+        products = torch.linalg.vecdot(first, second).abs()
+        first, second = (torch.view_as_real(part).flatten(-2) for part in (first, second))
+    else:
+        products = torch.linalg.vecdot(first, second)
+    coefficients = products / (torch.linalg.vector_norm(first, dim=-1) * torch.linalg.vector_norm(second, dim=-1))
+    coefficients = coefficients * coefficients.sum(-1, keepdim=True).sign()
+    best, part = coefficients.max(-1, keepdim=True)
+    return ((coefficients > EQUAL * best) | (energies < LOUD**2 * energies.gather(-1, part))).all(-1)
+
+
+def _peaks_elsewhere(job: Job, suspects: Suspects, cut: Tensor, energies: Tensor) -> Tensor:
+    """Whether a part of ``cut`` that is loud, by ``energies``, has a clear peak and none at the window's delay."""
+    reach = min(cut.shape[-1] // 2, max(NEARBY // 2, 2 * job.max_lag))
     spectra, size = _spectra(cut, reach, job.band)
     cross = spectra[..., 0, :] * spectra[..., 1, :].conj()
     squares = _squares(dsp.central_lags(cross, size, reach, real=not cut.is_complex(), oversampling=OVERSAMPLING))
@@ -211,7 +235,6 @@ def _drifts(job: Job, suspects: Suspects) -> Tensor:
     place = (squares.sum(-2, keepdim=True) * same).argmax(-1, keepdim=True) + torch.arange(-1, 2, device=lags.device)
     here = squares.gather(-1, place.clamp(0, squares.shape[-1] - 1).expand(-1, -1, PARTS, -1)).amax(-1)
     highest = (squares * (lags.abs() <= suspects.limit[:, None, None])).amax(-1)
-    energies = parts.sum(-1)
     loud = energies > LOUD**2 * energies.gather(-1, here.amax(0).argmax(-1, keepdim=True))
     elsewhere = ((highest > RIVAL**2) & (here < ABSENT**2 * highest)).any(0) & ~(here > RIVAL**2).all(0)
     return (loud & elsewhere).any(-1)
