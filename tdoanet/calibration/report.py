@@ -25,7 +25,7 @@ class Calibration:
     Attributes:
         deployment: for `solve`, `locate` and `track`. It holds the positions, clocks and speed, each with its error.
         survey: ``(sensors, dims)``, the positions that were given, or None.
-        survey_std: metres, their error along each axis, as stated or as estimated.
+        survey_error: metres, their error along each axis, as stated or as estimated.
         noise: seconds, of one arrival after calibration.
         events: how many were used.
         jumps: of the clocks.
@@ -39,7 +39,7 @@ class Calibration:
 
     deployment: Deployment
     survey: Tensor | None
-    survey_std: float
+    survey_error: float
     noise: float
     events: int
     jumps: tuple[Jump, ...]
@@ -86,7 +86,7 @@ class Calibration:
         elif self.survey is not None and error > 0:
             moves = (deployment.sensors - self.survey).norm(dim=1)
             found.append(
-                f"The survey's error is about {self.survey_std:.2g} m, and is now {error:.2g} m. "
+                f"The survey's error is about {self.survey_error:.2g} m, and is now {error:.2g} m. "
                 f"{names[int(moves.argmax())]} moves most: {moves.max():.2g} m."
             )
         if deployment.speed_std is not None and deployment.speed_std > 0 and "speed" not in self.undetermined:
@@ -146,12 +146,18 @@ def report(network: Network, given: Deployment, reference: int | None, narrow: N
         "height": movable & (measured[:, 2:] < DETERMINED).any(1),
         "speed": (fit.priors["speed"].determined(fit.state, covariance) < DETERMINED) & (beliefs.speed_std > 0),
     }
+    survey_std = given.survey_std
+    if surveyed and position_std.any():
+        survey_std = _shared_std(network, covariance, ~untied).hypot(
+            torch.zeros(()) if survey_std is None else survey_std.cpu()
+        )
     factor = 1 / (1 + float(fit.state.shared[0])) if beliefs.speed_std else 1.0
     speed = given.speed.mean().cpu() * factor
     deployment = replace(
         given,
         sensors=network.positions().where(((position_std > 0) & ~untied).unsqueeze(1), beliefs.survey),
         position_std=position_std,
+        survey_std=survey_std,
         clocks=clocks,
         clock_std=None,
         speed=speed,
@@ -160,7 +166,7 @@ def report(network: Network, given: Deployment, reference: int | None, narrow: N
     return Calibration(
         deployment=deployment,
         survey=beliefs.survey if surveyed else None,
-        survey_std=float(torch.as_tensor(survey.std).median()),
+        survey_error=float(torch.as_tensor(survey.std).median()),
         noise=fit.noise,
         events=len(network.table),
         jumps=tuple(jumps),
@@ -173,19 +179,36 @@ def report(network: Network, given: Deployment, reference: int | None, narrow: N
     )
 
 
+def _whole_motions(network: Network) -> Tensor:
+    """The projection of the sensors' moves onto shifts, turns and stretches of the whole array."""
+    points, axes = (
+        torch.nn.functional.pad(network.positions(), (0, 3 - network.dims)),
+        torch.eye(3).double().unsqueeze(1),
+    )
+    turns = torch.linalg.cross(axes, (points - points.mean(0)).unsqueeze(0))
+    motions = torch.cat([axes.expand_as(turns), turns, (points - points.mean(0)).unsqueeze(0)])[
+        ..., : network.dims
+    ].flatten(1)
+    return torch.linalg.pinv(motions) @ motions
+
+
+def _shared_std(network: Network, covariance: Tensor, tied: Tensor) -> Tensor:
+    """The horizontal error of the array as a whole. It moves every source with it, however many sensors hear one."""
+    columns, whole = network.moves[: len(tied)].flatten(), _whole_motions(network)
+    variances = ((whole @ covariance[columns][:, columns]) * whole).sum(1).view(len(tied), -1)
+    return variances[tied, :2].mean().clamp(min=0).sqrt()
+
+
 def _position_std(network: Network, covariance: Tensor, inliers: Tensor, rigid: bool) -> Tensor:
     """Each sensor's error along the lines to its sources, which is the part of it that reaches a fix.
 
-    With ``rigid``, a shift or turn of the whole array is no error, since nothing fixes the frame.
+    With ``rigid``, a motion of the whole array is no error, since nothing fixes the frame.
     """
     count, dims, fit = network.table.sensors, network.dims, network.fit
     columns = network.moves[:count].flatten()
     own = covariance[columns][:, columns]
     if rigid:
-        points, axes = torch.nn.functional.pad(network.positions(), (0, 3 - dims)), torch.eye(3).double().unsqueeze(1)
-        turns = torch.linalg.cross(axes, points.unsqueeze(0))
-        motions = torch.cat([axes.expand_as(turns), turns])[..., :dims].flatten(1)
-        rest = torch.eye(len(columns)) - torch.linalg.pinv(motions) @ motions
+        rest = torch.eye(len(columns)) - _whole_motions(network)
         own = rest @ own @ rest
     blocks = own.view(count, dims, count, dims).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
     lines = torch.nn.functional.normalize(fit.arrivals.travel(fit.state)[1][inliers, :dims], eps=1e-300)

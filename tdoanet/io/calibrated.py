@@ -145,11 +145,16 @@ def calibrated_rows(
     )
     if deployment.speed_std is not None:
         rows = rows.with_columns(speed_std=pl.lit(float(deployment.speed_std)).round_sig_figs(3))
+    if deployment.survey_std is not None:
+        rows = rows.with_columns(survey_std=pl.lit(float(deployment.survey_std)).round_sig_figs(3))
     if frame.crs not in (None, WGS84):
         rows = rows.with_columns(crs=pl.lit(frame.crs))
     if survey is not None:
         roles = ("position_std", "speed_std", "time", "clock_offset", "clock_std", *positions.ROLES, *speeds.ROLES)
-        table, replaced = survey.table, {"clocktime", *(name for role in roles for name in sensors.ROLES[role])}
+        table, replaced = (
+            survey.table,
+            {"clocktime", "surveystd", *(name for role in roles for name in sensors.ROLES[role])},
+        )
         for index, heading in enumerate(table.headings):
             column = table.text(index, required=False)
             is_name = column.to_list() == names and heading.name not in sensors.ROLES["channel"] + sensors.ROLES["file"]

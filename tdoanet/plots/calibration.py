@@ -43,7 +43,7 @@ def _clocks(whole: Axes, rest: Axes, found: Calibration, names: list[str]) -> No
         left = gained - 1e3 * knots.drift()[0] * (time - time[0])
         rest.plot(elapsed, left, **style)
         rest.fill_between(elapsed, left - 1e3 * std, left + 1e3 * std, color=style["color"], alpha=0.08, linewidth=0)
-    whole.set(title="Each clock, from its first offset (in the legend)", ylabel="gained (ms)")
+    whole.set(title="Each clock, from its first offset", ylabel="gained (ms)")
     rest.set(title="Without the steady drift, ± one std", ylabel="wander and jumps (ms)")
     for axes in (whole, rest):
         axes.set_xlabel(f"{word} since the first event")

@@ -133,3 +133,15 @@ def test_delays_and_radio_speeds_work_as_arrivals_do(plant):
 def test_what_cannot_be_calibrated_is_refused(plant, options, known, message):
     with pytest.raises(ValueError, match=message):
         run(plant(**options), **known)
+
+
+def test_the_shift_that_a_whole_survey_shares_reaches_later_ellipses(plant):
+    covered = []
+    for seed in range(20, 28):
+        planted = plant(seed, sensors=16, events=40, survey=2)
+        deployment = run(planted, clock_std=0, position_std=2).deployment
+        assert 0.5 < deployment.survey_std < 0.8  # 2 m over the root of 16, and a little for a turn and a stretch
+        fix = solve(deployment, arrivals=planted.arrivals, std=planted.std)
+        error = (fix.position - torch.from_numpy(planted.sources))[..., None]
+        covered.append((error.mT @ torch.linalg.solve(fix.covariance, error) < 5.99).double().mean())
+    assert np.mean(covered) > 0.9

@@ -49,9 +49,9 @@ def steady_errors(
 ) -> SteadyErrors | None:
     """From arrivals, and for each event a first position, a noise and a weight.
 
-    None if nothing is decisive, or as soon as the kind of error that is ``needed`` is not.
+    None if nothing is decisive, or if the kind of error that is ``needed`` is not once the stronger ones are fitted.
     """
-    fit, clocks = _adjustment(table, positions, noise, weights)
+    fit, clocks = _adjustment(table, positions, noise, weights, movable=needed is None)
     span, stated = clocks.end - clocks.start, table.deployment.speed_std
     widest = LARGEST_SPEED_ERROR if stated is None or stated.any() else 0.0
     candidates = {"speed": _Candidate(torch.tensor([0]), widest), "offsets": _Candidate(clocks.offsets, table.crossing)}
@@ -72,7 +72,7 @@ def steady_errors(
                 break
             for name in slight:
                 del chosen[name], candidates[name]
-        if needed is not None and needed not in chosen:
+        if needed is not None and needed not in chosen and fit.priors:
             return None
         held = torch.ones_like(fit.state.shared, dtype=torch.bool)
         for prior in chosen.values():
@@ -104,7 +104,9 @@ def steady_errors(
     )
 
 
-def _adjustment(table: Table, positions: Tensor, noise: Tensor, weights: Tensor) -> tuple[Adjustment, ClockParameters]:
+def _adjustment(
+    table: Table, positions: Tensor, noise: Tensor, weights: Tensor, movable: bool
+) -> tuple[Adjustment, ClockParameters]:
     """The fit, with nothing shared yet. The first shared parameter is the change in slowness."""
     start, end, sensors = float(table.times.min()), float(table.times.max()), table.sensors
     drift = end - start > SHORTEST_SPAN * table.crossing and 2 * sensors <= MOST_PARAMETERS
@@ -112,7 +114,7 @@ def _adjustment(table: Table, positions: Tensor, noise: Tensor, weights: Tensor)
     event = table.heard.nonzero()[:, 0]
     clock = clocks.at(table.ids[table.heard], table.times[event]) if clocks.sensors else None
     size, dims, moves = 1 + clocks.sensors * clocks.knots, table.deployment.dims, None
-    if size + sensors * dims <= MOST_PARAMETERS // 2:
+    if movable and size + sensors * dims <= MOST_PARAMETERS // 2:
         size, moves = size + sensors * dims, size + table.ids[table.heard].unsqueeze(1) * dims + torch.arange(dims)
     arrivals = table.term(clock=clock, speed=0, moves=moves, weight=weights[event])
 
