@@ -4,7 +4,18 @@ import argparse
 import os
 from importlib import import_module
 
-SUITES = ("delays", "solve", "arrival_tables", "locate", "recordings", "training", "commands", "long_runs", "files")
+SUITES = (
+    "delays",
+    "solve",
+    "arrival_tables",
+    "locate",
+    "recordings",
+    "training",
+    "commands",
+    "long_runs",
+    "files",
+    "calibration",
+)
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from collections import deque
 import polars as pl
 import torch
 
+from tdoanet.localize.fit import UNRELATED
 from tdoanet.model import Deployment
 from tdoanet.model.medium import WORST_PATH
 from tdoanet.model.propagation import rays
@@ -24,6 +25,8 @@ GROWTH = 3.0  # times the first events' residuals: medians of RECENT seldom diff
 # Drifting clocks err alike in all recent events, which so measure only a few errors. This is the root of the 95% point
 # of F(2, 3) over that of χ²(2) / 2: what a noise that is known from three numbers must be widened by.
 FEW_CLOCKS = 1.8
+# Where most events fit no position, the clocks are not to be trusted, and a fit must beat chance by these odds instead.
+UNSYNCHRONISED_ODDS = 1e4
 SPREADS = ("std_x", "std_y", "std_z", "ellipse_major", "ellipse_minor", "azimuth_std", "elevation_std")
 
 
@@ -49,10 +52,11 @@ def residual_columns(fix: Fix, deployment: Deployment) -> pl.DataFrame:
 
 
 class DriftMonitor:
-    """Widens the error bars of rows, which come in order of time, to what the recent residuals show."""
+    """Judges rows, which come in order of time, by what the recent ones show: it widens error bars, or withholds."""
 
     def __init__(self) -> None:
         self.recent: deque[float] = deque(maxlen=RECENT)
+        self.failed: deque[bool] = deque(maxlen=RECENT)
         self.first: float | None = None
         self.is_drifting = False
 
@@ -60,7 +64,22 @@ class DriftMonitor:
         """``rows`` without the columns of `residual_columns`."""
         factors = [self._factor(*row) for row in rows.select("_noise", "_allowed", "_assumed", "time").iter_rows()]
         widened = (pl.col(SPREADS) * pl.Series(factors, dtype=pl.Float64)).round_sig_figs(5)
-        return rows.with_columns(widened).drop("_noise", "_allowed", "_assumed")
+        tested = rows.select("status", "_noise", "_allowed", "spare").iter_rows()
+        withheld = pl.Series([self._is_chance(*row) for row in tested], dtype=pl.Boolean)
+        verdict = (
+            pl.when(withheld).then(pl.lit(value, rows.schema[name])).otherwise(name).alias(name)
+            for name, value in (("status", "inconsistent"), ("reason", "chance_fit"))
+        )
+        return rows.with_columns(widened, *verdict).drop("_noise", "_allowed", "_assumed")
+
+    def _is_chance(self, status: str, noise: float, allowed: float, spare: int) -> bool:
+        """Whether an ``ok`` is one of the few chance fits that any run on unsynchronised clocks has."""
+        is_doubted = sum(self.failed) > max(1, len(self.failed) / 2)
+        if status != "underdetermined":
+            self.failed.append(status == "inconsistent")
+        if not (is_doubted and status == "ok"):
+            return False
+        return not (spare and noise * UNSYNCHRONISED_ODDS ** (1 / spare) < UNRELATED * allowed / WORST_PATH)
 
     def _factor(self, noise: float, allowed: float, assumed: float, time: float | None) -> float:
         if math.isfinite(noise):

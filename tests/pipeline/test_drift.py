@@ -6,6 +6,7 @@ import pytest
 import soundfile
 
 from tdoanet import pipeline
+from tdoanet.pipeline.drift import SPREADS, DriftMonitor
 
 RATE, EVENTS = 4000, 48
 SENSORS = np.array([[0, 0], [60, 3], [4, 55], [63, 58], [35, -20.0]])
@@ -40,3 +41,18 @@ def test_steady_clocks_get_no_warning_and_keep_small_ellipses(tmp_path, caplog):
     outside, major = located(tmp_path, 0, 5)
     assert (len(outside), caplog.text) == (EVENTS, "")
     assert np.median(major) < 0.5
+
+
+def test_a_weak_ok_among_events_that_fit_nowhere_is_withheld_and_a_strong_one_is_not():
+    def judged(statuses, noise):
+        rows = pl.DataFrame(
+            {"status": statuses, "reason": [None] * len(statuses)}, dict.fromkeys(["status", "reason"], str)
+        )
+        rows = rows.with_columns(
+            **dict.fromkeys(SPREADS, 1.0), time=0, spare=2, _noise=noise, _allowed=3e-3, _assumed=1.0
+        )
+        return DriftMonitor()(rows).row(-1)[:2]
+
+    assert judged(["ok", "inconsistent", "ok", "ok"], 3e-3) == ("ok", None)
+    assert judged(["inconsistent", "underdetermined", "inconsistent", "ok"], 3e-3) == ("inconsistent", "chance_fit")
+    assert judged(["inconsistent", "underdetermined", "inconsistent", "ok"], 1e-5) == ("ok", None)
