@@ -150,10 +150,19 @@ def calibrated_rows(
     if frame.crs not in (None, WGS84):
         rows = rows.with_columns(crs=pl.lit(frame.crs))
     if survey is not None:
-        roles = ("position_std", "speed_std", "time", "clock_offset", "clock_std", *positions.ROLES, *speeds.ROLES)
+        roles = (
+            "position_std",
+            "survey_std",
+            "speed_std",
+            "time",
+            "clock_offset",
+            "clock_std",
+            *positions.ROLES,
+            *speeds.ROLES,
+        )
         table, replaced = (
             survey.table,
-            {"clocktime", "surveystd", *(name for role in roles for name in sensors.ROLES[role])},
+            {"clocktime", *(name for role in roles for name in sensors.ROLES[role])},
         )
         for index, heading in enumerate(table.headings):
             column = table.text(index, required=False)

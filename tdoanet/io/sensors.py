@@ -24,6 +24,7 @@ ROLES = {
     "channel": ["channel", "chan", "ch"],
     "start": ["start", "starttime", "recordingstart", "starttimestamp", "startutc", "startdatetime"],
     "position_std": ["positionstd"],
+    "survey_std": ["surveystd"],
     "speed_std": ["speedstd"],
     "time": ["time"],
     "clock_time": ["clocktime"],
@@ -52,6 +53,7 @@ class Sensors:
     speed_std: float | None = None
     clocks: Clocks | None = None
     has_local_times: bool = False  # whether the clocks' dates state no time zone
+    survey_std: float | None = None  # metres, the error that all the positions share
 
     @property
     def path(self) -> Path:
@@ -105,8 +107,10 @@ def _sensors_of(table: Table, crs: str | None) -> Sensors:
     position_std, speed_std = _std(table, "position_std", METRES), _std(table, "speed_std", METRES_A_SECOND)
     if position_std is not None:
         position_std = np.where(np.isnan(position_std), np.nanmax(position_std), position_std)
-    speed_error = None if speed_std is None else float(np.nanmean(speed_std))
-    return Sensors(distinct.to_list(), local[first_rows], frame, table, position_std, speed_error, clocks, is_local)
+    shared = _std(table, "survey_std", METRES)
+    speed_error, survey_std = (None if std is None else float(np.nanmean(std)) for std in (speed_std, shared))
+    names_read, places = distinct.to_list(), local[first_rows]
+    return Sensors(names_read, places, frame, table, position_std, speed_error, clocks, is_local, survey_std)
 
 
 def _clocks(table: Table, sensor: np.ndarray) -> tuple[Clocks | None, bool]:

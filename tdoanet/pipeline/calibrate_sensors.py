@@ -186,6 +186,8 @@ def _deployment(
     listed_std = None if survey is None or options.position_std is not None else survey.position_std
     if listed_std is not None and np.isinf(listed_std).all():
         positions, listed_std = positions * np.nan, None
+    if survey is not None and options.survey_std is None:  # no second calibration can see what the first could not
+        options = replace(options, survey_std=survey.survey_std)
     if options.temperature is not None and options.speed_std is None:
         options = replace(options, speed_std=THERMOMETER)
     deployment = replace(options, device="cpu").site(frame, positions, speed).deployment

@@ -112,7 +112,7 @@ class SiteOptions:
             path_std=path_std,
             clock_std=_together(self.clock_std, clock_std),
             position_std=_together(self.position_std, position_std),
-            survey_std=self.survey_std,
+            survey_std=_together(self.survey_std, None if table is None else table.survey_std),
             height=None if height is None else frame.level(middle, height),
             bounds=bounds,
             on_ground=frame.is_map,
@@ -199,7 +199,7 @@ def read_device(name: str | torch.device) -> torch.device:
     return device
 
 
-def _together(stated: float | None, listed: np.ndarray | None) -> np.ndarray | float | None:
+def _together(stated: float | None, listed: np.ndarray | float | None) -> np.ndarray | float | None:
     return stated if listed is None else np.hypot(stated or 0.0, listed)
 
 

@@ -56,6 +56,8 @@ def test_raw_detections_are_calibrated_and_then_solved_ping_by_ping(tdoanet, lak
     assert [row["tag"] for row in rows].count("007") == 60
     found = np.array([[float(row["x"]), float(row["y"])] for row in rows if row["tag"] == "fish"])
     assert np.linalg.norm(found - lake, axis=1).max() < 1.5
+    table.with_columns(survey_std=10).write_csv("shifted.csv")
+    assert float(tdoanet("solve detections.csv --sensors shifted.csv").rows[0]["std_x"]) == pytest.approx(10, abs=0.1)
 
 
 @pytest.mark.parametrize(
