@@ -2,7 +2,8 @@
 
 1. Correlate with the maximum-likelihood weighting. A pair that is free of echoes keeps that answer.
 2. The network answers the others. Echoes make the classical peak overconfident, so it stands only where the network
-   hears nothing, or cannot tell apart the cycles of a coherent carrier.
+   hears nothing, or cannot tell apart the cycles of a coherent carrier. A peak that may be common electrical noise
+   stands only where the network confirms it.
 3. Where the classical peak stands, or the network hears no echoes and agrees, it is polished to the Cramér-Rao bound.
 """
 
@@ -22,6 +23,7 @@ COHERENT_HEIGHT, COHERENT_NATS = 0.75, 25
 # Weaker echoes still bend the phase of a narrow band. A coherent pair is clean of them if it has this height, or this
 # share of the spectrum.
 CLEAN_HEIGHT, CLEAN_SHARE = 0.97, 0.3
+COMMON_SHARE = 0.3  # of the power: stronger hiss at lag 0 is taken for a source, as the network learnt it
 SHARP_STD = 0.15  # samples: a wider peak holds echoes, or doubt between a carrier's cycles
 VAGUE_STD = 0.8  # samples: a peak this wide spans several cycles of a carrier
 
@@ -58,8 +60,7 @@ def choose_method(job: Job) -> Response:
     sure = peak.valid & (peak.confidence > neural.SURE)
     coherent = sure & (height > COHERENT_HEIGHT) & (nats > COHERENT_NATS)
     clean = coherent & ((height > CLEAN_HEIGHT) | (bins > CLEAN_SHARE * classical.samples / 2))
-    # Electrical noise that is common to the channels makes a clean peak at lag 0. Only the network can tell.
-    at_zero = peak.delay.round() == 0
+    at_zero = _may_be_common_noise(job, peak)
     rows = (at_zero | ~clean).any(-1).nonzero()[:, 0]
     if not len(rows) or not neural.is_readable(job):
         return _polished(job, classical, peak, peak, peak.valid)
@@ -68,11 +69,21 @@ def choose_method(job: Job) -> Response:
     other = network.best()
     gap = (other.delay - peak.delay[rows]).abs() - 3 * peak.std[rows]
     stands = clean[rows] | (sure[rows] & ~other.valid) | (coherent[rows] & (other.std > VAGUE_STD))
-    is_noise = at_zero[rows] & other.valid & (gap > 3 * other.std)
-    both = blend(classical, peak, network, other, rows, ~stands | is_noise)
     agrees = (gap < other.std) & (other.polarity == peak.polarity[rows])
+    both = blend(classical, peak, network, other, rows, ~stands | (at_zero[rows] & ~(other.valid & agrees)))
     sharp = other.std < SHARP_STD * neural.shipped_step(job)
     return _polished(job, both, both.peak, peak, peak.valid & merge(peak.valid, sharp & agrees, rows, both.wins))
+
+
+def _may_be_common_noise(job: Job, peak: Peak) -> Tensor:
+    """Electrical noise that channels share makes a clean peak at lag 0, but holds little of their power."""
+    at_zero = peak.delay.round() == 0
+    if job.signals.is_complex() or not at_zero.any():
+        return torch.zeros_like(at_zero)
+    signals = torch.nn.functional.normalize(job.signals.detach(), dim=-1)
+    # A low sound at a small delay also correlates at lag 0, but adds little to the product of the differences.
+    shared, hiss = ((each @ each.mT)[:, *job.pairs.T].abs() for each in (signals, signals.diff() / 2**0.5))
+    return at_zero & (shared < COHERENT_HEIGHT) & (hiss < COMMON_SHARE)
 
 
 def _polished(job: Job, response: Response, best: Peak, classical: Peak, wanted: Tensor) -> Polished:

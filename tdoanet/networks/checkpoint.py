@@ -20,7 +20,7 @@ from tdoanet.networks.base import DelayNetwork
 from tdoanet.networks.contract import check_saving, unwrap
 
 FORMAT = 1
-SHIPPED = ("chirp_mlp", "chirp_tuned", "general")
+SHIPPED = ("chirp_mlp", "chirp_tuned", "general", "general_v1")
 # Checkpoints hold these names, so a class may move, but its name must stay.
 ARCHITECTURES = {
     "mlp": "tdoanet.networks.mlp.ChirpMLP",

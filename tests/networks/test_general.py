@@ -68,3 +68,30 @@ def test_the_shipped_model_beats_phat_in_fresh_rooms_and_knows_when_it_is_right(
     sure = delays["auto"].confidence.cpu() > 0.9
     assert sure.float().mean() > 0.25
     assert hits["auto"][sure].float().mean() > 0.9
+
+
+@pytest.mark.parametrize("method", ["auto", "neural"])
+def test_common_electrical_noise_is_not_taken_for_the_source(clips, method):
+    draws = Draws(2)
+    scenes = random_scenes(draws, clips, 60, 2, 2048, "compact", strangers=False)
+    signals = scenes.signals / scenes.signals.std(-1, keepdim=True) + 10 ** (-10 / 20) * draws.normal(60, 1, 2048)
+    found = tdoanet.estimate_delays(signals, 16_000, method=method, max_delay=scenes.limits / 16_000)
+    hits, sure = (found.delay * 16_000 - scenes.delays).abs() < 4.7, found.confidence > 0.9
+    assert hits.float().mean() > 0.7
+    assert hits[sure].float().mean() > 0.9
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+def test_auto_still_hears_a_source_with_no_delay(noise):
+    draws = Draws(3)
+    found = tdoanet.estimate_delays(
+        draws.normal(8, 1, 2048) + noise * draws.normal(8, 2, 2048), 16_000, max_delay=0.002
+    )
+    assert found.valid.all()
+    assert found.delay.abs().max() * 16_000 < 0.1
+
+
+def test_the_first_general_still_opens_and_answers():
+    sound = torch.randn(2063, generator=torch.Generator().manual_seed(0))
+    found = tdoanet.estimate_delays([sound[:-15], sound[15:]], 16_000, method=tdoanet.load("general_v1"))
+    assert found.delay.item() * 16_000 == pytest.approx(15, abs=0.05)

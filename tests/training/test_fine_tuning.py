@@ -30,15 +30,25 @@ def labels(tmp_path):
     return write
 
 
-def changed(run):
-    before, after = (tdoanet.load(source).state_dict() for source in ("general", run / "best.ckpt"))
+def changed(run, start="general"):
+    before, after = (tdoanet.load(source).state_dict() for source in (start, run / "best.ckpt"))
     return max((before[name] - after[name]).abs().max() for name in before)
 
 
-def test_the_general_config_trains_from_nothing(train):
-    run = train(f"--config general {SMALL} --data.clips 4 --trainer.precision 32", small=False)
-    assert changed(run) > 0.1
+def test_the_general_configs_train_from_nothing_and_then_on_from_the_first_weights(train):
+    flags = f"{SMALL} --data.clips 4 --trainer.precision 32"
+    assert changed(train(f"--config general_v1 {flags}", small=False), "general_v1") > 0.1
     assert "cross-correlation" in train.lines[-2]
+    run = train(f"--config general {flags}", small=False)
+    assert 0 < changed(run, "general_v1") < 0.01
+    assert tdoanet.load(run / "best.ckpt").settings == tdoanet.load("general").settings
+
+
+def test_a_saved_config_that_names_the_first_generals_settings_takes_the_shipped_weights(train, labels):
+    network = "--network tdoanet.networks.general.GeneralNetwork --network.channels 32 --network.head_channels 32"
+    assert (
+        changed(train(f"--config finetune_recordings {network} --data.labels {labels()} {SMALL}", small=False)) < 0.01
+    )
 
 
 def test_fine_tuning_on_recordings_starts_from_the_shipped_weights(train, labels):
