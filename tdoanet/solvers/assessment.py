@@ -44,7 +44,9 @@ def assess(problem: Problem, noise: Noise, minima: Minima, normalised: Normalise
 
     heading, variance, far, blind = best.position, trace(unit_covariance), None, None
     noise_unknown = None if noise.stated else best.spare == 0
-    unchecked = (best.spare == 0) & (dot(heading, heading) > UNCHECKED_RANGE**2) & (not noise.stated)
+    unchecked = torch.zeros_like(best.converged)
+    if noise_unknown is not None:
+        unchecked = noise_unknown & (dot(heading, heading) > UNCHECKED_RANGE**2)
     loose = (variance * scale > VAGUE**2) | (variance * trace(information) > SINGULAR)
     noisy = wide * variances * DECISIVE > NOISY**2
     hard = where_true((curvature.nonlinear | curvature.remote | unchecked | loose | noisy) & (best.spare >= 0))

@@ -67,14 +67,12 @@ def plane_wave_covariance(kept: Problem, heading: Tensor, scale: Tensor, errors:
 
 def angle_errors(heading: Tensor, covariance: Tensor) -> Tensor:
     """The standard deviations in degrees, ``(2, batch)``, of a point's azimuth and elevation seen from the origin."""
-    x, y, *z = heading
-    level = x * x + y * y
-    if z:
-        rise = z[0] / level.sqrt()
-        upward = torch.stack([-x * rise, -y * rise, level.sqrt()]) / (level + z[0] * z[0])
-        gradients = torch.stack([torch.stack([-y, x, torch.zeros_like(x)]) / level, upward])
-    else:
-        gradients = torch.stack([torch.stack([-y, x]) / level, torch.full_like(heading, torch.nan)])
+    east = torch.zeros_like(heading)
+    east[0], east[1] = -heading[1], heading[0]
+    level = dot(east, east)
+    # In two dimensions there is no elevation.
+    up = torch.linalg.cross(heading, east, dim=0) / dot(heading, heading) if len(east) == 3 else east * torch.nan
+    gradients = torch.stack([east / level, up / level.sqrt()])
     variances = ((gradients.unsqueeze(2) * covariance).sum(1) * gradients).sum(1)
     return variances.clamp(0, math.pi**2).sqrt().rad2deg()
 

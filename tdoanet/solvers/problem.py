@@ -17,6 +17,7 @@ from tdoanet.model.propagation import rays
 from tdoanet.solvers.algebra import eliminate, identity, outer
 
 FAR = 1e4  # radii: as good as infinity, and near enough for float64 to see the wavefront's curvature
+LONG_BATCH = 64  # events a sensor, from which a loop over the sensors costs less than it saves
 
 
 class Problem(NamedTuple):
@@ -77,7 +78,7 @@ class Problem(NamedTuple):
 
     def centred(self, values: Tensor) -> Tensor:
         """``(..., sensors, batch)`` values less their weighted mean."""
-        return values - (values * self.weights).sum(-2, keepdim=True) / self.total
+        return values.addcdiv((values * self.weights).sum(-2, keepdim=True), self.total, value=-1)
 
     def weighted(self, centred: Tensor) -> Tensor:
         """W times ``(..., sensors, batch)`` centred values."""
@@ -126,4 +127,10 @@ class Local(NamedTuple):
 
 def gram(first: Tensor, second: Tensor) -> Tensor:
     """Two ``(rows, sensors, batch)`` tensors give their ``(rows, rows, batch)`` sums of products."""
-    return (first.unsqueeze(1) * second).sum(2)
+    first, (_, sensors, batch) = first.unsqueeze(1), second.shape
+    if not first.is_cpu or batch < LONG_BATCH * sensors:
+        return (first * second).sum(2)
+    total = first[:, :, 0] * second[:, 0]
+    for sensor in range(1, sensors):  # all the products at once would not fit in the cache
+        total.addcmul_(first[:, :, sensor], second[:, sensor])
+    return total

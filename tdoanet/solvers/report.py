@@ -9,8 +9,8 @@ from tdoanet.model import Deployment
 from tdoanet.model.propagation import wind_delay
 from tdoanet.solvers.algebra import dot, identity, where_true
 from tdoanet.solvers.assessment import Assessment
-from tdoanet.solvers.candidates import Candidates
 from tdoanet.solvers.covariance import angle_errors
+from tdoanet.solvers.curvature import Minima
 from tdoanet.solvers.fix import Fix
 from tdoanet.solvers.gradients import follow, follow_covariance
 from tdoanet.solvers.measurements import Measurements
@@ -23,14 +23,15 @@ def report(
     deployment: Deployment,
     measured: Measurements,
     normalised: Normalised,
-    best: Candidates,
+    minima: Minima,
     position: Tensor,
     assessment: Assessment,
     graph: bool,
 ) -> Fix:
     """With the batch last. With ``graph``, the results are given their derivatives."""
+    best = minima.best
     scaling, pairs, (status, reason, covariance, heading, alternative) = normalised.scaling, measured.pairs, assessment
-    kept = normalised.problem.without(best.rejected)
+    kept = normalised.problem if minima.pool is None else normalised.problem.without(best.rejected)
     placed, known = has_position(status), status != Status.UNDERDETERMINED.value
     ambiguous = status == Status.AMBIGUOUS.value
     if graph:  # a NaN, even one that is masked later, would reach the gradients that events share
@@ -69,7 +70,7 @@ def report(
         share = normalised.heard / normalised.heard.sum(0).clamp(min=1)
         shift = (deployment.sensors.permute(2, 1, 0).nan_to_num(0.0, 0.0, 0.0) * share).sum(1) / scaling.radius
         heading = heading - (shift - shift.detach())
-    position = _metres(position, scaling, deployment)
+    position, alternative = _metres(torch.stack([position, alternative]), scaling, deployment)
     if deployment.wind is not None:
         source = torch.where(placed, position, scaling.centre) - deployment.centre.T
         time = time + wind_delay(source, deployment.speed, deployment.wind.T, 0)
@@ -77,7 +78,7 @@ def report(
         position=torch.where(placed, position, torch.nan),
         covariance=torch.where(placed, covariance, torch.nan),
         direction=torch.where(known, heading / (dot(heading, heading) + 1e-300).sqrt(), torch.nan),
-        alternative=torch.where(ambiguous, _metres(alternative, scaling, deployment), torch.nan),
+        alternative=torch.where(ambiguous, alternative, torch.nan),
         residuals=torch.where(normalised.used & known, residuals / scaling.rate, torch.nan),
         inliers=inliers,
         status=status,
@@ -92,12 +93,12 @@ def report(
 
 
 def _metres(position: Tensor, scaling: Scaling, deployment: Deployment) -> Tensor:
-    dims, low, high, height = len(position), deployment.low, deployment.high, deployment.height
+    dims, low, high, height = position.shape[1], deployment.low, deployment.high, deployment.height
     position = torch.addcmul(scaling.centre[:dims], position, scaling.radius)
     if low is not None and high is not None:  # rounding may have carried it just outside
         inside = position.detach().clamp(low.detach().T[:dims], high.detach().T[:dims])
         position = inside + (position - position.detach())
-    return position if height is None else torch.cat([position, height.expand(1, position.shape[1])])
+    return position if height is None else torch.cat([position, height.expand(2, 1, position.shape[2])], 1)
 
 
 def unanswered(batch: tuple[int, ...], dims: int, size: int, sensors: int, device: torch.device) -> Fix:

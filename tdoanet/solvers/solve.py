@@ -104,4 +104,4 @@ def _solve(
             placed, shortfall = has_position(status), outer(position - minima.best.position)
             covariance, heading = reached.covariance + shortfall * placed, position.where(placed, reached.heading)
             assessment = Assessment(status, reason, covariance, heading, reached.alternative)
-    return report(deployment, measured, normalised, minima.best, position, assessment, graph)
+    return report(deployment, measured, normalised, minima, position, assessment, graph)

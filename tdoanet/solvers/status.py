@@ -54,7 +54,7 @@ STATUS = {
         Status.UNDERDETERMINED,
     ),
 }
-_STATUSES = [STATUS[reason].value for reason in Reason]
+_STATUSES = torch.tensor([STATUS[reason].value for reason in Reason], device="cpu")
 
 
 class FitTests(NamedTuple):
@@ -87,14 +87,14 @@ def decide(tests: FitTests | SearchTests, reason: Tensor) -> tuple[Tensor, Tenso
     for name, failed in zip(tests._fields, tests, strict=True):
         if failed is not None:
             reason = torch.maximum(reason, failed * Reason[name.upper()].value)
-    return reason.new_tensor(_STATUSES)[reason], reason
+    return _STATUSES.to(reason.device)[reason], reason
 
 
 def after_descent(searched: Tensor, reached: Tensor, arrived: Tensor) -> tuple[Tensor, Tensor]:
     """The status and reason after an optimizer's run, from the global search's reason and that of where it ended."""
     reason = reached.where(arrived, Reason.ITERATIONS.value)
     reason = reason.where(searched <= Reason.ITERATIONS.value, searched)  # no number of iterations mends these
-    return reason.new_tensor(_STATUSES)[reason], reason
+    return _STATUSES.to(reason.device)[reason], reason
 
 
 def has_position(status: Tensor) -> Tensor:
