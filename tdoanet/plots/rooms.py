@@ -1,6 +1,7 @@
 """The rooms study's figure."""
 
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -20,7 +21,7 @@ def plot_accuracy(rows: Sequence[Mapping[str, Any]], methods: Sequence[str]) -> 
     """The share within 10 cm against SNR and T60, from the rows of ``rooms.csv``."""
     figure = new_figure(10, 6)
     for axes, (name, slice_name) in zip(figure.subplots(2, 3, sharey=True).flat, PANELS, strict=True):
-        for method, colour in zip(reversed(methods), COLOURS, strict=False):
+        for method, colour in zip(reversed(methods), cycle(COLOURS), strict=False):
             chosen = [row for row in rows if (row["set"], row["slice"], row["method"]) == (name, slice_name, method)]
             axes.plot(
                 [float(row["value"]) for row in chosen],
