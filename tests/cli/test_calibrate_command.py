@@ -17,7 +17,7 @@ LAKE = "calibrate detections.csv --sensors receivers.csv --speed 1480"
 
 @pytest.fixture
 def lake(tdoanet):
-    """Eight receivers with free clocks, a sync tag on R0 and one on a buoy, and a fish. Gives the fish's true places."""
+    """Eight receivers with free clocks, a sync tag on R0 and one on a buoy, and a fish. Gives the fish's places."""
     rng = np.random.default_rng(0)
     receivers, fish = rng.uniform(0, 200, (8, 2)), rng.uniform(40, 160, (60, 2))
     offsets, drifts, rows = np.append(0, rng.uniform(-90, 90, 7)), np.append(0, rng.uniform(-2e-5, 2e-5, 7)), []

@@ -136,7 +136,7 @@ def _choose(fit: Adjustment, candidates: dict[str, _Candidate]) -> dict[str, Pri
     offsets are many, so of two that explain the same, the speed has more evidence.
     """
     normal = fit.solver.normal([fit.arrivals, fit.sources], fit.state)
-    information, chosen, waiting = normal.information, {}, dict(candidates)
+    information, waiting, chosen = normal.information, dict(candidates), dict[str, Prior]()
     pull = normal.pull + information @ fit.state.shared
 
     def best(candidate: _Candidate) -> tuple[float, float]:
