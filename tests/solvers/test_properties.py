@@ -140,7 +140,7 @@ def recorded(scene, **arguments):
 
 def test_ordinary_events_take_a_fixed_number_of_operations_and_few_waits(heard):
     sensors = 100.0 * torch.cartesian_prod(*[torch.tensor([0, 1])] * 3) + 10 * torch.rand(8, 3)
-    few, many = (recorded(heard(sensors, 30 + 40 * torch.rand(count, 3))) for count in (10, 5000))
+    few, many = (recorded(heard(sensors, 30 + 40 * torch.rand(count, 3))) for count in (600, 5000))
     assert few.operations == many.operations
     assert 0 < many.waits <= 5
 

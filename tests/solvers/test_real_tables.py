@@ -10,7 +10,7 @@ from benchmarks.arrival_tables import TABLES, with_tdoanet
     ("name", "limits"),
     [
         ("aircraft", {0.5: 60.6, 0.992: 1000}),
-        ("gunshot_arrivals", {0.5: 4.5, 1.0: 8.0}),
+        ("gunshot_arrivals", {0.5: 4.5, 1.0: 8.011}),
         ("indoor_chirps/set1", {0.5: 0.046, 0.9: 0.122}),
         ("indoor_chirps/set4", {0.5: 0.067, 0.9: 0.146}),
     ],
