@@ -3,6 +3,7 @@
 import numpy as np
 
 TAPS, PHASES = 8, 64  # of the windowed sinc that reads between samples: right to a fortieth of one at 0.8 of Nyquist
+LATEST = 256  # samples
 RUN = 16  # samples that share one shift: at a fortieth of the speed of sound, that is 0.2 samples off at their ends
 
 _OFFSETS = np.arange(TAPS) - (TAPS // 2 - 1) - ((np.arange(PHASES) + 0.5) / PHASES)[:, None]
@@ -23,6 +24,11 @@ class Buffer:
             self._first = self.stop - self.keep
         self._samples[:, self.stop - self._first :][:, : block.shape[1]] = block
         self.stop += block.shape[1]
+
+    @property
+    def live(self) -> int:
+        """How many channels are not silent at present."""
+        return int(self.read(self.stop - LATEST, self.stop).any(1).sum())
 
     def read(self, first: int, stop: int) -> np.ndarray:
         samples = np.zeros((len(self._samples), stop - first), np.float32)

@@ -18,7 +18,6 @@ import torch
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.measurement import Estimator
 from tdoanet.model import Deployment
-from tdoanet.solvers import solve
 from tdoanet.tracking import clicks, initiator
 from tdoanet.tracking.bearings import BearingDetector
 from tdoanet.tracking.buffer import Buffer
@@ -44,6 +43,7 @@ SAME = 5.0  # log odds at which two tracks that are never heard at once are one 
 MOST_TENTATIVE = 3
 LOST, PAUSE = 0.55, 6.0  # s unheard: until the gate is too wide to trust one detection in it, and until the track ends
 ECHO, ECHO_HITS = 3.5, 3  # standard deviations by which an echo repeats its source, in the median of so many windows
+PRECURSOR = 0.85  # of a click's level: what comes before it as loud as this is no echo of an earlier click
 ECHO_DELAY = 0.05  # s beyond a crossing of the array, by which an echo may follow
 MEETING = 0.03  # of its range: how near to another track one may be traced back
 CHECK = 10  # steps between checks of whether two tracks follow one source, and of whether a range can be seen
@@ -66,6 +66,7 @@ class Track:
     score: float = 0.0
     clicking: float = 0.0  # above 0 while most detections are clicks
     last_click: float = -math.inf
+    precursors: deque[np.ndarray] = field(default_factory=lambda: deque(maxlen=ECHO_HITS))
     echoes: dict["Track", deque[np.ndarray]] = field(default_factory=dict)
 
 
@@ -195,7 +196,35 @@ class Follower:
             if not self.compact and detection.log_odds > CHANCE * self.pairs:
                 for other, curve in self._echoes(track, detection, time).items():
                     track.echoes.setdefault(other, deque(maxlen=ECHO_HITS)).append(curve)
-        return {track: kept for track, detection in found.items() if (kept := self._update(track, detection))}
+        found = {track: kept for track, detection in found.items() if (kept := self._update(track, detection))}
+        for track, detection in found.items():
+            if len(detection.clicks) and not self.compact:
+                self._seek_direct(track, detection)
+        return found
+
+    def _seek_direct(self, track: Track, detection: Detection) -> None:
+        """Start a track again if, at some sensors, each of its clicks follows one as loud at a steady delay.
+
+        Echoes fit some place as well as the direct sound does, and where few sensors are spare, so may a mixture.
+        """
+        track.precursors.append(
+            self.detector.precursors(track.filter.predict(detection.clicks[0]), detection, self.longest_echo)
+        )
+        steady = np.min(track.precursors, 0)
+        if len(track.precursors) < ECHO_HITS or not (is_echo := steady.max(1) > PRECURSOR).any():
+            return
+        early = (
+            self.model.speed * clicks.BLOCK * np.median(track.precursors, 0).clip(max=2 * steady).argmax(1) * is_echo
+        )
+        direct = detection._replace(
+            arrivals=detection.arrivals - early, std=np.full_like(early, self.model.speed * clicks.DRIFT)
+        )
+        position = initiator.place(self.model, direct, self.biases)
+        track.entries, track.score = [], -1 if position is None else CHANCE
+        track.precursors.clear()
+        track.echoes.clear()
+        if position is not None:
+            track.filter = initiator.start(self.model, direct, position, self.biases)
 
     def _assign(self, time: float, tracks: list[Track], taken: list[Detection]) -> Found:
         """Greedily: the surest detection first, and then the others again without it."""
@@ -232,7 +261,9 @@ class Follower:
                 velocity
             )
         track.heard, track.last_click = detection.time, new.max(initial=track.last_click)
-        track.score += 0 if track.number else min(detection.log_odds / self.pairs - CHANCE, BEST_HIT)
+        if not track.number:  # arrivals with none to spare fit some place whatever they are, and count against it
+            is_checked = np.isfinite(detection.arrivals).sum() >= min(self.buffer.live, self.model.dims + 2)
+            track.score += min(detection.log_odds / self.pairs - CHANCE, BEST_HIT if is_checked else -BEST_HIT)
         track.clicking = 0.9 * track.clicking + (1 if len(new) else -1)
         track.entries.append(Entry(detection, track.filter.state.mean[: self.model.dims].copy(), track.filter.far))
         if track.number and not self.keep:
@@ -268,6 +299,8 @@ class Follower:
         track = Track(initiator.start(self.model, *birth, self.biases), middle)
         for step in range(math.ceil(first / self.rate / self.period - 0.5), self.step + 1):
             latest = self._try(self.time(step), [track])
+            if track.score < -CHANCE:
+                return
         if track.score > 0:
             self.alive.append(track)
             self.failures = 0
@@ -326,9 +359,9 @@ class Follower:
         ):
             self.alive.remove(track)
             return None
-        confirmed, first = [other for other in self.alive if other.number], track.entries[0].detection.time
         if track.score < SURE:
             return None
+        confirmed, first = [other for other in self.alive if other.number], track.entries[0].detection.time
         lost = {
             other: initiator.continues(track.filter, other.filter) - (0 if other.number else LINK)
             for other in self.alive
@@ -386,18 +419,17 @@ class Follower:
 
     def _check_range(self, track: Track) -> None:
         """Follow the position of a source that has come near, and only the direction of one that has gone far."""
-        model, old, (detection, position, _) = self.model, track.filter, track.entries[-1]
-        if track.heard < self.time(self.step - CHECK) or not (old.far or initiator.lacks_range(old, model)):
-            return
-        if old.far:
-            fix = solve(
-                model.deployment,
-                arrivals=detection.arrivals / model.speed,
-                std=np.hypot(detection.std, self.biases) / model.speed,
-            )
-            position = model.from_site(fix.position.numpy())
+        model, old = self.model, track.filter
         if (
-            np.isfinite(position).all()
+            not track.entries
+            or track.heard < self.time(self.step - CHECK)
+            or not (old.far or initiator.lacks_range(old, model))
+        ):
+            return
+        detection = track.entries[-1].detection
+        position = initiator.place(model, detection, self.biases) if old.far else track.entries[-1].position
+        if (
+            position is not None
             and (new := initiator.start(model, detection, position, self.biases, not old.far)).far != old.far
         ):
             scale = np.linalg.norm(new.state.mean[: model.dims]) / np.linalg.norm(old.state.mean[: model.dims])

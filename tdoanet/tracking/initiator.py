@@ -11,11 +11,12 @@ from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.grid_search import grid_search
 from tdoanet.localize.likelihood import without
 from tdoanet.localize.measurement import Estimator
+from tdoanet.solvers import Status, solve
 from tdoanet.solvers.far_field import VAGUE_DIRECTION
 from tdoanet.tracking.kalman import Filter, Mixture
 from tdoanet.tracking.measurement import FAR, Detection, MeasurementModel
 
-LEAST_ODDS = 4.0  # log odds at which a place is worth a closer look. Confirmation is the real test
+LEAST_ODDS = 2.0  # log odds at which a place is worth a closer look. Confirmation is the real test
 BRISK_TURN, BRISK_MACH = 0.5, 0.03  # a brisk source moves by this share of its range a second, or of the signal's speed
 SURPRISE = 0.1  # the odds that a lost source has moved one model more or less freely than before, and so on
 
@@ -37,10 +38,17 @@ def search(
         return None
     heard = associate(delays, likelihoods, geometry, found.position)
     arrivals, std = (model.speed * values[0].cpu().numpy() for values in (heard.times, heard.std))
-    if np.isfinite(arrivals).sum() < min(model.count, model.dims + 1):
-        return None
-    detection = Detection(time, arrivals, std.clip(model.speed / estimator.sample_rate), log_odds, np.zeros(0))
-    return detection, model.from_site(found.position[0].cpu().numpy())
+    position = model.from_site(found.position[0].cpu().numpy())
+    if np.isfinite(arrivals).sum() <= model.dims:  # the peaks are smeared, and the place is all that there is to go by
+        arrivals, std = model.ranges(position), np.full(model.count, model.speed * geometry.path_error.item() / 4)
+    return Detection(time, arrivals, std.clip(model.speed / estimator.sample_rate), log_odds, np.zeros(0)), position
+
+
+def place(model: MeasurementModel, detection: Detection, biases: np.ndarray) -> np.ndarray | None:
+    """The position that one detection gives on its own, if it gives one."""
+    std = np.hypot(detection.std, biases) / model.speed
+    fix = solve(model.deployment, arrivals=detection.arrivals / model.speed, std=std, std_dof=0)
+    return model.from_site(fix.position.numpy()) if fix.status in (Status.OK, Status.AMBIGUOUS) else None
 
 
 def start(

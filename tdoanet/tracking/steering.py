@@ -16,7 +16,7 @@ import torch
 
 from tdoanet.dsp import fast_length
 from tdoanet.tracking.buffer import Buffer
-from tdoanet.tracking.clicks import find_clicks
+from tdoanet.tracking.clicks import DRIFT, find_clicks, precursors
 from tdoanet.tracking.kalman import Mixture
 from tdoanet.tracking.measurement import Detection, MeasurementModel
 from tdoanet.tracking.spectra import Frames
@@ -27,6 +27,7 @@ GATE = 3.5  # standard deviations that are searched
 FIRST_CELLS, BEAM = 512, 24  # cells that tile the gate, and that are split at each later level
 HEARD = 3.0  # standard deviations: a sensor's correlation with the others, for it to have heard the source
 NEAR_ECHO, DIRECT = 0.003, 4.5  # s before a peak in which its direct sound is looked for, and the height that it needs
+TROUGH = 12  # lags either side of a peak, in which a deeper trough shows that it is inverted
 PEAK = 2.0  # samples either side of another source's peak, which is no evidence for this one
 SHADOW = 0.15  # of a source's log odds: what its side peaks and echoes lend to other places by chance
 LEAST_ERROR = 0.05  # samples: what interpolation and unresolved echoes leave of an arrival's error
@@ -203,7 +204,11 @@ class SteeredDetector:
                 sums = self._with_others(heights, lags, trust, earlier)
                 jumps = earlier[sums.argmax(1)] * (sums.max(1) > top.clip(DIRECT))
                 lags, start = lags + jumps, np.where(jumps, lags + jumps, start)
-        return lags, top
+        # Beside an inverted peak, such as an echo from the sea's surface, lie upright ones that are nearly as high.
+        peaks = (lags[self.first] - lags[self.second]).round().astype(np.int64)[:, None] + self.reach
+        near = np.take_along_axis(heights, (peaks + np.arange(-TROUGH, TROUGH + 1)).clip(0, 2 * self.reach), 1)
+        signs = np.sign(near.max(1) + near.min(1)) * (np.abs(near).max(1) > DIRECT)
+        return lags, top * (np.bincount(self.first, signs, count) + np.bincount(self.second, signs, count) >= 0)
 
     def _with_others(self, heights: np.ndarray, lags: np.ndarray, trust: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """``(sensors, steps)``: each one's correlation with the others, if it alone moved by consecutive ``steps``."""
@@ -216,6 +221,16 @@ class SteeredDetector:
                 heights.take(index) * (1 - share) + heights.take(index + 1) * share
             )
         return sums / np.sqrt(trust @ trust - trust**2 + 1e-12)[:, None]
+
+    def precursors(self, state: Mixture, detection: Detection, longest: float) -> np.ndarray:
+        """`clicks.precursors` of a detection's first click, up to ``longest`` seconds before it. ``state`` is at that click."""
+        rate, dims = self.frames.rate, self.model.dims
+        offsets = np.arange(-round(longest * rate), round(DRIFT * rate))
+        still = np.concatenate([state.mean[:dims], np.zeros(dims), state.mean[2 * dims :]])
+        shares = precursors(
+            self.steer(detection.clicks[0], Mixture(np.ones(1), still[None], state.covariances[:1]), offsets), rate
+        )
+        return shares * np.isfinite(detection.arrivals)[:, None]
 
     def repeats(self, time: float, state: Mixture, detection: Detection, source: Mixture, longest: float) -> np.ndarray:
         """How far a detection repeats the sound of another ``source``, for each delay up to ``longest`` seconds.
