@@ -19,10 +19,11 @@ from tdoanet.localize import sounds
 from tdoanet.localize.neighbours import NEAREST, Neighbours, Network
 from tdoanet.localize.sounds import BROAD, ECHO_TIME, FADED, FAINTEST, GAP, LONGEST, NOTE, STRONG, Sound
 from tdoanet.localize.spectrogram import Analysis, moving_sum, runs, spread
-from tdoanet.localize.template import HEARD, SURE, Match, confirmed, lags_from, match, rematch
+from tdoanet.localize.template import HEARD, SURE, Match, confirmed, lags_from, match, matched_filter, rematch
 from tdoanet.model import Deployment
 
 WITNESSES = 3  # sensors that must surely hear a sound; an array of two or three may do with one fewer
+HELD = 2.0  # nats, 9 dB: a held note stays within this of its peak for as long as GAP
 DRIFT = 3  # frames by which a lag may change within a train, as its source moves
 STEP = 0.1  # nats: cells are stored in bytes
 
@@ -35,6 +36,11 @@ class Seed(NamedTuple):
     frame: int  # counted from first
     level: np.ndarray  # (frames, bands) at its own sensor
     onset: np.ndarray
+
+    @property
+    def band(self) -> int:
+        """The loudest in which it has an onset."""
+        return int((self.level[self.frame] * (self.onset[self.frame] > 0)).argmax())
 
 
 class Pursuit:
@@ -78,7 +84,7 @@ class Pursuit:
         seed, note = self._seed(sensor, frame), self.analysis.frames(NOTE)
         near, frames = seed.near, np.arange(len(seed.level))
         held = self._held_note(seed)
-        template = seed.onset * (moving_sum(moving_sum(seed.onset, 1), 1, -1) > STRONG / 4) if held is None else held
+        template = self._notes(seed) if held is None else held
         reach, at_seed = int(near.reach.max()), np.abs(frames - seed.frame) <= note
         theirs = _cut(
             self.onset if held is None else self.level, near.sensors, seed.first - reach, len(frames) + 2 * reach
@@ -91,7 +97,7 @@ class Pursuit:
             if found is None:
                 tried = tried | template.any(1) & self._song(seed, template)
                 break
-            own = confirmed(template, found, self.witnesses, note)
+            own = confirmed(template, found, self.witnesses, note, sounds.breadth(seed.onset)[seed.frame])
             if template[at_seed].sum(where=own[at_seed]) > template[at_seed].sum() / 4:
                 for sound in self._divide(seed, template * own, found):
                     self._keep(sound)
@@ -112,13 +118,20 @@ class Pursuit:
         level, onset = (_cut(cells, np.array([sensor]), first, count)[0] for cells in (self.level, self.onset))
         return Seed(self.network[sensor], first, frame - first, level, onset)
 
+    def _notes(self, seed: Seed) -> np.ndarray:
+        """The onsets round a seed, without specks of noise, and without held notes, which would fit at any lag."""
+        half, level = self.analysis.frames(GAP / 2), spread(seed.level, 1, 1, -1)
+        is_weak = level < np.maximum(spread(level, 2 * half, 2 * half), FADED) - HELD
+        is_held = spread(spread(~spread(is_weak, half, half), 2 * half, 2 * half), 1, 1, -1)
+        onsets = seed.onset * (moving_sum(moving_sum(seed.onset, 1), 1, -1) > STRONG / 4)
+        return onsets if is_held[seed.frame, seed.band] else onsets * ~is_held
+
     def _held_note(self, seed: Seed) -> np.ndarray | None:
         """The levels of a long, steady note that starts at the seed. Its rise is too slow to serve as a template."""
-        band = int((seed.level * (seed.onset > 0))[seed.frame].argmax())
-        level = seed.level[:, max(0, band - 1) : band + 2].max(1)
+        level = seed.level[:, max(0, seed.band - 1) : seed.band + 2].max(1)
         if level[seed.frame] < FADED:  # so near the noise, any frame is nearly as loud
             return None
-        start, stop = next(run for run in runs(level >= level[seed.frame] - FADED / 2, 1) if run[1] > seed.frame)
+        start, stop = next(run for run in runs(level >= level[seed.frame] - HELD, 1) if run[1] > seed.frame)
         spectrum = seed.level[start:stop].mean(0)
         is_broad = (spectrum > max(spectrum.max() - FADED, 1)).sum() >= BROAD
         if stop - start < self.analysis.frames(GAP) or is_broad:
@@ -172,7 +185,7 @@ class Pursuit:
                 opening=moving_sum(levels[order, :note], 1, -1).max(1) / 3,
                 heard=int((heights > HEARD).sum()),
                 first=seed.first + start,
-                pattern=pattern[start : start + len(np.trim_zeros(pattern[start:stop].any(1), "b"))].copy(),
+                pattern=pattern[start : start + len(np.trim_zeros(pattern[start:stop].max(1), "b"))].copy(),
                 strength=float(strengths[heights > HEARD].sum()),
                 is_impulse=is_impulse,
             )
@@ -186,31 +199,36 @@ class Pursuit:
 
     def _remove(self, sound: Sound, place: np.ndarray) -> None:
         """Take away the onsets that a sound accounts for, ring after ring of sensors, as far as it carries."""
-        slack = max(self.analysis.frames(NOTE / 2), sound.blur)
-        self._erase(sound, sound.sensors, sound.lags, sound.levels, slack)
-        further = self.network.by_distance(sound.sensors[0])
-        carries = sound.heard > NEAREST / 2
-        for index in range(NEAREST, len(further) * carries, NEAREST):
+        self._erase(sound, sound.sensors[: sound.heard], sound.lags[: sound.heard], sound.levels[: sound.heard])
+        further, heard = self.network.by_distance(sound.sensors[0]), sound.heard
+        for index in range(NEAREST, len(further), NEAREST):
+            if heard <= NEAREST / 2:
+                break
             ring = further[index : index + NEAREST]
             deployment = self.network.deployment.take([sound.sensors[0], *ring])
-            lags = lags_from(place, deployment, self.analysis.rate)[1:].round().astype(int)
             # The place is known only from the nearest sensors, and its error grows with the range.
-            wider = slack + round(3 * self.network[sound.sensors[0]].tolerance * np.sqrt(1 + index / NEAREST))
-            if self._erase(sound, ring, lags, np.full(len(ring), sound.levels.min()), wider) < STRONG:
-                break
+            reach = sound.blur + round(3 * self.network[sound.sensors[0]].tolerance * np.sqrt(1 + index / NEAREST))
+            lags = lags_from(place, deployment, self.analysis.rate)[1:].round().astype(int) - reach
+            scores = matched_filter(
+                sound.pattern, _cut(self.onset, ring, sound.first + lags, len(sound.pattern) + 2 * reach)
+            )
+            has = scores.max(1) > HEARD
+            heard = int(has.sum())
+            self._erase(
+                sound, ring[has], (lags + scores.argmax(1))[has], np.full(heard, sound.levels[: sound.heard].min())
+            )
 
-    def _erase(self, sound: Sound, sensors: np.ndarray, lags: np.ndarray, levels: np.ndarray, slack: int) -> float:
-        """Erase the onsets in a sound's cells, but for those of a far louder one. Returns the nats erased."""
+    def _erase(self, sound: Sound, sensors: np.ndarray, lags: np.ndarray, levels: np.ndarray) -> None:
+        """Erase the onsets in a sound's cells, but for those of a far louder one."""
+        slack = max(self.analysis.frames(NOTE / 2), sound.blur)
         bound = spread(spread(np.pad(sound.pattern, ((slack, slack), (0, 0))), slack, slack), 1, 1, -1)
-        bound, erased = np.where(bound > 0, (bound - sound.levels[0] + FADED) / STEP, -np.inf), 0.0
+        bound = np.where(bound > 0, (bound - sound.levels[0] + FADED) / STEP, -np.inf)
         for sensor, first, gain in zip(sensors, sound.first + lags - slack, levels / STEP, strict=True):
             inside = slice(max(0, first), max(0, first + len(bound)))
             onset, level, untried = self.onset[sensor, inside], self.level[sensor, inside], self.untried[sensor, inside]
             explained = level < bound[inside.start - first :][: len(level)] + gain
-            erased += STEP * int(onset.sum(where=explained))
             onset[explained] = 0
             np.minimum(untried, _priority(onset, level), out=untried)
-        return erased
 
 
 def _cut(cells: np.ndarray, sensors: np.ndarray, firsts: np.ndarray | int, count: int) -> np.ndarray:

@@ -23,11 +23,10 @@ from tdoanet.localize.spectrogram import Analysis, spread
 from tdoanet.model import Deployment, Knowledge
 
 PIECE = 60.0  # s examined at once, besides the overlap; noise floors follow the recording at this pace
-PIECE_SECONDS = 8000.0  # over all sensors, for a network so large that a piece must be shorter: 250 MB of cells
+PIECE_SECONDS = 16_000.0  # over all sensors, for a network so large that a piece must be shorter: 500 MB of cells
 READ_SAMPLES = 2**25  # over the channels that are read at once: 128 MB
 MARGIN = 0.15  # s kept before and after a sound: its onset is judged against what came before
 FADE = 0.005  # s over which `Event.isolate` opens and closes a channel
-BACKGROUND = 0.3  # of the noise's amplitude, to which `Event.isolate` turns down what is not the event's
 SMALL = 0.05  # s to cross an array whose sensors all hear every sound, and are cheap to search together
 LEAD = 1.5  # frames from the first that holds some of a sound to its start, as a cell spans three
 FEWEST = 6  # sensors that an event gets, whether or not each was seen to hear it: its waveform may yet be found there
@@ -48,6 +47,8 @@ class Event:
         onsets: when it starts at each of ``sensors``.
         levels: decibels over the noise at each of ``sensors``, in its own frames and bands.
         band: ``(low, high)`` hertz.
+        is_impulse: whether it is a click or a shot, and so no song.
+        blur: the frames by which ``onsets`` may be off.
         pattern: ``(frames, bands)`` nats over the noise at its best sensor, and 0 where it has no part.
     """
 
@@ -57,6 +58,7 @@ class Event:
     onsets: np.ndarray
     levels: np.ndarray
     band: tuple[float, float]
+    is_impulse: bool
     pattern: np.ndarray = field(repr=False)
     blur: int = field(repr=False)
     analysis: Analysis = field(repr=False)
@@ -104,12 +106,12 @@ class Event:
         gate = (torch.minimum(time - first, last - time) / FADE).clamp(0, 1) * (signals != 0)
         # The gate would turn an offset into a step.
         signals = signals - (signals * gate).sum(-1, keepdim=True) / gate.sum(-1, keepdim=True).clamp(min=1)
-        rows = list(self.sensors)
+        rows = list(self.sensors[: self.heard])
         signals[rows] = self._without_others(signals[rows] * (gate[rows] > 0), sample_rate)
         return signals * gate
 
     def _without_others(self, signals: Tensor, sample_rate: float) -> Tensor:
-        """Turn every cell outside the pattern down below the noise. That leaves steady noise, as estimators expect."""
+        """Turn down the loud cells outside the pattern. The noise stays as it is, or it would take on the pattern."""
         analysis, samples = self.analysis, signals.shape[-1]
         hop = analysis.hop
         window = torch.hann_window(2 * hop, dtype=signals.real.dtype, device=signals.device).sqrt()
@@ -119,13 +121,13 @@ class Event:
         pattern = spread(spread(np.pad(self.pattern > 0, ((reach, reach), (0, 0))), reach, reach), 1, 1, -1)
         own = np.zeros(power.shape, bool)
         cells = pattern @ analysis.members.T > 0
-        for mask, onset in zip(own, self.onsets, strict=True):
+        for mask, onset in zip(own, self.onsets[: self.heard], strict=True):
             first = round((onset - self.start) * sample_rate / hop - LEAD + 0.5) - reach
             part = mask[max(0, first) : max(0, first + len(cells))]
             part[:] = cells[max(0, -first) :][: len(part)]
         some = power[:, :: max(1, power.shape[1] // 64)]
         floor = some.where(some > 0, math.nan).nanmedian(1, keepdim=True).values.nan_to_num()
-        gains = (2 * floor / power.clamp(min=1e-30)).clamp(max=1) * BACKGROUND
+        gains = (2 * floor / power.clamp(min=1e-30)).clamp(max=1)
         gains = gains.masked_fill(torch.from_numpy(own).to(gains.device), 1)
         inverse = torch.fft.ifft if signals.is_complex() else torch.fft.irfft
         halves = (inverse(spectra * gains) * window).unflatten(-1, (2, hop))
@@ -198,6 +200,8 @@ class Detector:
         onsets = first / analysis.sample_rate + (sound.first + lags + LEAD) / analysis.rate
         spans = np.full((count, 2), onsets.min())
         spans[sensors] = onsets[:, None] + [-MARGIN, len(sound.pattern) / analysis.rate + MARGIN]
+        # A sensor that was not seen to hear it gets no hint of when it should have, or it would confirm any place.
+        spans[sensors[sound.heard :]] = spans.min(), spans.max()
         loud = np.flatnonzero(sound.pattern.max(0) > max(0, sound.pattern.max() - FAINTEST))
         return Event(
             torch.from_numpy(spans.clip(*np.divide(limits, analysis.sample_rate))),
@@ -206,6 +210,7 @@ class Detector:
             onsets,
             levels * (10 / math.log(10)),
             analysis.edges(loud[0], loud[-1]),
+            sound.is_impulse,
             sound.pattern,
             blur,
             analysis,

@@ -30,7 +30,7 @@ class Network:
         # A source may be above or below sensors that have no heights, and one outside the bounds is still heard.
         fields: dict[str, Any] = {name: value.detach().cpu() for name, value in deployment.tensors.items()}
         fields |= {"sensors": functional.pad(fields["sensors"], (0, 3 - deployment.dims))}
-        self.deployment = replace(deployment, **fields | {"low": None, "high": None, "height": None})
+        self.deployment = replace(replace(deployment, **fields), low=None, high=None, height=None)
         self.working, self.rate = working, rate
         self._known: dict[int, Neighbours] = {}
 

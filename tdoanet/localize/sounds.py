@@ -43,7 +43,6 @@ class Comparison(NamedTuple):
 
     later: int  # frames
     louder: float  # nats, in the bands in which it starts
-    apart: int  # frames within which over two thirds of their lags agree
     same_place: bool
 
 
@@ -71,7 +70,7 @@ def divide(onsets: np.ndarray, pattern: np.ndarray, analysis: Analysis) -> Itera
     note, strength = analysis.frames(NOTE), moving_sum(onsets.sum(1), 1, 0)
     tops = (strength == spread(strength, 2 * note, 2 * note, 0)) & (strength > STRONG) & breadth(onsets)
     in_impulses = strength * spread(tops, 2, note, 0)
-    for start, stop in runs(pattern.any(1), analysis.frames(GAP)):
+    for start, stop in runs(pattern.max(1) > 0, analysis.frames(GAP)):
         is_impulse = bool(in_impulses[start:stop].sum() > strength[start:stop].sum() / 2)
         if is_impulse:
             cuts = [*(max(start, top - 2) for top, _ in runs(tops, note) if start <= top < stop), stop]
@@ -84,17 +83,9 @@ def divide(onsets: np.ndarray, pattern: np.ndarray, analysis: Analysis) -> Itera
 
 def joined(song: Sound, sound: Sound, analysis: Analysis) -> Sound | None:
     """The song with the sound in it, if that is one of its notes or overtones that was found on its own."""
-    if song.is_impulse or not (shared := _compare(sound, song, analysis)):
+    if song.is_impulse or not (shared := _compare(sound, song, analysis)) or not shared.same_place:
         return None
     if sound.sensors[0] not in song.sensors[: song.heard] or song.sensors[0] not in sound.sensors[: sound.heard]:
-        return None
-    # What is left of a song in its own bands is timed poorly.
-    is_remnant = (
-        sound.strength < song.strength / 3
-        and _within(sound, song, 1)
-        and shared.apart <= analysis.frames(NOTE) + max(song.blur, sound.blur)
-    )
-    if not (shared.same_place or is_remnant):
         return None
     start, stop = min(0, shared.later), max(len(song.pattern), shared.later + len(sound.pattern))
     if stop - start > min(analysis.frames(LONGEST), len(sound.pattern) + len(song.pattern) + analysis.frames(GAP)):
@@ -115,7 +106,7 @@ def is_echo(sound: Sound, impulse: Sound, travel: int, analysis: Analysis) -> bo
     shared = _compare(sound, impulse, analysis)
     if not shared or not -travel < shared.later < analysis.frames(ECHO_TIME) + 2 * travel:
         return False
-    if not _within(sound, impulse, BROAD):
+    if sound.pattern[:, spread(impulse.pattern.max(0), BROAD, BROAD, 0) > 0].sum() < sound.pattern.sum() / 2:
         return False
     spreading = 1 + max(0, shared.later) / max(travel, analysis.frames(GAP))
     # A repeat from the same place is likely, so it takes a greater loss to call that an echo.
@@ -124,11 +115,6 @@ def is_echo(sound: Sound, impulse: Sound, travel: int, analysis: Analysis) -> bo
     is_blunter = share * math.sqrt(spreading) < (1 / 4 if is_repeat else 1 / 2 if sound.heard > UNKNOWNS else 1)
     is_fainter = shared.louder + math.log(spreading) < -(FADED / 2 if is_repeat else REFLECTION)
     return is_blunter or (is_fainter and shared.later > 0 and share < 1.5)
-
-
-def _within(sound: Sound, other: Sound, reach: int) -> bool:
-    """Whether most of a sound lies within ``reach`` of the other's bands."""
-    return bool(sound.pattern[:, spread(other.pattern.any(0), reach, reach, 0)].sum() > sound.pattern.sum() / 2)
 
 
 def _compare(sound: Sound, other: Sound, analysis: Analysis) -> Comparison | None:
@@ -144,4 +130,4 @@ def _compare(sound: Sound, other: Sound, analysis: Analysis) -> Comparison | Non
     same_place = apart <= analysis.frames(NOTE / 3) + min(sound.blur, other.blur) // 2
     bands = sound.pattern[: analysis.frames(NOTE)].any(0)
     louder = (sound.opening[ours] - other.opening[theirs]).mean(0) @ bands / max(1, bands.sum())
-    return Comparison(typical, float(louder), apart, same_place)
+    return Comparison(typical, float(louder), same_place)

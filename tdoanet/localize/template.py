@@ -21,6 +21,8 @@ SATURATION = 4.0  # nats: a stronger onset is hardly surer, so a loud sound that
 HEARD = 0.5  # nats out of the matched filter: about six standard deviations of Gaussian noise
 SURE = 1.5  # nats out of it, for a witness: outdoor noise is far from Gaussian
 VOTERS = 4  # sensors that confirm a template's notes; further ones miss the fainter
+# Of the best match at nearby lags, what a note must have at its own. An impulse is smeared by the walls on its way.
+NOTE_PEAK, IMPULSE_PEAK = 0.96, 0.9
 FLANK = 5  # bands on each side of a note
 PEAKS = 8  # of each sensor's filter, among which the search chooses
 # Each step of the search tries this many points, keeps the best, and scatters the next ones a third as far round them.
@@ -55,7 +57,7 @@ def match(
     return Match(place, lags, heights, blur, aligned)
 
 
-def confirmed(template: np.ndarray, found: Match, witnesses: int, note: int) -> np.ndarray:
+def confirmed(template: np.ndarray, found: Match, witnesses: int, note: int, is_impulse: bool) -> np.ndarray:
     """The template's notes that the other sensors have too, and have better at these lags than at some a little off.
 
     The best few sensors vote, each by how well it heard. ``note`` is the frames over which cells are compared.
@@ -69,11 +71,11 @@ def confirmed(template: np.ndarray, found: Match, witnesses: int, note: int) -> 
         template[:, bands[0] : bands[-1] + 1],
         saturated(found.aligned[order, :, bands[0] : bands[-1] + 1]),
     )
-    off = max(found.blur, note // 2)
+    off, peak = max(found.blur, note // 2), IMPULSE_PEAK if is_impulse else NOTE_PEAK
     shared = np.stack([template * np.roll(theirs, shift, 1) for shift in (0, -off, off, -2 * off, 2 * off)])
     local, weight = (moving_sum(moving_sum(x, max(note, 2 * found.blur)), 2, -1) for x in (shared, template))
     usual = (shared[0] * shared[0]).sum((1, 2)) / (shared[0] * template).sum((1, 2)).clip(1e-9)
-    agreed = (local[0] > usual[:, None, None] / 4 * weight) & (local[0] > 0.9 * local.max(0))
+    agreed = (local[0] > usual[:, None, None] / 4 * weight) & (local[0] > peak * local.max(0))
     agreed = (np.tensordot(votes, agreed, 1) > 0.501 * votes.sum()) & (template > 0)
     # An unbroken run of cells in one band is one note, which a third of it may confirm.
     notes = np.cumsum((template == 0).T).reshape(template.T.shape).T
@@ -152,8 +154,8 @@ def best_lags(
 def lags_from(points: np.ndarray, deployment: Deployment, rate: float) -> np.ndarray:
     """The frames ``(..., sensors)`` by which each sensor's clock shows a sound from ``points`` after the first's."""
     times = deployment.travel_times(torch.from_numpy(points))
-    times = (times if deployment.offsets is None else times + deployment.offsets).numpy()
-    return (times - times[..., :1]) * rate
+    times = times if deployment.offsets is None else times + deployment.offsets
+    return (times - times[..., :1]).numpy() * rate
 
 
 @cache

@@ -129,7 +129,7 @@ class Detections:
         choices = [[Choice(0.0, 0.0, np.zeros(0, int)), *self._choices(call, spectra)] for call in calls]
         chosen = [max(options, key=lambda one: one.fit).rows for options in choices]
         for index, options in [*enumerate(choices)] * 2:  # each call in turn, given the labels of the others
-            taken = np.concatenate([rows for other, rows in enumerate(chosen) if other != index] or [[]])
+            taken = np.concatenate([rows for other, rows in enumerate(chosen) if other != index] or [np.zeros(0, int)])
             fresh = [1 - SHARED * np.isin(one.rows, taken).sum() / max(1, len(one.rows)) for one in options]
             odds = [one.fit + min(one.hits, one.hits * share) for one, share in zip(options, fresh, strict=True)]
             chosen[index] = options[int(np.argmax(odds))].rows

@@ -75,8 +75,9 @@ def locate(
     locator = Locator(audio, site, read_method(method, site.deployment.sensors.device), sources, max_offset, arrivals)
     edges, marked = read_band(band, audio), join_events(tables) if tables else None
     job: Survey | Windowed
+    tasks: Iterable[Any]
     if detect or are_detections(tables):
-        job, tasks, total = Survey.plan(locator, edges, marked and Detections.of(marked, audio))
+        job, tasks, total = Survey.plan(locator, edges, None if marked is None else Detections.of(marked, audio))
     else:
         job, tasks, total = Windowed.plan(locator, edges, tables, window)
 

@@ -107,7 +107,7 @@ class Locator:
     def likelihood(self, window: Window, points: np.ndarray) -> np.ndarray:
         deployment, rate = self.deployment([window]).flatten((1,)), self.recordings.sample_rate
         alone: dict[str, Any] = {name: value[0] for name, value in deployment.tensors.items()}
-        deployment = replace(deployment, **alone | {"low": None, "high": None, "height": None})
+        deployment = replace(replace(deployment, **alone), low=None, high=None, height=None)
         signals = read_windows([window], self.recordings)[0].to(self.device)
         return likelihood_map(signals, rate, deployment, points, band=window.band, **self._estimator).cpu().numpy()
 

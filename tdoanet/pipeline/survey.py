@@ -12,11 +12,13 @@ import torch
 from tdoanet.inputs import Band
 from tdoanet.localize.detection import WITNESSES
 from tdoanet.localize.events import FEWEST, MARGIN, Detector, Event
+from tdoanet.localize.sounds import GAP, LONGEST
 from tdoanet.pipeline.detections import Detections
 from tdoanet.pipeline.locator import Locator
 from tdoanet.pipeline.windows import Window, frame_rows, with_columns
 
 SPARE = 3  # sensors beyond a position's unknowns: enough to name a faulty one. Further ones add cost, and echoes
+ROUGH = 0.5  # m: a survey's errors above this outweigh a faint sensor's, and two more sensors average them down
 LABEL_SHARE = 0.02  # of a label's spectrum, left out at each end of its band
 
 
@@ -35,6 +37,8 @@ class Call(NamedTuple):
     window: Window
     recorders: list[int]  # that heard it, the loudest first
     row: int | None  # its surest detection
+    duration: float = 0  # seconds, at its source, if it is known
+    is_song: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,9 @@ class Survey:
             if (first or stretch.start <= round(call.window.start * rate))
             and (last or round(call.window.start * rate) < stretch.stop)
         ]
-        return self.rows(sorted(calls, key=lambda call: call.window.start), detections)
+        calls.sort(key=lambda call: call.window.start)
+        rows = self.rows(calls, detections)
+        return rows if self.locator.sources else rows.filter(~self._are_parts(rows, calls, detections))
 
     def rows(self, calls: list[Call], detections: Detections | None) -> pl.DataFrame:
         locator, names = self.locator, self.locator.recordings.names
@@ -127,6 +133,27 @@ class Survey:
         event = (pl.int_range(pl.len()) + before) // (self.locator.sources or 1) + 1
         return rows.with_columns(event=event.cast(pl.String))
 
+    def _are_parts(self, rows: pl.DataFrame, calls: list[Call], detections: Detections | None) -> np.ndarray:
+        """Which rows belong to a longer one: by time, band and ellipse, and with its label.
+
+        Spectrograms time a slow note too roughly to tell that it belongs to a song, and the waveforms do not.
+        """
+        frame, ok = self.locator.site.frame, (rows["status"] == "ok").to_numpy()
+        places = frame.to_local(rows.select(frame.axes[: self.detector.deployment.dims]).to_numpy()[ok])[:, :2]
+        time, low, high, bar = rows.select("time", "low_freq", "high_freq", "ellipse_major").to_numpy()[ok].T
+        length = np.array([call.duration for call in calls])[ok]
+        labels = np.array([0 if detections is None else detections.label[call.row] for call in calls])[ok]
+        shared = np.minimum.outer(time + length, time + length) - np.maximum.outer(time, time)
+        whole = np.maximum.outer(time + length, time + length) - np.minimum.outer(time, time)
+        is_song = np.array([call.is_song for call in calls], bool)[ok]
+        within = (shared > length[:, None] / 2) | (np.outer(is_song, is_song) & (shared > -GAP) & (whole < LONGEST))
+        within &= np.minimum.outer(high, high) > np.maximum.outer(low, low)
+        within &= np.linalg.norm(places[:, None] - places, axis=-1) < np.add.outer(bar, bar)
+        within &= np.equal.outer(labels, labels) & np.less.outer(*[length.argsort(kind="stable").argsort()] * 2)
+        are_parts = np.zeros(len(rows), bool)
+        are_parts[ok] = within.any(1)
+        return are_parts
+
     def _events(self, stretch: Stretch, start: int, stop: int, sensors: list[int] | None) -> list[Event]:
         recordings = self.locator.recordings
         detector = replace(self.detector, deployment=self.locator.steady((start + stop) / 2 / recordings.sample_rate))
@@ -151,7 +178,9 @@ class Survey:
     def _call(self, event: Event, index: int, row: int | None) -> Call:
         rate, count = self.locator.recordings.sample_rate, len(event.sensors)
         if not self.detector.is_small:
-            count = max(FEWEST, self.detector.deployment.unknowns + SPARE)
+            deployment = self.detector.deployment
+            is_rough = deployment.position_std is not None and bool(deployment.position_std.median() > ROUGH)
+            count = max(FEWEST, deployment.unknowns + SPARE) + 2 * is_rough
         best = event.at_best(count)
         window = Window(
             index,
@@ -164,7 +193,7 @@ class Survey:
             partial(best.isolate, sample_rate=rate),
             (event.sensors[0], float(event.onsets[0])),
         )
-        return Call(window, list(event.sensors[: event.heard]), row)
+        return Call(window, list(event.sensors[: event.heard]), row, event.duration, not event.is_impulse)
 
     def _unfound(self, detections: Detections, rows: np.ndarray, events: list[Event]) -> Call:
         """Detections that no sound explains. Their clip is searched in their label's band, if nothing else is in it."""

@@ -71,7 +71,8 @@ def write_survey(
     for part in ("audio", "detections"):
         (folder / part).mkdir(parents=True, exist_ok=True)
     for name, ranges, levels in zip(names, distances, decibels, strict=True):
-        signal, rows = random.standard_normal(round(seconds * sample_rate), np.float32), {}
+        signal = random.standard_normal(round(seconds * sample_rate), np.float32)
+        rows: dict[tuple[float, float, str], float] = {}
         for call in np.flatnonzero(levels > -30):
             arrival, length = times[call] + ranges[call] / speed, len(songs[call]) / sample_rate
             first = int(arrival * sample_rate)
@@ -95,7 +96,7 @@ def write_survey(
 def _song(voice: Voice, pitch: float, sample_rate: int, random: np.random.Generator) -> np.ndarray:
     """Its notes have a power of about 1."""
     ends = pitch * np.array([voice.first, voice.last]) * (1 + voice.variation * random.uniform(-1, 1, (voice.notes, 2)))
-    hertz = np.linspace(*ends.T, round(voice.length * sample_rate), axis=1)
+    hertz = np.linspace(ends[:, 0], ends[:, 1], round(voice.length * sample_rate), axis=1)
     notes = 2 * np.sin(2 * np.pi * hertz.cumsum(1) / sample_rate) * np.sin(np.linspace(0, np.pi, hertz.shape[1]))
     return np.trim_zeros(np.pad(notes, ((0, 0), (0, round(voice.pause * sample_rate)))).ravel(), "b")
 

@@ -173,3 +173,14 @@ def test_the_form_of_the_samples_does_not_change_the_event_and_it_pickles(change
 def test_steady_noise_of_any_length_holds_no_event(samples):
     torch.manual_seed(0)
     assert detect_events(torch.randn(len(GRID), samples), RATE, GRID, speed=SPEED) == []
+
+
+def test_sensors_that_did_not_hear_a_sound_get_no_hint_of_when_they_should_have():
+    torch.manual_seed(0)
+    signals = heard(GRID, [(0.5, [20.0, 25], glides(3, 0.1, 0.1, 2000, 3000))], 2)
+    signals[[2, 5, 6, 7, 8]] = 0.002 * torch.randn(5, 2 * RATE)
+    (event,) = detect_events(signals, RATE, GRID, speed=SPEED)
+    stretch = signals[:, round(event.start * RATE) : round(event.end * RATE)]
+    deaf, inside = list(event.sensors[event.heard :]), slice(RATE // 100, -RATE // 100)
+    assert (event.heard, len(deaf)) == (4, 2)
+    torch.testing.assert_close(event.isolate(stretch, RATE)[deaf, inside], stretch[deaf, inside], rtol=0, atol=1e-4)
