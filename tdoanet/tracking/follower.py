@@ -19,7 +19,7 @@ from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.measurement import Estimator
 from tdoanet.model import Deployment
 from tdoanet.tracking import clicks, initiator
-from tdoanet.tracking.bearings import BearingDetector
+from tdoanet.tracking.bearings import MOST_CYCLES, BearingDetector
 from tdoanet.tracking.buffer import Buffer
 from tdoanet.tracking.kalman import Filter
 from tdoanet.tracking.measurement import Detection, MeasurementModel
@@ -27,7 +27,7 @@ from tdoanet.tracking.spectra import Frames
 from tdoanet.tracking.steering import SteeredDetector
 
 STEP = 0.1  # s between rows, and the default window
-COMPACT_CYCLES, AUDIBLE = 8.0, 8000.0  # an array is compact if it is at most so many cycles across, at so many hertz
+COMPACT_CYCLES, AUDIBLE = 8.0, 8000.0  # without a band, a compact array is at most so many cycles across at so many Hz
 SEARCH_WINDOW, SEARCH_CROSSINGS = 0.2, 3.0  # the search of all space reads at least so many seconds, and crossings
 SEARCH_REST = 0.5  # s: the most that it rests between searches that find nothing besides the tracks
 BIAS_SHARE = 0.25  # of the worst error of a path: the usual one
@@ -69,6 +69,15 @@ class Track:
     precursors: deque[np.ndarray] = field(default_factory=lambda: deque(maxlen=ECHO_HITS))
     echoes: dict["Track", deque[np.ndarray]] = field(default_factory=dict)
 
+    def take_over(self, later: "Track") -> None:
+        """Go on as a ``later`` track of the same source did."""
+        later.filter.resume(self.filter)
+        self.filter, self.heard, self.entries = later.filter, later.heard, self.entries + later.entries
+        self.clicking, self.last_click = later.clicking, later.last_click
+
+    def is_echo(self) -> bool:
+        return any(len(curves) > 1 and np.median(curves, 0).max() > ECHO for curves in self.echoes.values())
+
 
 Found = dict[Track, Detection]
 
@@ -77,17 +86,16 @@ class Follower:
     """With ``keep`` set, tracks keep all their entries, and else only the last few."""
 
     def __init__(self, deployment: Deployment, estimator: Estimator, window: float | None, sources: int | None) -> None:
-        self.estimator, self.sources, self.keep, self.rate = (
-            estimator,
-            sources or math.inf,
-            False,
-            estimator.sample_rate,
-        )
+        self.estimator, self.rate = estimator, estimator.sample_rate
+        self.sources, self.keep = sources or math.inf, False
         self.geometry, rate = Geometry(deployment.flatten(()), 1), estimator.sample_rate
         on_cpu: dict[str, Any] = {name: value.detach().cpu() for name, value in deployment.tensors.items()}
         model = MeasurementModel(replace(deployment, **on_cpu))
         crossing = model.size / model.speed
-        self.compact = crossing * (estimator.band[1] if estimator.band else min(rate / 2, AUDIBLE)) <= COMPACT_CYCLES
+        band = estimator.band
+        self.compact = (
+            crossing * band[1] <= MOST_CYCLES if band else crossing * min(rate / 2, AUDIBLE) <= COMPACT_CYCLES
+        )
         self.model = model = _for_bearings(model) if self.compact else model
         self.frames = Frames(rate, window or STEP, estimator.band)
         self.period = min(self.frames.window, STEP)
@@ -95,17 +103,13 @@ class Follower:
         errors = self.geometry.stated_errors[0].cpu().numpy(), BIAS_SHARE * self.geometry.path_error.item()
         self.biases = model.speed * np.hypot(*errors)
         # A step needs samples this far past its time: half a window, and the latest that a sensor may hear.
-        latest = (
-            np.linalg.norm(model.sensors[:, None] - model.sensors, axis=2).mean(1)
-            + np.abs(model.late)
-            + 3 * self.biases
-        )
+        spacings = np.linalg.norm(model.sensors[:, None] - model.sensors, axis=2)
+        latest = spacings.mean(1) + np.abs(model.late) + 3 * self.biases
         self.ahead = math.ceil(self.frames.offsets[-1] + latest.max() / model.speed * rate) + 8
         self.span = max(SEARCH_WINDOW, self.frames.window, SEARCH_CROSSINGS * crossing)
         self.longest_echo = crossing + ECHO_DELAY
-        self.buffer = Buffer(
-            model.count, round((PAUSE + self.span + self.longest_echo + 4 * self.frames.window) * rate) + 3 * self.ahead
-        )
+        kept = PAUSE + self.span + self.longest_echo + 4 * self.frames.window
+        self.buffer = Buffer(model.count, round(kept * rate) + 3 * self.ahead)
         self.memory = math.ceil(self.buffer.keep / rate / self.period)  # steps
         self.detector: Any = (BearingDetector if self.compact else SteeredDetector)(model, self.buffer, self.frames)
         self.step, self.numbered, self.searched, self.failures = 0, 0, -math.inf, 0
@@ -324,9 +328,8 @@ class Follower:
             first.time,
             clicking=track.clicking,
         )
-        earliest = max((self.buffer.stop - self.buffer.keep + 2 * self.ahead) / self.rate + self.frames.window, 0) * (
-            self.buffer.stop > self.buffer.keep
-        )
+        dropped = self.buffer.stop - self.buffer.keep
+        earliest = (dropped + 2 * self.ahead) / self.rate + self.frames.window if dropped > 0 else 0
         for step in range(round(first.time / self.period - 0.5) - 1, math.floor(earliest / self.period) - 1, -1):
             time = self.time(step)
             others = [
@@ -354,9 +357,7 @@ class Follower:
 
     def _confirm(self, track: Track) -> Track | None:
         """The track that goes on with a tentative one's detections, if they suffice: itself, or one that was lost."""
-        if track.score < 0 or any(
-            len(curves) > 1 and np.median(curves, 0).max() > ECHO for curves in track.echoes.values()
-        ):
+        if track.score < 0 or track.is_echo():
             self.alive.remove(track)
             return None
         if track.score < SURE:
@@ -367,20 +368,12 @@ class Follower:
             for other in self.alive
             if other.heard < first
             and other.score >= SURE
-            and (track.score >= REJOINED or not other.number)
-            and not (not other.number and self._is_held(other, track.heard))
+            and (track.score >= REJOINED if other.number else not self._is_held(other, track.heard))
         }
         if lost and max(lost.values()) > 0:
             old = max(lost, key=lost.__getitem__)
             self.alive.remove(track)
-            track.filter.resume(old.filter)
-            old.filter, old.heard, old.clicking, old.last_click = (
-                track.filter,
-                track.heard,
-                track.clicking,
-                track.last_click,
-            )
-            old.entries += track.entries
+            old.take_over(track)
             if old.number:
                 return old
             old.score += track.score

@@ -56,7 +56,7 @@ def start(
 ) -> Filter:
     """A filter from one detection near ``position``. It follows only the direction if that does not show the range."""
     distance = float(np.linalg.norm(position)) + 1e-9 * model.size
-    if far := far or distance > FAR * model.size:
+    if far := far or distance > FAR * model.size or model.count <= model.dims:
         position, distance = position * (FAR * model.size / distance), FAR * model.size
     reach = max(distance, model.size)
     brisk = BRISK_TURN * reach if far else min(BRISK_TURN * reach, BRISK_MACH * model.speed)

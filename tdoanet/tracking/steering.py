@@ -223,7 +223,7 @@ class SteeredDetector:
         return sums / np.sqrt(trust @ trust - trust**2 + 1e-12)[:, None]
 
     def precursors(self, state: Mixture, detection: Detection, longest: float) -> np.ndarray:
-        """`clicks.precursors` of a detection's first click, up to ``longest`` seconds before it. ``state`` is at that click."""
+        """`clicks.precursors` of a detection's first click, up to ``longest`` seconds before it."""
         rate, dims = self.frames.rate, self.model.dims
         offsets = np.arange(-round(longest * rate), round(DRIFT * rate))
         still = np.concatenate([state.mean[:dims], np.zeros(dims), state.mean[2 * dims :]])

@@ -31,7 +31,7 @@ class Tracker:
     sensor and its window is over, and it is never revised.
 
     >>> from tdoanet.simulation.moving import simulate_moving
-    >>> scene = simulate_moving(seconds=2)
+    >>> scene = simulate_moving(seconds=4)
     >>> tracker = Tracker(scene.sensors, scene.sample_rate, speed=scene.speed)
     >>> for block in scene.signals.split(1600, 1):
     ...     rows = tracker.push(block)

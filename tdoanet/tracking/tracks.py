@@ -14,6 +14,7 @@ from tdoanet.solvers.covariance import SEPARATE, angle_errors
 from tdoanet.solvers.far_field import VAGUE, VAGUE_DIRECTION
 from tdoanet.solvers.report import unanswered
 from tdoanet.solvers.status import STATUS, has_position
+from tdoanet.tracking.measurement import FLAT
 
 TOLD_APART = 3.0  # errors by which the arrivals from a mirror image must differ, to rule it out
 _STATUSES = np.array([STATUS[reason] for reason in Reason])
@@ -89,6 +90,10 @@ def report(
     radial, whole = np.einsum("ri,rij,rj->r", direction, covariance, direction), np.trace(covariance, axis1=1, axis2=2)
     far = far | ((distance > 2 * radius) & (radial > (VAGUE_DIRECTION * distance) ** 2))
     blind = np.where(far, whole - radial > (VAGUE * distance) ** 2, whole > VAGUE**2 * (radius**2 + distance**2))
+    # Motion alone seems to fix what the sensors cannot see: the angle round a line of them, or a range from too few.
+    free = sensors.shape[1] - (not covariance[:, -1, -1].any())
+    spanned = np.linalg.matrix_rank((sensors - sensors.mean(0))[:, :free], rtol=FLAT)
+    blind |= (spanned < free - 1) | (~states.far & (len(sensors) <= free))
     reason = np.select(
         [states.reason >= 0, blind, far, mirrored],
         [states.reason, Reason.GEOMETRY, Reason.FAR_SOURCE, Reason.SECOND_POSITION],

@@ -177,6 +177,17 @@ def test_noise_and_silence_give_no_track(sensors):
         assert not len(track(sensors, signals=signals, sample_rate=RATE, speed=AIR))
 
 
+@pytest.mark.parametrize(
+    ("sensors", "status"),
+    [(ROOM[:2, :2], Status.DIRECTION_ONLY), (np.outer(range(4), [0.05, 0, 0]), Status.UNDERDETERMINED)],
+)
+def test_too_few_sensors_or_a_line_claim_no_more_than_they_see(sensors, status):
+    signals = record(
+        np.pad(sensors, ((0, 0), (0, 3 - sensors.shape[1]))), 1, (line([1, 1.5, 1.5], [1, 0.5, 0]), always, 1)
+    )
+    assert track(sensors, signals=signals, sample_rate=RATE, speed=AIR).status.unique().tolist() == [status]
+
+
 def test_works_with_double_as_the_default_type():
     path = line([1, 1, 1.5], [1.2, 0.6, 0])
     torch.set_default_dtype(torch.float64)
