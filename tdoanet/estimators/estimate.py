@@ -58,7 +58,7 @@ def estimate_delays(
         response: Whether to keep the response over lags as well.
         centre_frequency: For IQ, in hertz. Each receiver may then be 50 ppm of it off, if that is more than 10 kHz.
         max_offset: For IQ, the hertz by which each receiver may be off, in place of that. 0 takes them to be in tune.
-        keep_common: Whether ``"auto"`` leaves in what reaches three or more channels by wire and hides a source.
+        keep_common: Whether ``"auto"`` skips cancelling what reaches three or more channels by wire.
         strict: Whether ``valid`` also needs a delay that holds throughout the window, and adds up round loops.
 
     >>> sound = torch.randn(4111, generator=torch.Generator().manual_seed(0))

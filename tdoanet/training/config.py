@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 from lightning import LightningDataModule, Trainer
@@ -71,9 +72,7 @@ def parse(parser: ArgumentParser, argv: Sequence[str]) -> Namespace:
             folder = run_folder(config.resume)
             config = parser.parse_args(["--config", read_config(folder / CONFIG), *arguments])
         elif config.weights is not None:  # the checkpoint's network, with whatever the settings change
-            trained = load(config.weights)
-            network = {"class_path": class_path(type(trained)), "init_args": trained.settings}
-            config = parser.parse_args(["--network", json.dumps(network), *arguments])
+            config = _with_network_of(load(config.weights), parser, arguments)
     except (ArgumentError, argparse.ArgumentTypeError) as error:
         where = " and ".join([*map(str, sources), "the flags"])
         raise ValueError(
@@ -83,6 +82,17 @@ def parse(parser: ArgumentParser, argv: Sequence[str]) -> Namespace:
         raise ValueError(
             f"name names a folder, so it must hold no slash and not start with a dot, got {config.name!r}."
         )
+    return config
+
+
+def _with_network_of(trained: DelayNetwork, parser: ArgumentParser, arguments: list[str]) -> Namespace:
+    network = {"class_path": class_path(type(trained)), "init_args": trained.settings}
+    config = parser.parse_args(["--network", json.dumps(network), *arguments])
+    if resolve_name(config.network.class_path) is type(trained):
+        # A config that names the class resets the arguments that it leaves out to the class's defaults.
+        words = set(re.findall(r"\w+", " ".join(arguments)))
+        for name in trained.settings.keys() - words:
+            config.network.init_args[name] = trained.settings[name]
     return config
 
 

@@ -115,11 +115,15 @@ def test_dead_channels_silence_and_other_rows_stay_as_they_are(planted):
 
 
 @pytest.mark.parametrize("max_delay", [None, WIDE])
-def test_auto_looks_past_common_noise_unless_told_to_keep_it(planted, max_delay):
+def test_auto_cancels_common_noise_unless_told_to_keep_it(planted, max_delay):
     signals = FAULTS["noise"](planted(ARRIVALS[:3], SAMPLES, 25, band=(0.01, 0.15)))
     found, kept = (estimate_delays(signals, RATE, max_delay=max_delay, keep_common=keep) for keep in (False, True))
     assert (found.delay * RATE).tolist() == pytest.approx([-140.3, 95.6, 235.9], abs=0.3)
-    assert (kept.delay * RATE).abs().max() < 0.3
+    # Left in, it takes over the correlation. The network looks past it as it does for a lone pair.
+    alone = estimate_delays(signals[:2], RATE, max_delay=max_delay)
+    assert kept.std[0].item() == pytest.approx(alone.std.item(), rel=0.01)
+    assert found.std[0].item() != pytest.approx(alone.std.item(), rel=0.01)
+    assert (estimate_delays(signals, RATE, method="ml", max_delay=max_delay).delay * RATE).abs().max() < 0.3
 
 
 def test_identical_channels_have_a_delay_of_zero():

@@ -66,7 +66,7 @@ def test_noise_and_a_delay_past_its_reach_are_not_valid(my_net):
 
 
 def test_locate_takes_it(my_net):
-    sensors, source = torch.tensor([[0.0, 0], [4, 0], [4, 3], [0, 3], [2, -1]]), torch.tensor([1.0, 2])
+    sensors, source = torch.tensor([[0.0, 0], [4, 0], [4, 3], [0, 3], [2, -1]]), torch.tensor([1.3, 2.2])
     signals = heard((sensors - source).norm(dim=-1) / 343 * 16_000)
     fix = tdoanet.locate(signals, 16_000, sensors, speed=343, method=my_net(max_lag=300))
     assert fix.status == tdoanet.Status.OK

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import soundfile
@@ -45,10 +47,10 @@ def test_the_general_configs_train_from_nothing_and_then_on_from_the_first_weigh
 
 
 def test_a_saved_config_that_names_the_first_generals_settings_takes_the_shipped_weights(train, labels):
-    network = "--network tdoanet.networks.general.GeneralNetwork --network.channels 32 --network.head_channels 32"
-    assert (
-        changed(train(f"--config finetune_recordings {network} --data.labels {labels()} {SMALL}", small=False)) < 0.01
-    )
+    network = "{class_path: tdoanet.networks.general.GeneralNetwork, init_args: {channels: 32, head_channels: 32}}"
+    Path("saved.yaml").write_text(f"network: {network}")
+    flags = f"--config finetune_recordings --config saved.yaml --data.labels {labels()} {SMALL}"
+    assert changed(train(flags, small=False)) < 0.01
 
 
 def test_fine_tuning_on_recordings_starts_from_the_shipped_weights(train, labels):
