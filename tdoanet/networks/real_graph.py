@@ -50,7 +50,7 @@ class _Interpreter(fx.Interpreter):
             real, imag = (target(*tree_map(_part_of(part), args), **kwargs) for part in ("real", "imag"))
             return list(map(Parts, real, imag)) if isinstance(real, list | tuple) else Parts(real, imag)
         if name in FILLED:
-            *shape, fill = *tree_map(_part_of("real"), args[:-1]), _parts(args[-1])
+            shape, fill = tree_map(_part_of("real"), args[:-1]), _parts(args[-1])
             kwargs = {**kwargs, "dtype": kwargs["dtype"].to_real()} if kwargs.get("dtype") else kwargs
             return Parts(target(*shape, fill.real, **kwargs), target(*shape, fill.imag, **kwargs))
         if name in BILINEAR:
