@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 READ_BYTES = 2**16  # at once: what a pipe holds
 QUEUED = 1024  # reads that may wait their turn, so that a recorder is not held up by a slow moment: 64 MB at most
+PATIENCE = 0.1  # s of one wait. Ctrl-C may go to another thread, and would not wake an endless one
 LONGEST_CHUNK = 2**24  # bytes of a header's chunk
 CHECKED_SAMPLES, MOST_CHANNELS = 2**16, 64  # of a raw stream, from which its number of channels is checked
 ALIKE, MORE_ALIKE = 0.5, 0.2  # correlations between samples: that are one channel's, and by which two counts differ
@@ -164,7 +165,11 @@ class LiveAudio:
     def _wait(self, size: int) -> bool:
         """Until ``size`` bytes are held. False if the stream ends first."""
         while len(self._held) < size and not self._has_ended:
-            if isinstance(data := self._queue.get(), OSError):
+            try:
+                data = self._queue.get(timeout=PATIENCE)
+            except queue.Empty:
+                continue
+            if isinstance(data, OSError):
                 raise data
             self._held += data
             self._has_ended = not data

@@ -207,13 +207,14 @@ def test_a_tracker_that_falls_behind_says_so_and_skips_nothing(tdoanet, yard, pi
 def test_rows_come_while_the_pipe_is_open_and_an_interrupt_ends_it_cleanly(yard):
     root = {"PYTHONPATH": str(Path(pipeline.__file__).parents[2])}
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it
     with subprocess.Popen(
         [sys.executable, "-m", "tdoanet", *LIVE.split(), "--rate", "16000"], env=os.environ | root, **pipes
     ) as process:
         process.stdin.write(yard.tobytes())
         process.stdin.flush()
         lines = [process.stdout.readline() for _ in range(10)]
-        process.send_signal(signal.SIGTERM)
+        process.send_signal(signal.SIGINT)
         assert process.wait(60) == 0
         assert b"Traceback" not in process.stderr.read()
     assert lines[-1].count(b",ok,") == 1
