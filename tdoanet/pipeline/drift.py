@@ -95,4 +95,4 @@ class DriftMonitor:
                 "when clocks drift apart. The ellipses are widened to match. `tdoanet calibrate` finds the clocks."
             )
         least = typical * (FEW_CLOCKS if self.is_drifting else 1)
-        return least / assumed if least > assumed else 1.0
+        return least / assumed if least > assumed > 0 else 1.0
