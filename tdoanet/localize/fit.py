@@ -16,6 +16,7 @@ from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.measurement import Measurement
 from tdoanet.model import Deployment
 from tdoanet.solvers import Fix, Status, solve
+from tdoanet.solvers.noise import DECISIVE
 from tdoanet.solvers.status import SearchTests, decide, has_position
 
 RISK = 0.05  # the probability of another explanation from which a 95% ellipse cannot stand for the answer
@@ -62,6 +63,12 @@ def fit_arrivals(measured: Measurement, geometry: Geometry, wired: Tensor) -> Fi
     )
 
 
+def is_beyond_chance(fix: Fix, geometry: Geometry) -> Tensor:
+    """Whether every sensor bears an ``ok`` out, so closely that unrelated arrivals would not once in 400 times."""
+    log_odds = fix.spare * (UNRELATED * geometry.crossing / fix.noise).log()
+    return fix.ok & fix.inliers.all(-1) & (log_odds > DECISIVE / 2)
+
+
 def _solve(deployment: Deployment, times: Tensor, std: Tensor) -> Fix:
     return solve(deployment, arrivals=times, std=std, std_dof=0)
 
@@ -82,7 +89,7 @@ def _on_the_ground(fix: Fix, times: Tensor, std: Tensor, geometry: Geometry, off
     chosen[rows] = fits & (grounded.inliers.sum(-1) >= fix.inliers[rows].sum(-1))
     vertical = functional.pad(((high - low)[rows, None, None] / 2).square(), (2, 0, 2, 0))
     grounded = replace(grounded, covariance=grounded.covariance + vertical, alternative=fix.position[rows])
-    return _replaced(fix, rows, grounded, chosen[rows]), chosen
+    return replaced(fix, rows, grounded, chosen[rows]), chosen
 
 
 def _above_the_plane(fix: Fix, times: Tensor, std: Tensor, geometry: Geometry) -> Fix:
@@ -112,10 +119,10 @@ def _above_the_plane(fix: Fix, times: Tensor, std: Tensor, geometry: Geometry) -
     )
     variances = [each.diagonal(0, 1, 2).sum(-1) for each in (raised.covariance, fix.covariance[rows])]
     better = raised.ok & ~(fix.ok[rows] & (variances[1] <= variances[0]))
-    return _replaced(fix, rows, raised, (raised.status == Status.DIRECTION_ONLY).where(handheld[rows], better))
+    return replaced(fix, rows, raised, (raised.status == Status.DIRECTION_ONLY).where(handheld[rows], better))
 
 
-def _replaced(fix: Fix, rows: Tensor, other: Fix, chosen: Tensor) -> Fix:
+def replaced(fix: Fix, rows: Tensor, other: Fix, chosen: Tensor) -> Fix:
     """``fix`` with the ``chosen`` of its ``rows`` taken from ``other``, which holds only those rows."""
     return fix.map(lambda old, new: old.index_copy(0, rows[chosen], new[chosen]), other)
 

@@ -11,7 +11,7 @@ from tdoanet import dsp
 from tdoanet.estimators.checks import as_signals, condition
 from tdoanet.estimators.common_mode import remove_common_mode
 from tdoanet.inputs import Array, Band, as_tensor, positive
-from tdoanet.localize.fit import fit_arrivals
+from tdoanet.localize.fit import fit_arrivals, is_beyond_chance, replaced
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.grid_search import score_points
 from tdoanet.localize.measurement import Estimator, Measurement, alike
@@ -61,21 +61,22 @@ def locate(
     estimator = Estimator(positive(sample_rate, "sample_rate", "hertz"), method, band, centre_frequency, max_offset)
     if sources is not None and not (isinstance(sources, Integral) and 1 <= sources <= MOST_SOURCES):
         raise ValueError(f"sources must be a whole number from 1 to {MOST_SOURCES}, or None, got {sources!r}.")
-    signals, geometry, batch, cleaned = _windows(signals, estimator.sample_rate, Deployment.of(sensors, **known))
+    signals, geometry, batch = _windows(signals, estimator.sample_rate, Deployment.of(sensors, **known))
     count, shape = int(sources or 1), (*batch, *([] if sources is None else [int(sources)]))
-    if len(signals):
-        measured = Measurement(*(field.flatten(0, 1) for field in measure_sources(signals, estimator, geometry, count)))
-        window = torch.arange(len(signals), device=signals.device).repeat_interleave(count)
-        wired = torch.zeros_like(measured.onset)
-        if cleaned is not None:  # what is left of a signal that was set aside still arrives everywhere at once
-            recorded = measured.times.detach() + cleaned[window]
-            wired = alike(recorded, torch.zeros_like(recorded), recorded.new_full((1,), 0.5 / estimator.sample_rate))
-            wired &= recorded.isfinite().any(-1)
-        fix = fit_arrivals(measured, geometry[window] if count > 1 else geometry, wired)
-        first, sensor = measured.times.detach().where(fix.inliers, torch.inf).min(-1)
-        fix = replace(fix, time=fix.time - first + _loudest(signals.detach()[window, sensor], estimator))
-    else:
+    if not len(signals):
         fix = solve(geometry.deployment, arrivals=geometry.sensors[..., 0])
+    elif (cleaned := _cleaned(signals, estimator, geometry)) is signals:
+        fix = _locate(signals, estimator, geometry, count)
+    else:
+        changed = (cleaned != signals).flatten(1).any(1)
+        fix = _locate(cleaned, estimator, geometry, count, changed)
+        # A source equally far from some sensors can look like a wire between them, until the others bear it out.
+        rows = (changed & ~fix.ok[::count]).nonzero()[:, 0]
+        if len(rows):
+            raw = _locate(signals[rows], estimator, geometry[rows], count, changed[rows])
+            places = (rows[:, None] * count + torch.arange(count, device=rows.device)).flatten()
+            borne_out = is_beyond_chance(raw.map(lambda field: field[::count]), geometry[rows])
+            fix = replaced(fix, places, raw, borne_out.repeat_interleave(count))
     return fix.map(lambda field: field.reshape(shape + field.shape[1:]))
 
 
@@ -107,46 +108,60 @@ def likelihood_map(
     True
     """
     estimator = Estimator(positive(sample_rate, "sample_rate", "hertz"), method, band, centre_frequency, max_offset)
-    signals, geometry, batch, _ = _windows(signals, estimator.sample_rate, Deployment.of(sensors, **known))
+    signals, geometry, batch = _windows(signals, estimator.sample_rate, Deployment.of(sensors, **known))
     points, dims = as_tensor(points, "points").to(geometry.sensors), geometry.deployment.dims
     if batch or points.ndim < 2 or points.shape[-1] != dims or not points.isfinite().all():
         raise ValueError(
             f"likelihood_map takes one window and finite points of shape (..., {dims}), "
             f"got a batch of {batch} and points {tuple(points.shape)}."
         )
+    signals, geometry, _ = _aligned(_cleaned(signals, estimator, geometry), estimator.sample_rate, geometry)
     if method == "auto" and geometry.outdoors and not signals.is_complex():
         estimator = estimator.using("onset" if measure_sources(signals, estimator, geometry, 1).onset else "scot")
     return score_points(points, estimator.likelihoods(signals, geometry)[1], geometry)
 
 
-def _windows(
-    signals: Array, sample_rate: float, deployment: Deployment
-) -> tuple[Tensor, Geometry, tuple[int, ...], Tensor | None]:
-    """Checked ``(windows, sensors, samples)``, less any common-mode signal and the whole samples of each offset.
-
-    Also returns the geometry, the batch's shape and, if a common-mode signal was found, the seconds by which each
-    channel was moved: NaN in the windows that had none.
-    """
+def _windows(signals: Array, sample_rate: float, deployment: Deployment) -> tuple[Tensor, Geometry, tuple[int, ...]]:
+    """Checked ``(windows, sensors, samples)``, their geometry, and the batch's shape."""
     signals = as_signals(signals)
     geometry, batch = Geometry.of(deployment, signals)
-    signals = signals.expand(*batch, -1, -1).reshape(-1, *signals.shape[-2:])
+    signals, clock_std = signals.expand(*batch, -1, -1).reshape(-1, *signals.shape[-2:]), geometry.deployment.clock_std
     if len(signals):
         checked_lags(signals, sample_rate, geometry)
-    offsets, clock_std = geometry.deployment.offsets, geometry.deployment.clock_std
     if clock_std is not None and clock_std.isinf().any():
         signals = signals * clock_std.isfinite()[..., None]
-    raw, signals = signals, remove_common_mode(signals, sample_rate, geometry.crossing, geometry.broadside)
-    moved = None
-    if signals is not raw:
-        moved = geometry.sensors.new_zeros(signals.shape[:2]).where((signals != raw).any(-1).any(-1, True), torch.nan)
-    if offsets is None or not len(signals):
-        return signals, geometry, batch, moved
+    return signals, geometry, batch
+
+
+def _cleaned(signals: Tensor, estimator: Estimator, geometry: Geometry) -> Tensor:
+    return remove_common_mode(signals, estimator.sample_rate, geometry.crossing, geometry.broadside)
+
+
+def _aligned(signals: Tensor, sample_rate: float, geometry: Geometry) -> tuple[Tensor, Geometry, Tensor | float]:
+    """Each channel moved by the whole samples of its offset, the geometry that is left, and the seconds moved."""
+    if (offsets := geometry.deployment.offsets) is None:
+        return signals, geometry, 0.0
     shifts = ((offsets - offsets.median(-1, keepdim=True).values).detach() * sample_rate).round()
     index = torch.arange(signals.shape[-1], device=signals.device) + shifts.long()[..., None]
     # Past an end its last sample is held, which adds no step.
-    signals = signals.gather(-1, index.clamp(0, signals.shape[-1] - 1).expand_as(signals))
-    geometry = replace(geometry, deployment=replace(geometry.deployment, offsets=offsets - shifts / sample_rate))
-    return signals, geometry, batch, None if moved is None else moved + shifts / sample_rate
+    signals, moved = signals.gather(-1, index.clamp(0, signals.shape[-1] - 1).expand_as(signals)), shifts / sample_rate
+    return signals, replace(geometry, deployment=replace(geometry.deployment, offsets=offsets - moved)), moved
+
+
+def _locate(signals: Tensor, estimator: Estimator, geometry: Geometry, count: int, wired: Tensor | None = None) -> Fix:
+    """A fix for each of ``count`` sources in each window. ``wired`` marks the windows with a common-mode signal."""
+    signals, geometry, moved = _aligned(signals, estimator.sample_rate, geometry)
+    measured = measure_sources(signals, estimator, geometry, count)
+    window = torch.arange(len(signals), device=signals.device).repeat_interleave(count)
+    at_once = torch.zeros_like(window, dtype=torch.bool)
+    if wired is not None:  # that signal, or what is left of it, reaches every channel at the same sample
+        recorded = (measured.times.detach().transpose(0, 1) + moved).transpose(0, 1).flatten(0, 1)
+        at_once = alike(recorded, torch.zeros_like(recorded), recorded.new_full((1,), 0.5 / estimator.sample_rate))
+        at_once &= wired[window] & recorded.isfinite().any(-1)
+    measured = Measurement(*(field.flatten(0, 1) for field in measured))
+    fix = fit_arrivals(measured, geometry[window] if count > 1 else geometry, at_once)
+    first, sensor = measured.times.detach().where(fix.inliers, torch.inf).min(-1)
+    return replace(fix, time=fix.time - first + _loudest(signals.detach()[window, sensor], estimator))
 
 
 def _loudest(channels: Tensor, estimator: Estimator) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tdoanet.estimators.onset import FRAME
-from tdoanet.localize.fit import RISK
+from tdoanet.localize.fit import PRESENT, RISK
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.measurement import MOST_LAGS, Estimator, Measurement, alike, measure
 from tdoanet.localize.separation import separate
@@ -67,8 +67,10 @@ def _best_estimator(signals: Tensor, estimator: Estimator, geometry: Geometry, s
         return measure(signals, estimator, geometry, sources)
     best = measure(signals, estimator.using("scot"), geometry, sources)
     trusted = (best.clarity[:, 0] > CLEAR) & (_typical_std(best) < geometry.path_error)
-    # Outdoors the waveforms may not cohere, and the network is slow over so many lags, so onsets come first.
-    for method, suited in (("onset", geometry.outdoors), ("auto", torch.ones_like(trusted))):
+    # Outdoors the waveforms may not cohere, and the network is slow over so many lags, so onsets come first,
+    # and the network runs only where there is a source.
+    for method in ("onset", "auto"):
+        suited = geometry.outdoors if method == "onset" else ~geometry.outdoors | (best.log_odds[:, 0] > PRESENT)
         rows = (suited & ~(trusted & (best.other_probability[:, 0] < RISK))).nonzero()[:, 0]
         if len(rows):
             other = measure(signals[rows], estimator.using(method), geometry[rows], sources)

@@ -103,3 +103,12 @@ def test_time_is_when_the_source_emitted(planted, record, dims):
     nearest = (sensors - sources[:, None]).norm(dim=-1).amin(-1) / SPEED
     assert (fix.status == Status.OK).all()
     torch.testing.assert_close(fix.time, 2000 / RATE - nearest, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("count", "source", "noise"), [(4, [2, 1.0], 0), (5, [1, 1.5], 0), (5, [2, 1.5], 0.3)])
+def test_a_source_equally_far_from_some_sensors_is_no_wire(record, count, source, noise):
+    torch.manual_seed(0)
+    sensors, source = torch.tensor([[0.0, 0], [4, 0], [4, 3], [0, 3], [2, -2]]).double()[:count], torch.tensor(source)
+    fix = locate(record(sensors, source, noise=noise), RATE, sensors, speed=SPEED)
+    assert fix.ok
+    assert (fix.position - source).norm() < 0.01
