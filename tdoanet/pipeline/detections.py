@@ -5,7 +5,6 @@ the clip at that recorder. Three things tell a call's label: a detector fires at
 every row wants a call to explain it; and a label's calls share a spectrum, which is learned from the recordings.
 """
 
-import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,11 +22,10 @@ from tdoanet.localize.events import Event
 from tdoanet.localize.sounds import NOTE
 from tdoanet.localize.spectrogram import Analysis, moving_sum, spectrum_of
 
-log = logging.getLogger(__name__)
-
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
-# BirdNET's other output, which it writes beside its tables: its settings, and all the tables over again.
-BESIDE_TABLES = re.compile(r"(?i)BirdNET_(analysis_params|CombinedTable|SelectionTable|AudacityLabels|Kaleidoscope)\.")
+# What lies beside a detector's tables: BirdNET's settings, an AudioMoth's, and a Song Meter's log.
+NO_TABLES = re.compile(r"(?i)BirdNET_analysis_params\.csv|CONFIG\.TXT|.*_Summary\.txt")
+COMBINED = re.compile(r"(?i)BirdNET_(CombinedTable|SelectionTable|AudacityLabels|Kaleidoscope)\.\w+")  # of the others
 LABELS = (
     "commonname",
     "species",
@@ -169,15 +167,17 @@ class Detections:
         return groups
 
 
-def event_tables(events: FilePath | Iterable[FilePath] | None) -> list[Path]:
+def event_tables(events: FilePath | Iterable[FilePath] | None, sensors: FilePath | None) -> list[Path]:
     """The tables that ``--events`` names, with those of each folder and its subfolders in order of name."""
     tables: dict[Path, Path] = {}
+    survey = None if sensors is None else Path(sensors).resolve()
     for path in map(Path, [events] if isinstance(events, str | PathLike) else events or []):
         found = [path]
         if path.is_dir():
             found = [one for one in sorted(path.rglob("*")) if one.suffix.lower() in TABLE_SUFFIXES and one.is_file()]
             found = [one for one in found if not any(part.startswith(".") for part in one.relative_to(path).parts)]
-            found = [one for one in found if not BESIDE_TABLES.match(one.name)] or found
+            found = [one for one in found if not NO_TABLES.fullmatch(one.name) and one.resolve() != survey]
+            found = [one for one in found if not COMBINED.fullmatch(one.name)] or found
         if not found:
             raise ValueError(f"{path} holds no event tables: no name in it ends in {', '.join(TABLE_SUFFIXES)}.")
         tables |= {one.resolve(): one for one in found}

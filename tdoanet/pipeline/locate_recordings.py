@@ -67,7 +67,7 @@ def locate(
     audio = read_recordings(recordings, survey, iq=iq, rate=rate, radio=is_radio)
     if (survey := audio.sensors) is None:
         raise ValueError("The sensors' positions are needed, and these recordings do not hold them. Give --sensors.")
-    paths = event_tables(events)
+    paths = event_tables(events, sensors)
     out.spare(inputs := [*audio.paths, sensors, *paths, method])
     tables = [read_events(path, audio) for path in paths]
     speeds = None if options.stated_speed else _table_speeds(survey, tables)

@@ -77,8 +77,10 @@ def test_tables_given_one_by_one_or_joined_by_hand_give_the_same_rows(survey, td
     ]
     Path("joined.csv").write_text(HEADINGS.replace("\n", ",File\n") + "".join(lines))
     Path("detections/BirdNET_analysis_params.csv").write_text("File splitting duration,Segment length\n600,3\n")
+    Path("detections/CONFIG.TXT").write_text("Device ID : 24F3190361DA5AA4\n")
+    shutil.copy("sensors.csv", "detections")
     repeated = " ".join(f"--events {table}" for table in ["detections", *tables[:2]])
-    for given in ("--events joined.csv", repeated):
+    for given in ("--events joined.csv", f"{repeated} --sensors detections/sensors.csv"):
         np.testing.assert_allclose(places(tdoanet(LOCATE, given).rows), survey[1].select("x", "y"), atol=1e-5)
 
 
