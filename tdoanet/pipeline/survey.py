@@ -13,13 +13,14 @@ from tdoanet.inputs import Band
 from tdoanet.localize.detection import WITNESSES
 from tdoanet.localize.events import FEWEST, MARGIN, Detector, Event
 from tdoanet.localize.sounds import GAP, LONGEST
+from tdoanet.localize.spectrogram import spectrum_of
 from tdoanet.pipeline.detections import Detections
 from tdoanet.pipeline.locator import Locator
 from tdoanet.pipeline.windows import Window, frame_rows, with_columns
 
 SPARE = 3  # sensors beyond a position's unknowns: enough to name a faulty one. Further ones add cost, and echoes
 ROUGH = 0.5  # m: a survey's errors above this outweigh a faint sensor's, and two more sensors average them down
-LABEL_SHARE = 0.02  # of a label's spectrum, left out at each end of its band
+LABEL_SHARE = 0.05  # of a label's spectrum, left out at each end of its band
 
 
 class Stretch(NamedTuple):
@@ -167,11 +168,13 @@ class Survey:
         stop = max(min(stretch.stop, round(detections.ends.max() * rate)), start)
         events = self._events(stretch, start, stop, np.unique(nearest[detections.sensor]).tolist())
         explained = detections.explain(events, self.spectra)
-        calls = [
-            self._call(event, int(detections.index[best := detections.best(rows)]), best)
-            for event, rows in zip(events, explained, strict=True)
-            if len(rows)
-        ]
+        calls = []
+        for event, rows in zip(events, explained, strict=True):
+            if len(rows):
+                # Where two callers side by side were taken as one, the part that earned the label is located.
+                best = detections.best(rows)
+                band = self._band(np.minimum(spectrum_of(event.pattern), self.spectra[detections.label[best]]))
+                calls.append(self._call(replace(event, band=band or event.band), int(detections.index[best]), best))
         left = np.setdiff1d(np.arange(len(detections)), np.concatenate([[], *explained]))
         return calls + [self._unfound(detections, rows, events) for rows in detections.groups(left, nearest)]
 
@@ -195,6 +198,11 @@ class Survey:
         )
         return Call(window, list(event.sensors[: event.heard]), row, event.duration, not event.is_impulse)
 
+    def _band(self, spectrum: np.ndarray) -> Band:
+        """The hertz that hold nearly all of a spectrum, and one more band on each side."""
+        first, last = spectrum.cumsum().searchsorted(spectrum.sum() * np.array([LABEL_SHARE, 1 - LABEL_SHARE]))
+        return self.detector.analysis.edges(max(0, first - 1), last + 1) if spectrum.any() else None
+
     def _unfound(self, detections: Detections, rows: np.ndarray, events: list[Event]) -> Call:
         """Detections that no sound explains. Their clip is searched in their label's band, if nothing else is in it."""
         assert self.spectra is not None
@@ -203,12 +211,7 @@ class Survey:
         by_confidence = rows[np.argsort(-detections.confidence[rows], kind="stable")]
         recorders = list(dict.fromkeys(detections.sensor[by_confidence].tolist()))
         sensors = tuple(sorted({*recorders[:FEWEST], *self.detector.nearest[recorders[0], :FEWEST].tolist()}))
-        spectrum = self.spectra[detections.label[best]]
-        band = (
-            self.detector.analysis.edges(*spectrum.cumsum().searchsorted([LABEL_SHARE, 1 - LABEL_SHARE]))
-            if spectrum.any()
-            else None
-        )
+        band = self._band(self.spectra[detections.label[best]])
         is_taken = any(
             event.start < end and event.end > start and set(event.sensors[: event.heard]) & set(sensors)
             for event in events
