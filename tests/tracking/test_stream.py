@@ -162,6 +162,14 @@ def test_a_poor_survey_a_dead_channel_and_known_offsets_are_borne():
     assert ((apart * torch.linalg.solve(tracks.covariance[:, :2, :2], apart)).sum(1) < 6).double().mean() > 0.7
 
 
+def test_an_inverted_peak_is_left_out():
+    path = line([1, 1, 1.5], [1.2, 0.6, 0])
+    signals = record(ROOM, 1, (path, always, 1)) * np.array([1, 1, 1, -1, 1, 1, 1])[:, None]
+    tracks = track(ROOM, signals=signals, sample_rate=RATE, speed=AIR)
+    assert tracks.inliers.any(0).tolist() == [True, True, True, False, True, True, True]
+    assert errors(tracks, path).max() < 0.01
+
+
 def test_a_source_that_comes_from_afar_gains_a_position():
     path = line([-150, 8, 10], [20, 0, 0])
     tracks = track(ROOM / 2, signals=record(ROOM / 2, 7.5, (path, always, 1)), sample_rate=RATE, speed=AIR)
