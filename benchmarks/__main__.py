@@ -15,6 +15,8 @@ SUITES = (
     "long_runs",
     "files",
     "calibration",
+    "surveys",
+    "tracking",
 )
 
 

@@ -29,7 +29,7 @@ def run(device: torch.device) -> Iterator[Row]:
 
     faint = job_of(device, "auto", 4, 8, RATE, noise=2.0)
     seconds = best_times(partial(on_threads, 2, faint))[0] / 4
-    yield Row("locate, auto, the same at -6 dB, where the network runs", seconds, "real time", 1.0, 5.0)
+    yield Row("locate, auto, the same at -6 dB", seconds, "real time", 1.0, 5.0)
 
     small = job_of(device, "phat", 1, 5, 3000)
     signals, rate, sensors = small.args

@@ -153,7 +153,7 @@ def rooms(data: Path, device: torch.device) -> Iterator[Row]:
             f"{ok.sum()} OK, of which {(ok & missed).sum()} miss"
         )
         job = f"rooms, {method}, {'with' if bounded else 'without'} bounds"
-        yield Row(job, seconds[0], "SRP-PHAT in NumPy, 5 cm grid", seconds[1], 5.0, note)
+        yield Row(job, seconds[0], "SRP-PHAT in NumPy, 5 cm grid", seconds[1], 2.0, note)
 
 
 def srp_phat(signals: np.ndarray, sensors: np.ndarray, box: np.ndarray) -> np.ndarray:

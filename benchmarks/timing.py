@@ -26,7 +26,7 @@ class Row:
         if self.theirs is not None:
             cells[3:5] = _duration(self.theirs), f"{self.theirs / self.ours:.3g}×"
             if self.target is not None:
-                cells[5] = f"{self.target:.2g}×{'' if self.theirs / self.ours >= self.target else ', **missed**'}"
+                cells[5] = f"{self.target:.3g}×{'' if self.theirs / self.ours >= self.target else ', **missed**'}"
         return f"| {' | '.join(cells)} |"
 
 
