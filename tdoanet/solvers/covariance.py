@@ -45,12 +45,9 @@ def medium_covariance(kept: Problem, position: Tensor, covariance: Tensor, scale
     visible = gram(kept.weighted(effects[:3]), effects) / scale
     system = torch.cat([visible[:, :3] + identity(3, scale), moves.transpose(0, 1), visible[:, 3:]], 1)
     shifts = (moves.unsqueeze(2) * eliminate(system, 3)).sum(1)
-    added = shifts[:, :-1] + outer(shifts[:, -1])
-    if errors.path.any():
-        bends = design * (errors.path * ranges.clamp(max=SHARED_PATH))
-        bends = (covariance.unsqueeze(2) * bends).sum(1)
-        added = added + gram(bends, bends)
-    return added
+    bends = design * (errors.path * ranges.clamp(max=SHARED_PATH))
+    bends = (covariance.unsqueeze(2) * bends).sum(1)
+    return shifts[:, :-1] + outer(shifts[:, -1]) + gram(bends, bends)
 
 
 def plane_wave_covariance(kept: Problem, heading: Tensor, scale: Tensor, errors: PathErrors | None) -> Tensor:
