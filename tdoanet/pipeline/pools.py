@@ -169,7 +169,9 @@ class Cluster(Pool):
         except distributed.KilledWorker as error:
             raise OSError("One task killed several workers. Give each more memory, and add --resume.") from error
         except Exception as error:
-            if isinstance(error, CancelledError) or self.client.status != "running":
+            # A request can meet the closed connection, or time out on it, before the client's status shows the loss.
+            is_closed = any(isinstance(each, distributed.comm.CommClosedError) for each in (error, error.__cause__))
+            if is_closed or isinstance(error, CancelledError) or self.client.status != "running":
                 raise OSError(f"Lost the scheduler at {self.address}. Start it again, and add --resume.") from error
             raise
 
