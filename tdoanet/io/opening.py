@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterable
 from fractions import Fraction
 from itertools import pairwise
-from os import PathLike
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,7 @@ from tdoanet.io.sensors import Sensors, read_sensors, sensors_at
 from tdoanet.io.series import Series, join
 from tdoanet.io.stamps import Stamp
 from tdoanet.io.starts import Starts, start_times
-from tdoanet.io.tables import FilePath
+from tdoanet.io.tables import FilePath, as_paths
 from tdoanet.io.times import TICKS
 
 log = logging.getLogger(__name__)
@@ -50,7 +49,7 @@ def read_recordings(
     """
     if sensors is not None and not isinstance(sensors, Sensors):
         sensors = read_sensors(sensors)
-    given = [Path(paths)] if isinstance(paths, str | PathLike) else [Path(path) for path in paths]
+    given = as_paths(paths)
     files, unreadable = _open_all(given, rate)
     _settle_iq(files, iq, radio and not (sensors is not None and "channel" in sensors.table))
     names, sources = match_sources(files, sensors, named=set(given), unreadable=unreadable)

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from functools import cached_property
 from os import PathLike
@@ -28,6 +28,13 @@ MAX_SECONDS = 10**11
 UNIX_NANOSECONDS = (5 * 10**17, 5 * 10**18)
 # How a spreadsheet saves a whole number of twelve digits or more.
 _SHORTENED = r"^\d[.,]\d{1,5}E\+1[1-9]$"
+
+
+def as_paths(given: FilePath | Iterable[FilePath] | None) -> list[Path]:
+    """One path, several or none, as a list."""
+    if isinstance(given, str | PathLike):
+        return [Path(given)]
+    return [] if given is None else [Path(path) for path in given]
 
 
 def read_table(path: FilePath, roles: Roles, *, implied: Sequence[str] = ()) -> "Table":

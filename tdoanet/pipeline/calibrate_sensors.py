@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ from tdoanet.io import Arrivals, Frame, Recordings, Sensors, is_recording, read_
 from tdoanet.io.calibrated import KNOWN_ROLES, calibrated_rows, read_known
 from tdoanet.io.detections import read_detections
 from tdoanet.io.names import listed
-from tdoanet.io.tables import FilePath
+from tdoanet.io.tables import FilePath, as_paths
 from tdoanet.io.times import TICKS, TimeForm
 from tdoanet.model import Deployment
 from tdoanet.pipeline.output import Output
@@ -58,7 +57,7 @@ def calibrate(
     **site_options: Any,
 ) -> pl.DataFrame:
     """The calibrated sensor table. ``site_options`` are the fields of `SiteOptions`."""
-    paths = [Path(inputs)] if isinstance(inputs, str | PathLike) else [Path(path) for path in inputs]
+    paths = as_paths(inputs)
     out = Output.of(output, plot, collect)
     out.spare([*paths, sensors, known])
     out.refuse_geojson("the other commands read a calibration as a table")

@@ -8,7 +8,6 @@ every row wants a call to explain it; and a label's calls share a spectrum, whic
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ import polars as pl
 import torch
 
 from tdoanet.io import Events, Recordings
-from tdoanet.io.tables import FilePath
+from tdoanet.io.tables import FilePath, as_paths
 from tdoanet.localize.events import Event
 from tdoanet.localize.sounds import NOTE
 from tdoanet.localize.spectrogram import Analysis, moving_sum, spectrum_of
@@ -171,7 +170,7 @@ def event_tables(events: FilePath | Iterable[FilePath] | None, sensors: FilePath
     """The tables that ``--events`` names, with those of each folder and its subfolders in order of name."""
     tables: dict[Path, Path] = {}
     survey = None if sensors is None else Path(sensors).resolve()
-    for path in map(Path, [events] if isinstance(events, str | PathLike) else events or []):
+    for path in as_paths(events):
         found = [path]
         if path.is_dir():
             found = [one for one in sorted(path.rglob("*")) if one.suffix.lower() in TABLE_SUFFIXES and one.is_file()]

@@ -11,7 +11,6 @@ import numpy as np
 import polars as pl
 import torch
 
-from tdoanet.geometry import SPEED_OF_LIGHT
 from tdoanet.io import Events, Sensors, read_events, read_recordings, read_sensors
 from tdoanet.io.names import listed
 from tdoanet.io.speeds import read_speeds
@@ -63,8 +62,7 @@ def locate(
     out, options = Output.of(output, plot, collect), SiteOptions(**site_options)
     runner = Runner(out, workers, scheduler, resume, options.device)
     survey = None if sensors is None else read_sensors(sensors, crs=options.crs)
-    is_radio = (options.stated_speed or (survey and survey.speed) or 0) > SPEED_OF_LIGHT / 2
-    audio = read_recordings(recordings, survey, iq=iq, rate=rate, radio=is_radio)
+    audio = read_recordings(recordings, survey, iq=iq, rate=rate, radio=options.is_radio(survey))
     if (survey := audio.sensors) is None:
         raise ValueError("The sensors' positions are needed, and these recordings do not hold them. Give --sensors.")
     paths = event_tables(events, sensors)

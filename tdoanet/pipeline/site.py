@@ -64,6 +64,10 @@ class SiteOptions:
             return SPEED_OF_LIGHT
         return None if self.speed is None else positive(self.speed, "--speed", "metres a second")
 
+    def is_radio(self, table: Sensors | None) -> bool:
+        """Whether the stated speed, or else the sensor table's, is that of radio."""
+        return (self.stated_speed or (table and table.speed) or 0) > SPEED_OF_LIGHT / 2
+
     def site(
         self,
         frame: Frame,

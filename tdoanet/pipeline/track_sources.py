@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from os import PathLike
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -14,10 +13,9 @@ import numpy as np
 import polars as pl
 import torch
 
-from tdoanet.geometry import SPEED_OF_LIGHT
 from tdoanet.io import Recordings, Sensors, is_recording, read_recordings, read_sensors
 from tdoanet.io.live import LiveAudio
-from tdoanet.io.tables import FilePath
+from tdoanet.io.tables import FilePath, as_paths
 from tdoanet.pipeline.output import Output
 from tdoanet.pipeline.site import Site, SiteOptions
 from tdoanet.pipeline.stream import progress_bar
@@ -64,8 +62,8 @@ def track(
     ``inputs`` are recordings, one table, or "-" for live sound on standard input, which ends with it or at Ctrl-C.
     ``workers`` and ``scheduler`` locate the sounds of ``detect``, ``events`` and IQ. All else runs in this process.
     """
-    given = [Path(inputs)] if isinstance(inputs, str | PathLike) else [Path(path) for path in inputs]
-    marked = [events] if isinstance(events, str | PathLike) else list(events or ())
+    given = as_paths(inputs)
+    marked = as_paths(events)
     out, options = Output.of(output, plot, collect), SiteOptions(**site_options)
     out.spare([*given, *marked, sensors, method])
     survey = None if sensors is None else read_sensors(sensors, crs=options.crs)
@@ -90,8 +88,7 @@ def track(
         paths = from_table(others[0], survey, options, counter, std, pool=not no_pool, window=window, sources=sources)
     else:
         _refuse(of_tables, "recordings")
-        is_radio = (options.stated_speed or (survey and survey.speed) or 0) > SPEED_OF_LIGHT / 2
-        audio = read_recordings(given, survey, iq=iq, rate=rate, radio=is_radio)
+        audio = read_recordings(given, survey, iq=iq, rate=rate, radio=options.is_radio(survey))
         out.spare(audio.paths)
         survey = _required(audio.sensors)
         site = options.site(
