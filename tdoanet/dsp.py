@@ -65,9 +65,9 @@ def split(values: Tensor, size: int, axis: int = 0) -> Sequence[Tensor]:
     return (values,) if values.shape[axis] <= size else values.split(size, axis)
 
 
-def join(parts: Sequence[Tensor]) -> Tensor:
+def join(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     """``torch.cat``, with no copy of a lone part."""
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), axis)
 
 
 def central_lags(cross: Tensor, size: int, reach: int, *, real: bool, oversampling: int = 1) -> Tensor:
@@ -115,6 +115,11 @@ def argmax(values: Tensor) -> tuple[Tensor, Tensor]:
     """The largest value and its index, each ``(..., 1)``."""
     # torch finds a maximum eight times as fast as its place, which pays for the blocks once there are enough values.
     return largest(values, 1) if values.numel() > 2**15 else tuple(values.max(-1, keepdim=True))  # type: ignore[return-value]
+
+
+def log_sum_exp(values: Tensor) -> Tensor:
+    """``logsumexp`` over the last axis, which is many times slower where most of the terms underflow."""
+    return values.amax(-1) - values.log_softmax(-1).amax(-1)
 
 
 def cosine_peak(before: Tensor, middle: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:

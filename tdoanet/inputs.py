@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn import Module
 
 Array = Tensor | ArrayLike
 Band = tuple[float, float] | None  # the low and high frequencies
@@ -38,6 +39,16 @@ def as_real(value: Array, name: str) -> Tensor:
     if tensor.is_complex() or tensor.dtype == torch.bool:
         raise ValueError(f"{name} must hold real numbers, got {tensor.dtype}.")
     return tensor
+
+
+def needs_graph(*values: object) -> bool:
+    """Whether autograd must follow any of these tensors or modules. Inference mode spares all others its cost."""
+    for value in values if torch.is_grad_enabled() else ():
+        if isinstance(value, Tensor) and value.requires_grad:
+            return True
+        if isinstance(value, Module) and needs_graph(*value.parameters()):
+            return True
+    return False
 
 
 def resolution(value: Tensor | None) -> float:

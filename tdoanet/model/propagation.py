@@ -18,8 +18,7 @@ def rays(points: Tensor, sensors: Tensor, axis: int = -1, lift: Tensor | None = 
     ``lift`` is the squared distance along any coordinate that they lack. A length's gradient is the vector over it.
     """
     vectors = points - sensors
-    squares = (vectors * vectors).sum(axis)
-    return vectors, (squares + (1e-30 if lift is None else lift)).sqrt()
+    return vectors, (vectors * vectors).sum(axis).add_(1e-30 if lift is None else lift).sqrt_()
 
 
 def wind_delay(points: Tensor, speed: Tensor, wind: Tensor, axis: int = -1) -> Tensor:

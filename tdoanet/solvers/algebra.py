@@ -4,6 +4,7 @@ With the batch last, every operation runs along contiguous memory, and a 3×3 sy
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -11,12 +12,19 @@ from torch import Tensor
 
 Record = TypeVar("Record", bound=tuple)
 
+LONG_TERM = 2048  # numbers in each term of a sum, from which a loop over the terms costs less than it saves
 RIDGE = 1e-14  # share of a matrix's trace added to its diagonal, so that a singular one has a huge, finite inverse
 
 
+@cache
+@torch.inference_mode(False)  # cached tensors must also serve later calls that need gradients
+def _identity(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.eye(size, dtype=dtype, device=device).unsqueeze_(-1)
+
+
 def identity(size: int, like: Tensor) -> Tensor:
-    """``(size, size, 1)``."""
-    return torch.eye(size, dtype=like.dtype, device=like.device).unsqueeze_(-1)
+    """``(size, size, 1)``, not to be changed in place."""
+    return (_identity if size <= 4 else _identity.__wrapped__)(size, like.dtype, like.device)
 
 
 def trace(matrix: Tensor) -> Tensor:
@@ -27,13 +35,30 @@ def outer(vector: Tensor) -> Tensor:
     return vector.unsqueeze(1) * vector
 
 
+def dot(first: Tensor, second: Tensor, axis: int = 0) -> Tensor:
+    """The sum of the products along ``axis`` of ``first``, which has all the axes. Both have its full length."""
+    if first.numel() < LONG_TERM * first.shape[axis] or not first.is_cpu:
+        return (first * second).sum(axis)
+    terms = zip(first.unbind(axis), second.unbind(axis % first.ndim - first.ndim), strict=True)
+    total = torch.mul(*next(terms))
+    for factors in terms:  # all the products at once would not fit in the cache
+        total.addcmul_(*factors)
+    return total
+
+
 def times(matrix: Tensor, vector: Tensor) -> Tensor:
     """``(rows, columns, batch)`` times ``(columns, batch)``."""
-    return (matrix * vector).sum(1)
+    return dot(matrix, vector, 1)
 
 
-def dot(first: Tensor, second: Tensor) -> Tensor:
-    return (first * second).sum(0)
+def product(first: Tensor, second: Tensor) -> Tensor:
+    """``(rows, inner, batch)`` times ``(inner, columns, batch)``."""
+    return dot(first.unsqueeze(2), second, 1)
+
+
+def gram(first: Tensor, second: Tensor) -> Tensor:
+    """``(rows, inner, batch)`` times the transpose of ``(columns, inner, batch)``."""
+    return dot(first.unsqueeze(1), second, 2)
 
 
 def unit(vector: Tensor) -> Tensor:
@@ -62,11 +87,7 @@ def inverse(matrix: Tensor, ridge: float = RIDGE) -> Tensor:
 
 
 def is_positive_definite(matrix: Tensor) -> Tensor:
-    positive = matrix[0, 0] > 0
-    while matrix.shape[0] > 1:
-        matrix = torch.addcmul(matrix[1:, 1:], matrix[1:, :1], matrix[0, 1:] / matrix[0, 0], value=-1)
-        positive &= matrix[0, 0] > 0
-    return positive
+    return torch.linalg.cholesky_ex(matrix.permute(2, 0, 1)).info == 0
 
 
 def longest_axis(matrix: Tensor) -> Tensor:
@@ -89,11 +110,15 @@ def take(record: Record, index: Tensor | slice) -> Record:
     """The given members of a named tuple of batches."""
     if isinstance(index, slice):
         return type(record)(*(field[..., index] if isinstance(field, Tensor) else field for field in record))
+    if index.shape[0] == 1 == record[0].shape[-1]:
+        return record
     return type(record)(*(pick(field, index) if isinstance(field, Tensor) else field for field in record))
 
 
 def put(record: Record, index: Tensor, members: Record) -> Record:
     """A named tuple of batches, with the given members replaced."""
+    if index.shape[0] == 1 == record[0].shape[-1]:
+        return members
     fields = zip(record, members, strict=True)
     return type(record)(*(whole.scatter(-1, index.expand(part.shape), part) for whole, part in fields))
 

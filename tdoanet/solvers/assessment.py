@@ -31,7 +31,7 @@ def assess(problem: Problem, noise: Noise, minima: Minima, normalised: Normalise
     errors, open_loops, largest = normalised.errors, normalised.open_loops, normalised.scaling.worst_noise()
     variances = problem.variance()
     pool, best, curvature = minima
-    scale, wide, dof = noise.scales(best.cost, best.spare, 1 + largest * largest / variances)
+    scale, wide, dof = noise.scales(best.cost, best.spare, largest * largest / variances + 1.0)
     if hidden is not None:
         wide = wide + hidden
     information, unit_covariance = curvature.information, curvature.covariance
@@ -43,13 +43,13 @@ def assess(problem: Problem, noise: Noise, minima: Minima, normalised: Normalise
     kept = problem if pool is None else problem.without(best.rejected)
 
     heading, variance, far, blind = best.position, trace(unit_covariance), None, None
-    noise_unknown = None if noise.stated else best.spare == 0
+    noise_unknown = None if noise.stated else best.spare == 0.0
     unchecked = torch.zeros_like(best.converged)
     if noise_unknown is not None:
         unchecked = noise_unknown & (dot(heading, heading) > UNCHECKED_RANGE**2)
     loose = (variance * scale > VAGUE**2) | (variance * trace(information) > SINGULAR)
     noisy = wide * variances * DECISIVE > NOISY**2
-    hard = where_true((curvature.nonlinear | curvature.remote | unchecked | loose | noisy) & (best.spare >= 0))
+    hard = where_true((curvature.nonlinear | curvature.remote | unchecked | loose | noisy) & (best.spare >= 0.0))
     if hard.shape[0]:
         some, fit = take(kept, hard), take(best, hard)
         bent = second_order_covariance(some, fit.position, pick(information, hard), wide[hard])
@@ -67,7 +67,7 @@ def assess(problem: Problem, noise: Noise, minima: Minima, normalised: Normalise
         second, unfinished = ~alternative[0].isnan(), ~best.converged
         spare = best.spare if far is None else best.spare + far  # a range that is not fitted uses nothing up
         misfit = noise.misfit(best.cost, spare, variances, largest)
-    too_few = ~((best.spare >= 0) & (variance + best.cost < torch.inf))
+    too_few = ~((best.spare >= 0.0) & (variance + best.cost < torch.inf))
     tests = FitTests(noise_unknown, second, unfinished, far, blind, misfit, open_loops, too_few)
     status, reason = decide(tests, torch.zeros_like(best.event))
 

@@ -51,7 +51,7 @@ def cramer_rao_bound(
     for some, chunk in in_chunks(deployment, exact) if exact.events else ():
         assert chunk.start is not None
         problem, scaling, *_ = normalise(some, chunk)
-        information = problem.linearise(scaling.to_radii(chunk.start)[: problem.dims]).gram[:-1, :-1]
+        information = problem.linearise(scaling.to_radii(chunk.start)[: problem.dims]).information
         seen = (trace(inverse(information.detach())) * trace(information) < SINGULAR) & (problem.spare >= 0)
         safe = torch.where(seen, information, identity(problem.dims, information)).permute(2, 0, 1)
         bound = torch.where(seen, torch.linalg.inv_ex(safe).inverse.permute(1, 2, 0) * scaling.radius**2, torch.inf)

@@ -10,19 +10,22 @@ from tdoanet.model.propagation import rays
 from tdoanet.solvers.algebra import (
     dot,
     eliminate,
+    gram,
     identity,
     inverse,
     longest_axis,
     lowest,
     outer,
     pick,
+    product,
+    take,
     times,
     trace,
     unit,
 )
-from tdoanet.solvers.candidates import Candidates
+from tdoanet.solvers.candidates import Candidates, pieces
 from tdoanet.solvers.noise import DECISIVE, Noise
-from tdoanet.solvers.problem import Problem, gram
+from tdoanet.solvers.problem import Problem
 
 SEPARATE = 10.0  # standard deviations between two minima at which the ridge between them passes the 95% level
 SHARED_PATH = 2.0  # radii from the sensors: further out, the paths to all of them run together, and bend alike
@@ -35,25 +38,28 @@ def medium_covariance(kept: Problem, position: Tensor, covariance: Tensor, scale
     A wrong speed adds a share of each range, and a wind a share of each sensor's x or y. That moves the fit by Gθ, with
     G = (JᵀWJ)⁻¹ JᵀWA. The rest of Aθ shows in the residuals, so θ is taken with its mean and spread given those.
     """
+    if len(parts := pieces(kept, scale.shape[0])) > 1:
+        errors = PathErrors(*(error.expand_as(scale) for error in errors))
+        some = ((take(kept, at), position[:, at], covariance[..., at], scale[at], take(errors, at)) for at in parts)
+        return torch.cat([medium_covariance(*part) for part in some], -1)
     vectors, ranges = rays(position.unsqueeze(1), kept.sensors, 0, kept.lift)
-    rows = [(errors.speed * ranges).unsqueeze(0), errors.wind * kept.sensors[:2], (kept.times - ranges).unsqueeze(0)]
-    bearings, effects = kept.centred(torch.cat([vectors / ranges, *rows])).split_with_sizes([kept.dims, 4])
-    design = kept.weighted(bearings)
-    moves = (covariance.unsqueeze(2) * gram(design, effects[:3])).sum(1)
-    for bearing, move in zip(bearings, moves, strict=True):
-        effects[:3].addcmul_(bearing, move.unsqueeze(1), value=-1)
-    visible = gram(kept.weighted(effects[:3]), effects) / scale
-    system = torch.cat([visible[:, :3] + identity(3, scale), moves.transpose(0, 1), visible[:, 3:]], 1)
-    shifts = (moves.unsqueeze(2) * eliminate(system, 3)).sum(1)
-    bends = design * (errors.path * ranges.clamp(max=SHARED_PATH))
-    bends = (covariance.unsqueeze(2) * bends).sum(1)
-    return shifts[:, :-1] + outer(shifts[:, -1]) + gram(bends, bends)
+    bearings = vectors / ranges
+    gain = product(covariance, kept.weighted(kept.centred(bearings)))
+    effects = torch.cat([(errors.speed * ranges)[None], errors.wind * kept.sensors[:2], (kept.times - ranges)[None]])
+    moves = gram(effects[:3], gain)  # Gᵀ
+    effects[:3].sub_(product(moves, bearings))
+    effects = kept.centred(effects)
+    visible, seen = (gram(kept.weighted(effects[:3]), effects) / scale).split_with_sizes([3, 1], 1)
+    solved = eliminate(torch.cat([visible + identity(3, scale), moves, seen], 1), 3)
+    spread, shift = product(moves.transpose(0, 1), solved).split_with_sizes([kept.dims, 1], 1)
+    bends = gain * (errors.path * ranges.clamp(max=SHARED_PATH))
+    return gram(bends, bends).add_(spread).addcmul_(shift, shift.transpose(0, 1))
 
 
 def plane_wave_covariance(kept: Problem, heading: Tensor, scale: Tensor, errors: PathErrors | None) -> Tensor:
     """The covariance, across the line of sight, of a source that is held at the distance of ``heading``."""
     local, distance = kept.linearise(heading), dot(heading, heading)
-    information = local.gram[:-1, :-1]
+    information = local.information
     # Level with a flat array, a turn of δ upwards changes the delays only by δ² / 2, and that is what limits it.
     precision = trace(information) * distance / scale
     limit = (precision.sqrt() / 2 + 1 / math.pi**2) * scale / distance
@@ -64,14 +70,14 @@ def plane_wave_covariance(kept: Problem, heading: Tensor, scale: Tensor, errors:
 
 def angle_errors(heading: Tensor, covariance: Tensor) -> Tensor:
     """The standard deviations in degrees, ``(2, batch)``, of a point's azimuth and elevation seen from the origin."""
-    east = torch.zeros_like(heading)
-    east[0], east[1] = -heading[1], heading[0]
+    x, y, *z = heading.unbind()
+    east = torch.stack([-y, x, *map(torch.zeros_like, z)])
     level = dot(east, east)
     # In two dimensions there is no elevation.
-    up = torch.linalg.cross(heading, east, dim=0) / dot(heading, heading) if len(east) == 3 else east * torch.nan
+    up = torch.linalg.cross(heading, east, dim=0) / dot(heading, heading) if z else east * torch.nan
     gradients = torch.stack([east / level, up / level.sqrt()])
-    variances = ((gradients.unsqueeze(2) * covariance).sum(1) * gradients).sum(1)
-    return variances.clamp(0, math.pi**2).sqrt().rad2deg()
+    variances = dot(product(gradients, covariance), gradients, 1)
+    return variances.clamp(0.0, math.pi**2).sqrt().rad2deg()
 
 
 def second_order_covariance(kept: Problem, position: Tensor, information: Tensor, scale: Tensor) -> Tensor:
@@ -83,7 +89,7 @@ def second_order_covariance(kept: Problem, position: Tensor, information: Tensor
     local, linear = kept.linearise(position), inverse(information)
     axis = longest_axis(linear)
     across = inverse(information + trace(information) * outer(axis))
-    curvature = kept.centred((1 - dot(local.rows[:-1], axis.unsqueeze(1)) ** 2) / local.ranges)
+    curvature = kept.centred((1.0 - dot(local.rows[:-1], axis.unsqueeze(1)).square()) / local.ranges)
     bend = times(across, times(local.weighted[:-1], curvature))
     rest = kept.centred(curvature - dot(local.rows[:-1], bend.unsqueeze(1)))
     stiffness = (dot(rest, kept.weighted(rest)).clamp(min=0) * scale).sqrt()
@@ -104,7 +110,7 @@ def second_modes(
     )
 
     offset = pool.position - pick(best.position, event)
-    apart = dot(offset, times(pick(inverse(covariance), event), offset))
+    apart = dot(offset, times(inverse(pick(covariance, event)), offset))
     # A minimum that implies more noise is broader by as much.
     breadth = (
         torch.div(*noise.posterior(pool.cost, pool.spare)) / torch.div(*noise.posterior(best.cost, best.spare))[event]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tdoanet.solvers.algebra import dot, inverse, times, trace
+from tdoanet.solvers.algebra import dot, inverse, product, times, trace
 from tdoanet.solvers.candidates import Candidates
 from tdoanet.solvers.noise import Noise, far_allowance
 from tdoanet.solvers.problem import Local, Problem
@@ -30,23 +30,23 @@ def describe(kept: Problem, noise: Noise, best: Candidates, local: Local, covari
     squares, dof = noise.posterior(best.cost, best.spare)
     scale = squares / dof
     # Over the error ellipse, a range's second-order term averages half of tr((I − uuᵀ) covariance) / ρ.
-    along = dot(bearings, (covariance.unsqueeze(2) * bearings).sum(1))
+    along = dot(bearings, product(covariance, bearings))
     bend = kept.centred((trace(covariance) - along) / local.ranges)
     nonlinear = ~(scale * dot(bend, kept.weighted(bend)) < (2 * NONLINEAR) ** 2)
     remote = may_be_far(best.position, covariance, far_allowance(scale, dof, dot(best.position, best.position)))
-    return Curvature(local.gram[:-1, :-1], covariance, nonlinear, remote)
+    return Curvature(local.information, covariance, nonlinear, remote)
 
 
 def may_be_far(position: Tensor, covariance: Tensor, allowance: Tensor) -> Tensor:
     """Whether the inverse range is within the square root of ``allowance`` standard deviations of 0."""
     distance = dot(position, position)
-    return dot(position, times(covariance, position)) * allowance > distance * (1 + distance)
+    return dot(position, times(covariance, position)) * allowance > distance * (distance + 1.0)
 
 
 def conclude(problem: Problem, noise: Noise, pool: Candidates, best: Candidates) -> Minima:
     kept = problem.without(best.rejected)
     local = kept.linearise(best.position)
-    return Minima(pool, best, describe(kept, noise, best, local, inverse(local.gram[:-1, :-1])))
+    return Minima(pool, best, describe(kept, noise, best, local, inverse(local.information)))
 
 
 def at_an_edge(problem: Problem, best: Candidates, curvature: Curvature) -> Tensor:

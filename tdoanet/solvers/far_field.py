@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from tdoanet.solvers.algebra import dot, pick, take, trace, unit, where_true
+from tdoanet.solvers.algebra import dot, gram, pick, take, trace, unit, where_true
 from tdoanet.solvers.candidates import Candidates, lower_bound
 from tdoanet.solvers.curvature import may_be_far
 from tdoanet.solvers.initial_guesses import plane, plane_waves
 from tdoanet.solvers.newton import refine
 from tdoanet.solvers.noise import far_allowance
-from tdoanet.solvers.problem import FAR, Problem, gram
+from tdoanet.solvers.problem import FAR, Problem
 
 SINGULAR = 1e12  # ratio of the largest variance to the least, past which only rounding limits the largest
 VAGUE = 0.7  # standard deviation, over the distance from the array, at which a position says nothing
@@ -26,7 +26,7 @@ def far_field_test(
     """Which events have only a direction, which have not even that, and a point in each one's direction."""
     position, variance = best.position, trace(covariance)
     distance = dot(position, position)
-    singular = ~(variance * trace(kept.linearise(position).gram[:-1, :-1]) < SINGULAR)
+    singular = ~(variance * trace(kept.linearise(position).information) < SINGULAR)
     blind = singular | (variance * scale > VAGUE**2 * (1 + distance))
     far = torch.zeros_like(blind)
 

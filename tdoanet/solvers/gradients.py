@@ -20,11 +20,11 @@ def follow(kept: Problem, position: Tensor, event: Tensor) -> Tensor:
         free = (here > low) & (here < high)
         # A source at infinity keeps its distance, whichever box it was found in.
         free &= ~((here.abs() >= FAR * (1 - 1e-9)) & (here.abs() == here.abs().amax(0)))
-        information = local.gram[:-1, :-1]
+        information = local.information
         held = identity(some.dims, here) * ~free * trace(information)
         hessian, information = local.hessian() * outer(free) + held, information * outer(free) + held
         response = inverse(torch.where(is_positive_definite(hessian), hessian, information)) * outer(free)
-    downhill = local.gram[-1, :-1]
+    downhill = local.downhill
     return position.index_add(1, event, times(response.nan_to_num(0.0, 0.0, 0.0), downhill - downhill.detach()))
 
 

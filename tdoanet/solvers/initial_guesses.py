@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from tdoanet.solvers.algebra import dot, inverse, longest_axis, times, unit
-from tdoanet.solvers.problem import FAR, Problem, gram
+from tdoanet.solvers.algebra import dot, gram, inverse, longest_axis, times, unit
+from tdoanet.solvers.problem import FAR, Problem
 
 SCATTER_RADII = (0.6, 3.0)  # radii: one ring of starts inside the array, and one outside
 
@@ -19,28 +19,25 @@ def closed_form(problem: Problem) -> Tensor:
     """
     share = problem.weights / problem.total
     events = torch.cat([problem.sensors, -problem.times.unsqueeze(0)])
-    mean = (events * share).sum(1)
+    mean = times(events, share)
     events = events - mean.unsqueeze(1)
-    squares = _interval(events, events) + problem.lift
+    space, time = events.split_with_sizes([problem.dims, 1])
+    squares = torch.addcmul(problem.lift, time, time, value=-1)[0] + dot(space, space)
     offset = dot(squares, share)
     weighted = events * share
     spread = inverse(gram(weighted, events), ridge=1e-11)
-    point, line = times(spread, times(weighted, squares - offset)) / 2, longest_axis(spread)
+    point, line = times(spread, times(weighted, squares - offset)) / 2.0, longest_axis(spread)
 
-    a, b, c = _interval(line, line), _interval(line, point), _interval(point, point) + offset
+    products = torch.stack([line * line, line * point, point * point], 1)
+    a, b, c = (products[:-1].sum(0) - products[-1]).unbind()  # space times space, less time times time
+    c = c + offset
     # A line that just misses the quadric gives starts on either side, never the saddle between them.
     q = -b - torch.addcmul(b * b, a, c, value=-1).abs_().sqrt_().copysign_(b)
     along = torch.stack([q / a, c / q]).nan_to_num_(0.0).clamp_(-FAR, FAR)
     roots = torch.addcmul(point, along.unsqueeze(1), line)
     # A root with negative ranges has been carried through infinity by noise, from the opposite direction.
-    space, emission = roots[:, :-1], roots[:, -1:]
-    return space.where(emission <= 0, space / emission * (-FAR / 10)) + mean[:-1]
-
-
-def _interval(first: Tensor, second: Tensor) -> Tensor:
-    """Space times space, less time times time."""
-    products = first * second
-    return products[:-1].sum(0) - products[-1]
+    space, emission = roots.split_with_sizes([problem.dims, 1], 1)
+    return space.where(emission <= 0.0, space / emission * (-FAR / 10)) + mean[:-1]
 
 
 def plane_waves(problem: Problem) -> Tensor:
@@ -68,7 +65,7 @@ def plane(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     """The centre, upward unit normal and mean squared thickness of the plane (in 2D, line) nearest to the sensors."""
     used = (problem.weights > 0).to(problem.weights.dtype)
     share = used / used.sum(0)
-    centre = (problem.sensors * share).sum(1)
+    centre = times(problem.sensors, share)
     offsets = problem.sensors - centre.unsqueeze(1)
     scatter = gram(offsets * share, offsets)
     normal = _upward(longest_axis(inverse(scatter)))

@@ -44,14 +44,14 @@ def gauss_newton(problem: Problem, position: Tensor) -> Tensor:
     """Gauss-Newton steps with no checks, which are all that an ordinary event needs after the closed form."""
     for _ in range(UNCHECKED_STEPS):
         step = eliminate(problem.linearise(position).gram[:-1], problem.dims)[:, 0]
-        outward = dot(position, step) / dot(position, position).add_(1)
-        position = problem.confine(position.addcdiv(step, outward.neg_().add_(1).clamp_(min=0.1)))
+        norm = dot(position, position).add_(1.0)
+        position = problem.confine(position.addcdiv(step, ((norm - dot(position, step)) / norm).clamp_(min=0.1)))
     return position
 
 
 def settled(problem: Problem, position: Tensor, cost: Tensor, gain: Tensor, share: float = TOLERANCE) -> Tensor:
     """Whether a step that would lower the cost by ``gain`` is too small to matter."""
-    return gain <= torch.addcmul(cost * share, problem.total, dot(position, position).add_(1), value=RESOLUTION**2)
+    return gain <= torch.addcmul(cost * share, problem.total, dot(position, position).add_(1.0), value=RESOLUTION**2)
 
 
 def refine(problem: Problem, start: Tensor, rough: bool = False) -> Minimum:
@@ -67,7 +67,7 @@ def refine(problem: Problem, start: Tensor, rough: bool = False) -> Minimum:
         plain = rough and turn < PLAIN_STEPS and problem.box is None
         system = local.gram if plain else newton_system(problem, trial, local, curved=not rough or turn >= PLAIN_STEPS)
         solved = eliminate(system, problem.dims)[:, 0]
-        position, cost, step = trial, local.gram[-1, -1], solved[:-1]
+        position, cost, step = trial, local.cost, solved[:-1]
         gain = cost - solved[-1]
         if walk is None:
             reach = torch.full_like(cost, LONGEST_STEP)
@@ -75,7 +75,7 @@ def refine(problem: Problem, start: Tensor, rough: bool = False) -> Minimum:
             better = (cost <= walk.cost) & walk.moving
             position, cost = position.where(better, walk.position), cost.where(better, walk.cost)
             step, gain = step.where(better, walk.step), gain.where(better, cost)
-            reach = (walk.reach * 4).clamp_(max=LONGEST_STEP).where(better, walk.taken / 4)
+            reach = (walk.reach * 4.0).clamp_(max=LONGEST_STEP).where(better, walk.taken / 4.0)
         trial, taken = _advance(problem, position, step, reach, plain)
         unfinished = ~settled(problem, position, cost, gain) & (reach > SHORTEST_STEP)
         moving = unfinished & (gain > cost * ROUGH_TOLERANCE) if rough and turn >= PLAIN_STEPS - 1 else unfinished
@@ -104,21 +104,25 @@ def refine(problem: Problem, start: Tensor, rough: bool = False) -> Minimum:
 def newton_system(problem: Problem, position: Tensor, local: Local, curved: bool = True) -> Tensor:
     """``local.gram`` with the true Hessian where that is positive, and without the axes that a bound holds."""
     system = local.gram.clone()
+    information = system[:-1, :-1]
     if curved:
         hessian = local.hessian()
-        system[:-1, :-1] = torch.where(is_positive_definite(hessian), hessian, system[:-1, :-1])
+        information.copy_(hessian.where(is_positive_definite(hessian), information))
     low, high = problem.limits()
+    on_low, on_high = position <= low, position >= high
+    if position.is_cpu and not (on_low | on_high).any():  # asking would make a GPU wait
+        return system
     downhill = system[-1, :-1]
-    held = ((position <= low) & (downhill <= 0)) | ((position >= high) & (downhill >= 0))
-    stiffness = trace(system[:-1, :-1]) * held
+    held = (on_low & (downhill <= 0)) | (on_high & (downhill >= 0))
+    stiffness = trace(information) * held
     system *= outer(torch.cat([~held, torch.ones_like(held[:1])]).to(system.dtype))
-    system[:-1, :-1] += stiffness * identity(problem.dims, system)
+    information += stiffness * identity(problem.dims, system)
     return system
 
 
 def _advance(problem: Problem, position: Tensor, step: Tensor, reach: Tensor, plain: bool) -> tuple[Tensor, Tensor]:
     """Where ``step`` leads if it may be ``reach`` radians long at most, and the length that it then has."""
-    norm = dot(position, position).add_(1)
+    norm = dot(position, position).add_(1.0)
     outward = dot(position, step) / norm
     length = torch.addcmul(dot(step, step) / norm, outward, outward, value=-1).clamp_(min=1e-60).sqrt_()
     taken = torch.minimum(length, reach)
@@ -126,6 +130,6 @@ def _advance(problem: Problem, position: Tensor, step: Tensor, reach: Tensor, pl
     stretch = (length / taken - outward).clamp_(min=0.1 if plain else 1e-30).reciprocal_()
     if not plain:
         low, high = problem.limits()
-        room = torch.where(step > 0, high - position, low - position) / step
-        stretch = torch.minimum(stretch, torch.where(room > 0, room * (1 + 1e-12), torch.inf).amin(0))
+        room = (torch.where(step > 0.0, high, low) - position) / step
+        stretch = stretch.minimum(room.where(room > 0.0, torch.inf).amin(0).mul_(1 + 1e-12))
     return problem.confine(torch.addcmul(position, step, stretch)), taken

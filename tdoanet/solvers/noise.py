@@ -32,7 +32,7 @@ class Noise(NamedTuple):
         """The sum of squares and the degrees of freedom, whose ratio estimates the scale."""
         if self.dof:
             return cost + self.dof, spare + self.dof
-        dof = spare.clamp(min=1)
+        dof = spare.clamp(min=1.0)
         return cost + dof, dof
 
     def score(self, cost: Tensor, spare: Tensor) -> Tensor:
@@ -40,21 +40,21 @@ class Noise(NamedTuple):
         if self.dof == KNOWN:
             return cost.add(spare, alpha=math.log(2 * math.pi))
         squares, dof = self.posterior(cost, spare)
-        return squares.mul_(math.pi).log_().mul_(dof).sub_((dof / 2).lgamma_(), alpha=2)
+        return squares.mul_(math.pi).log_().mul_(dof).sub_((dof / 2.0).lgamma_(), alpha=2)
 
     def penalty(self, errors: Tensor, weights: Tensor, cost: Tensor, spare: Tensor) -> Tensor:
         """−2 log of the probability that an arrival is off by ``errors``, given a fit to the other arrivals."""
         squares, dof = self.posterior(cost, spare)
         size = torch.maximum(errors * errors * weights, squares / dof)
-        return size.log_().add_(errors < 0, alpha=EARLY_PENALTY) + OUTLIER_PENALTY
+        return size.log_().add_(errors < 0.0, alpha=EARLY_PENALTY) + OUTLIER_PENALTY
 
     def exceeded(self, cost: Tensor, spare: Tensor, level: float = MISFIT_LEVEL) -> Tensor:
         """Whether the cost is more than the stated noise allows, by Wilson and Hilferty's χ² quantile."""
-        spare = spare.clamp(min=1)
+        spare = spare.clamp(min=1.0)
         if self.dof and self.dof != KNOWN:
             cost = (spare / 2 + self.dof) * (cost / self.dof).log1p_()
         spread = spare.reciprocal().mul_(2 / 9)
-        return (cost / spare).pow_(1 / 3).add_(spread).sub_(spread.sqrt(), alpha=level) > 1
+        return (cost / spare).pow_(1 / 3).add_(spread).sub_(spread.sqrt(), alpha=level) > 1.0
 
     def misfit(self, cost: Tensor, spare: Tensor, variance: Tensor, largest: Tensor | float) -> Tensor:
         """Whether noise cannot account for the cost. ``variance`` is a typical arrival's, as stated."""
@@ -62,7 +62,7 @@ class Noise(NamedTuple):
         if self.dof == KNOWN:
             return exceeded
         # A fit hides more of a fault the fewer measurements it has to spare, so the limit is lower for it.
-        huge = cost * variance > spare.clamp(min=1).mul_(spare.clamp(1, 6)).mul_(largest**2)
+        huge = cost * variance > spare.clamp(min=1.0).mul_(spare.clamp(1.0, 6.0)).mul_(largest**2)
         return exceeded | huge if self.dof else exceeded & huge
 
     def scales(self, cost: Tensor, spare: Tensor, worst: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -81,7 +81,7 @@ class Noise(NamedTuple):
             # The noise lies between the floor and the worst, unless the residuals show more.
             wide = wide.where(self.exceeded(cost / worst, spare, CONTRADICTED), wide.minimum(worst))
             dof = dof.masked_fill(~self.exceeded(cost, spare, CONTRADICTED), KNOWN)
-        return scale.clamp(min=1), wide.clamp(min=1), dof
+        return scale.clamp(min=1.0), wide.clamp(min=1.0), dof
 
 
 def far_allowance(scale: Tensor, dof: Tensor, distance: Tensor) -> Tensor:
@@ -90,6 +90,6 @@ def far_allowance(scale: Tensor, dof: Tensor, distance: Tensor) -> Tensor:
     Most of space is far away, so the farther the fit, the more it must win by. Arrays are built round their sources,
     so a fit at the centre needs only a third of `DECISIVE`.
     """
-    outside = (distance + 1).div_(distance + 3)
+    outside = (distance + 1.0).div_(distance + 3.0)
     level = outside.mul_(DECISIVE).add_(distance.log1p())
-    return scale * dof * (level / (dof + 1)).expm1_()
+    return scale * dof * (level / (dof + 1.0)).expm1_()

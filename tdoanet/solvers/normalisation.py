@@ -71,8 +71,8 @@ def normalise(deployment: Deployment, measured: Measurements) -> Normalised:
     values = torch.where(used, values, 0.0) * scaling.rate
 
     # Rounding to a spacing q adds a variance of q² / 12.
-    tick = (origin.abs() * scaling.rate.detach() + 4) * measured.resolution
-    extra = ((tick * tick + spacing * spacing) / 12 + QUIETEST**2).unsqueeze(0)
+    tick = (origin.abs() * scaling.rate.detach() + 4.0) * measured.resolution
+    extra = ((tick * tick + spacing * spacing) / 12.0 + QUIETEST**2).unsqueeze(0)
     if deployment.position_std is not None:
         extra = extra + (deployment.position_std.T / scaling.radius) ** 2
     if deployment.clock_std is not None:
@@ -107,7 +107,7 @@ def normalise(deployment: Deployment, measured: Measurements) -> Normalised:
     if not is_known:
         errors = deployment.path_errors(scaling.radius)
         if deployment.path_std is None:  # each path bends in its own way, so a spare sensor shows that as noise
-            errors = errors._replace(path=errors.path * (problem.spare <= 0))
+            errors = errors._replace(path=errors.path * (problem.spare <= 0.0))
     elif deployment.speed_std is not None or deployment.wind_std is not None:
         # Known noise is tested by χ², so the errors of the medium must be part of it. A wrong speed scales the
         # arrivals, none of which can truly be more than a few radii from the rest.
@@ -121,8 +121,8 @@ def _scaling(
 ) -> tuple[Scaling, Tensor, Tensor, Tensor]:
     """The scaling, the sensors in radii, the spacing of their coordinates, and whether they are at several spots."""
     mask = heard.to(sensors.dtype)
-    share = mask / mask.sum(0).clamp(min=1)
-    centre = (sensors.detach() * share).sum(1)
+    share = mask / mask.sum(0).clamp(min=1.0)
+    centre = dot(sensors.detach(), share, 1)
     offsets = (sensors - centre.unsqueeze(1)) * mask
     radius = dot(dot(offsets, offsets).detach(), share).sqrt()
     magnitude = centre.abs().amax(0) + radius
@@ -145,7 +145,7 @@ class _Timing(NamedTuple):
 def _from_arrivals(
     times: Tensor, used: Tensor, std: Tensor | None, covariance: Tensor | None, extra: Tensor, measured: Measurements
 ) -> _Timing:
-    rank = used.sum(0, dtype=times.dtype) - 1
+    rank = used.sum(0, dtype=times.dtype) - 1.0
     if covariance is None:
         return _Timing(
             times, _weights(extra if std is None else extra + std * std, used, measured), rank, None, used, None

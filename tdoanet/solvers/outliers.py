@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tdoanet.solvers.algebra import dot, pick, take, times, where_true
+from tdoanet.solvers.algebra import dot, pick, product, take, times, where_true
 from tdoanet.solvers.candidates import Candidates, pieces
 from tdoanet.solvers.initial_guesses import closed_form
 from tdoanet.solvers.noise import OUTLIER_PENALTY, Noise
@@ -32,7 +32,7 @@ class Screening(NamedTuple):
 
 def allowed(best: Candidates) -> Tensor:
     """How many more sensors each event may lose."""
-    return ((best.spare - best.rejected.sum(0)) / 2).floor_()
+    return ((best.spare - best.rejected.sum(0)) / 2.0).floor_()
 
 
 def screen(kept: Problem, noise: Noise, best: Candidates, local: Local, covariance: Tensor) -> Screening:
@@ -41,42 +41,55 @@ def screen(kept: Problem, noise: Noise, best: Candidates, local: Local, covarian
     The residuals are R times the arrivals, where R = W − WJ (JᵀWJ)⁻¹ JᵀW. Leaving out sensor k takes the outer
     product of R's k-th column, over its k-th element, off R.
     """
-    room, weights, design = allowed(best) * (best.cost > OUTLIER_PENALTY), kept.weights, local.weighted[:-1]
+    room, weights = allowed(best) * (best.cost > OUTLIER_PENALTY), kept.weights
     steps = min(LOOK_AHEAD, int(room.max()))
     if steps < 1:
         return Screening(room > 0, torch.zeros_like(weights), torch.zeros_like(best.rejected))
-    response = (covariance.unsqueeze(2) * design).sum(1)
-    downhill = local.gram[-1, :-1]
-    pull, share = local.weighted[-1] - dot(response, downhill.unsqueeze(1)), weights / kept.total
-    own = weights.addcmul(weights, share, value=-1) if kept.precision is None else kept.precision.diagonal().T
-    redundancy, least = own - dot(design, response), weights * 1e-9
-    removed, found = [], []
+    design, downhill = local.weighted[:-1], local.downhill
+    response = product(covariance, design)
+    pull = local.weighted[-1] - dot(response, downhill.unsqueeze(1))
+    if kept.precision is None:  # W is then the diagonal of the weights, less one more outer product
+        design, response = torch.cat([design, weights[None]]), torch.cat([response, (weights / kept.total)[None]])
+    redundancy = (weights if kept.precision is None else kept.precision.diagonal().T) - dot(design, response)
+    columns: list[tuple[Tensor, Tensor]] = []
+    least, removed, found = weights * 1e-9, [], []
     for step in range(steps):
-        errors = (pull / redundancy).where(redundancy > least, 0.0)
+        errors = (pull / redundancy).masked_fill_(redundancy <= least, 0.0)
         gains = errors * pull
         if step == 0:
             first = gains
-        chosen = torch.zeros_like(weights).scatter_(0, gains.max(0, keepdim=True).indices, 1.0)
-        found.append(torch.stack([gains, errors, weights]).mul_(chosen).sum(1))
-        removed.append(chosen)
+        gain, sensor = gains.max(0, keepdim=True)
+        error, weight = errors.gather(0, sensor), weights.gather(0, sensor)
+        found.append((gain, error, weight))
+        removed.append(sensor)
         if step + 1 < steps:
-            column = kept.weighted(kept.centred(chosen)) - dot(response, (design * chosen).sum(1, keepdim=True))
-            design = torch.cat([design, column.unsqueeze(0)])
-            response = torch.cat([response, (column / dot(column, chosen)).unsqueeze(0)])
-            pull, redundancy = pull.addcmul(column, found[-1][1], value=-1), redundancy - column * response[-1]
+            column = -dot(response, _at(design, sensor))
+            if kept.precision is None:
+                column.scatter_add_(0, sensor, weight)
+            else:
+                column += _at(kept.precision, sensor).squeeze(1)
+            for earlier, scaled in columns:
+                column.addcmul_(scaled, earlier.gather(0, sensor), value=-1)
+            scaled = column / column.gather(0, sensor)
+            columns.append((column, scaled))
+            pull, redundancy = pull.addcmul_(column, error, value=-1), redundancy.addcmul_(column, scaled, value=-1)
 
-    gain, error, weight = torch.stack(found, 1)
-    depth = torch.arange(1, steps + 1, device=room.device).unsqueeze(1)
-    cost, spare = (
-        (best.cost - dot(times(covariance, downhill), downhill) - gain.cumsum(0)).clamp_(min=0),
-        best.spare - depth,
-    )
+    gain, error, weight = map(torch.cat, zip(*found, strict=True))
+    depth = torch.arange(1, steps + 1, dtype=room.dtype, device=room.device).unsqueeze(1)
+    cost = (best.cost - dot(times(covariance, downhill), downhill) - gain.cumsum(0)).clamp_(min=0.0)
+    spare = best.spare - depth
     scores = noise.score(cost, spare) + noise.penalty(error, weight, cost, spare).cumsum(0)
-    score, last = scores.where((depth <= room) & (gain > 0), torch.inf).min(0)
+    score, last = scores.masked_fill_(~((depth <= room) & (gain > 0.0)), torch.inf).min(0)
     # The largest of n squared normal residuals grows as 2 log n, so among many sensors a removal must gain more.
-    doubtful = score < noise.score(best.cost, best.spare) - 2 * (best.spare / SUSPECTS).clamp_(min=1).log_()
-    group = (torch.stack(removed) * (depth <= (last + 1) * doubtful).unsqueeze(1)).any(0)
+    doubtful = score < noise.score(best.cost, best.spare) - 2.0 * (best.spare / SUSPECTS).clamp_(min=1.0).log_()
+    taken = (depth <= (last + 1) * doubtful).to(weights.dtype)
+    group = torch.zeros_like(weights).scatter_add_(0, torch.cat(removed), taken) > 0.0
     return Screening(doubtful, first, group)
+
+
+def _at(rows: Tensor, sensor: Tensor) -> Tensor:
+    """``(rows, 1, batch)`` from ``(rows, sensors, batch)``, at each event's own ``(1, batch)`` sensor."""
+    return rows.gather(1, sensor.expand(rows.shape[0], 1, -1))
 
 
 def removals(problem: Problem, best: Candidates, screening: Screening, gross: Tensor) -> tuple[Tensor, Tensor]:

@@ -21,24 +21,25 @@ class Graph:
 
     def __init__(self, pairs: Tensor, sensors: int) -> None:
         self.pairs, self.sensors, (self.first, self.second) = pairs, sensors, pairs.T.contiguous()
-        self.places = self.first * sensors + self.second
+        self.ends = pairs.T.flatten()
+        self.places = torch.cat([self.ends * (sensors + 1), self.ends * sensors + pairs.T.flip(0).flatten()])
 
     def differences(self, values: Tensor) -> Tensor:
         return values.index_select(1, self.first) - values.index_select(1, self.second)
 
-    def totals(self, values: Tensor, sign: int = 1) -> Tensor:
-        """For each sensor, the sum over its pairs, with ``sign`` where it is the second."""
-        sums = values.new_zeros(len(values), self.sensors).index_add_(1, self.first, values)
-        return sums.index_add_(1, self.second, values, alpha=sign)
+    def totals(self, values: Tensor, signed: bool = False) -> Tensor:
+        """For each sensor, the sum over its pairs: if ``signed``, less those in which it is the second."""
+        return _sums([values, -values if signed else values], self.ends, self.sensors)
 
-    def laplacian(self, weights: Tensor, sign: int = -1) -> Tensor:
-        links = weights.new_zeros(len(weights), self.sensors**2).index_add_(1, self.places, weights, alpha=sign)
-        links = links.unflatten(1, (self.sensors, self.sensors))
-        return links + links.mT + self.totals(weights).diag_embed()
+    def laplacian(self, weights: Tensor, signed: bool = True) -> Tensor:
+        links = -weights if signed else weights
+        return _sums([weights, weights, links, links], self.places, self.sensors**2).view(
+            -1, self.sensors, self.sensors
+        )
 
     def groups(self, used: Tensor) -> Tensor:
         """``(batch, sensors, sensors)``: 1 where a chain of used pairs joins two sensors, and on the diagonal."""
-        joined = self.laplacian(used.float(), 1) + torch.eye(self.sensors, device=used.device)
+        joined = self.laplacian(used.float(), signed=False) + torch.eye(self.sensors, device=used.device)
         for _ in range(math.ceil(math.log2(self.sensors))):
             joined = (joined @ joined).clamp(max=1)
         return joined.double()
@@ -49,12 +50,12 @@ class Graph:
         With `groups` for the anchor, the arrivals add up to zero within each group.
         """
         weights = weights / weights.detach().sum(1, keepdim=True).clamp(min=1e-300)
-        system = self.laplacian(weights) + anchor / self.sensors**2
-        return torch.linalg.solve_ex(system, self.totals(weights * delays, -1)).result
+        system = self.laplacian(weights).add_(anchor, alpha=self.sensors**-2)
+        return torch.linalg.solve_ex(system, self.totals(weights * delays, signed=True)).result
 
     def variances(self, variances: Tensor, used: Tensor) -> Tensor:
         """Each arrival's variance, such that a pair's is as nearly as possible the sum of its two sensors'."""
-        ends = self.pairs.T.flatten().expand(len(used), -1)
+        ends = self.ends.expand(len(used), -1)
         halves = torch.where(used, variances / 2, torch.inf).repeat(1, 2)
         guess = halves.new_full((len(used), self.sensors), torch.inf).scatter_reduce(1, ends, halves, "amin")
         guess = guess.nan_to_num(posinf=1.0)
@@ -63,8 +64,14 @@ class Graph:
         # Relative errors count, and the guess settles what the pairs leave open.
         weights = used / variances**2
         excess = variances - guess[:, self.pairs[:, 0]] - guess[:, self.pairs[:, 1]]
-        system = self.laplacian(weights, 1) + (1e-9 / guess**2).diag_embed()
+        system = self.laplacian(weights, signed=False) + (1e-9 / guess**2).diag_embed()
         return torch.maximum(guess + torch.linalg.solve_ex(system, self.totals(weights * excess)).result, guess / 100)
+
+
+def _sums(parts: list[Tensor], places: Tensor, size: int) -> Tensor:
+    """``(batch, size)``, with the columns of the ``parts`` added at their ``places``."""
+    values = torch.cat(parts, 1)
+    return values.new_zeros(values.shape[0], size).scatter_add_(1, places.expand_as(values), values)
 
 
 class Joined(NamedTuple):

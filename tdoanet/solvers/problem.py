@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 
 from tdoanet.model.propagation import rays
-from tdoanet.solvers.algebra import eliminate, identity, outer
+from tdoanet.solvers.algebra import dot, eliminate, gram, identity, outer
 
 FAR = 1e4  # radii: as good as infinity, and near enough for float64 to see the wavefront's curvature
-LONG_BATCH = 64  # events a sensor, from which a loop over the sensors costs less than it saves
 
 
 class Problem(NamedTuple):
@@ -38,11 +37,11 @@ class Problem(NamedTuple):
 
     @property
     def spare(self) -> Tensor:
-        return self.rank - self.dims
+        return self.rank - float(self.dims)
 
     def variance(self) -> Tensor:
         """A typical arrival's stated variance."""
-        return (self.rank + 1) / self.total
+        return (self.rank + 1.0) / self.total
 
     def has_several_clocks(self) -> Tensor:
         return self.rank + 1 < (self.weights > 0).sum(0)
@@ -78,7 +77,7 @@ class Problem(NamedTuple):
 
     def centred(self, values: Tensor) -> Tensor:
         """``(..., sensors, batch)`` values less their weighted mean."""
-        return values.addcdiv((values * self.weights).sum(-2, keepdim=True), self.total, value=-1)
+        return values - (dot(values, self.weights, -2) / self.total).unsqueeze(-2)
 
     def weighted(self, centred: Tensor) -> Tensor:
         """W times ``(..., sensors, batch)`` centred values."""
@@ -101,7 +100,7 @@ class Problem(NamedTuple):
 
     def cost(self, position: Tensor) -> Tensor:
         residuals = self.residuals(position)
-        return (residuals * self.weighted(residuals)).sum(-2)
+        return dot(residuals, self.weighted(residuals), -2)
 
     def linearise(self, position: Tensor) -> "Local":
         offsets, ranges = rays(position.unsqueeze(1), self.sensors, 0, self.lift)
@@ -119,18 +118,22 @@ class Local(NamedTuple):
     weighted: Tensor  # W [J r]
     gram: Tensor  # (dims + 1, dims + 1, batch): [J r]ᵀ W [J r], whose last element is the cost
 
+    @property
+    def information(self) -> Tensor:
+        """JᵀWJ."""
+        return self.gram[:-1, :-1]
+
+    @property
+    def downhill(self) -> Tensor:
+        """JᵀWr: half the cost's gradient, negated."""
+        return self.gram[-1][:-1]
+
+    @property
+    def cost(self) -> Tensor:
+        return self.gram[-1][-1]
+
     def hessian(self) -> Tensor:
         """Half the cost's second derivative: JᵀWJ − Σ (Wr)ᵢ (I − uᵢuᵢᵀ) / ρᵢ."""
         bearings, pull = self.rows[:-1], self.weighted[-1] / self.ranges
-        return self.gram[:-1, :-1] + gram(bearings * pull, bearings) - pull.sum(0) * identity(len(bearings), pull)
-
-
-def gram(first: Tensor, second: Tensor) -> Tensor:
-    """Two ``(rows, sensors, batch)`` tensors give their ``(rows, rows, batch)`` sums of products."""
-    first, (_, sensors, batch) = first.unsqueeze(1), second.shape
-    if not first.is_cpu or batch < LONG_BATCH * sensors:
-        return (first * second).sum(2)
-    total = first[:, :, 0] * second[:, 0]
-    for sensor in range(1, sensors):  # all the products at once would not fit in the cache
-        total.addcmul_(first[:, :, sensor], second[:, sensor])
-    return total
+        hessian = self.information + gram(bearings * pull, bearings)
+        return hessian.addcmul_(pull.sum(0), identity(bearings.shape[0], pull), value=-1)

@@ -71,7 +71,7 @@ class Restarts:
             if screening is None:
                 kept = whole.without(best.rejected)
                 local = kept.linearise(best.position)
-                screening = outliers.screen(kept, self.noise, best, local, inverse(local.gram[:-1, :-1]))
+                screening = outliers.screen(kept, self.noise, best, local, inverse(local.information))
             index, rejected = outliers.removals(whole, best, screening, self._misfit()[event])
             if index.shape[0]:
                 self._add(fit_without(self.problem, self.noise, event[index], rejected, self.best))

@@ -36,7 +36,7 @@ def search(problem: Problem, noise: Noise, start: Tensor | None) -> Minima:
         offset = start - first.position
         bowl = dot(offset, times(curvature.information, offset))
         plain = plain & ((problem.cost(start) - first.cost - bowl).abs() < bowl / 10 + 1e-3 * first.cost + 1)
-    hard = where_true((first.spare >= 0) & ~plain)
+    hard = where_true((first.spare >= 0.0) & ~plain)
     if hard.shape[0] == 0:
         return Minima(None, first, curvature)
 
@@ -56,20 +56,20 @@ def _initial_fit(problem: Problem, noise: Noise) -> tuple[Candidates, Curvature,
     """Fit all the sensors from the closed form's better root, and see whether anything is in doubt."""
     roots = problem.confine(closed_form(problem))
     costs = problem.cost(roots)
-    root, other_root = roots.where(costs[0] <= costs[1], roots.flip(0))
+    root, other_root = roots.where(torch.le(*costs.unbind()), roots.flip(0)).unbind()
     position = gauss_newton(problem, root)
     local, spare = problem.linearise(position), problem.spare
-    improved = local.gram[-1, -1] <= costs.amin(0) + problem.total * SLACK
+    improved = local.cost <= costs.amin(0).add_(problem.total, alpha=SLACK)
     if not improved.all():
         position = position.where(improved, root)
         local = problem.linearise(position)
 
-    covariance, downhill, cost = inverse(local.gram[:-1, :-1]), local.gram[-1, :-1], local.gram[-1, -1].clamp(min=0)
+    covariance, downhill, cost = inverse(local.information), local.downhill, local.cost.clamp(min=0.0)
     step = times(covariance, downhill)
     converged = settled(problem, position, cost, dot(step, downhill), TOLERANCE) & (dot(step, step) < LAST_STEP**2)
     position = problem.confine(position + step).where(converged, position)
     scores = noise.score(torch.stack([cost, lower_bound(problem, costs.amax(0))]), spare)
-    score, its_bound = scores.nan_to_num_(NO_FIT, NO_FIT)
+    score, its_bound = scores.nan_to_num_(NO_FIT, NO_FIT).unbind()
     event, rejected = torch.arange(cost.shape[0], device=cost.device), torch.zeros_like(problem.times, dtype=torch.bool)
     first = Candidates(event, rejected, position, cost, spare, score, converged)
 

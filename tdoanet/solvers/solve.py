@@ -5,7 +5,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from tdoanet.inputs import Array, choose
+from tdoanet.inputs import Array, choose, needs_graph
 from tdoanet.model import Deployment, Knowledge
 from tdoanet.solvers.algebra import outer
 from tdoanet.solvers.assessment import Assessment, assess
@@ -68,8 +68,7 @@ def solve(
     )
     if measured.events == 0 or len(measured.values) == 0:
         return unanswered(batch, deployment.dims, len(measured.values), deployment.count, measured.values.device)
-    inputs = *measured, *deployment.tensors.values()
-    graph = torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in inputs)
+    graph = needs_graph(*measured, *deployment.tensors.values())
     steps = ITERATIONS if iterations is None else iterations
     with torch.inference_mode(not graph):
         first, *others = (_solve(*chunk, make, steps, graph) for chunk in in_chunks(deployment, measured))
