@@ -95,8 +95,8 @@ def largest_offset(sample_rate: float, centre_frequency: float | None, max_offse
     return max(MISTUNING, CRYSTAL_ERROR * centre) / sample_rate
 
 
-def condition(signals: Tensor) -> tuple[Tensor, Tensor]:
-    """Remove each channel's offset and level. Also return which channels are alive: finite and not constant.
+def condition(signals: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Remove each channel's offset and level. Also return which are alive, finite and not constant, unless all are.
 
     The result is in single precision, unless gradients of double precision are wanted. A dead channel becomes a lone
     impulse, so that nothing later divides by zero.
@@ -113,8 +113,8 @@ def condition(signals: Tensor) -> tuple[Tensor, Tensor]:
     conditioned = conditioned.mul_(scale)
     if not signals.requires_grad:
         conditioned = conditioned.to(torch.complex64 if signals.is_complex() else torch.float32)
-    alive = scale.squeeze(-1).bool()
-    if not (signals.is_cpu and alive.all()):  # asking would make a GPU wait
-        conditioned = conditioned.nan_to_num_(0, 0, 0)
-        conditioned[..., signals.shape[-1] // 2].add_(~alive)
+    if signals.is_cpu and scale.all():  # asking would make a GPU wait
+        return conditioned, None
+    alive, conditioned = scale.squeeze(-1).bool(), conditioned.nan_to_num_(0, 0, 0)
+    conditioned[..., signals.shape[-1] // 2].add_(~alive)
     return conditioned, alive

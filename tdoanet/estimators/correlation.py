@@ -92,16 +92,15 @@ class Correlation:
         heights = self._heights().detach()
         top, index = argmax(heights)
         around = (index + _MAIN_LOBE).clamp_(0, heights.shape[-1] - 1)
-        delay, height, sign = self._fit(self.values.gather(-1, around[..., :3]), index)
-        square = height.square()
-        rival = heights.scatter_(-1, around, 0).amax(-1, keepdim=True)
-        # Each of the three conditions holds where its margin is positive.
-        margin = torch.minimum(square * self.statistics.bins - ALONE_NATS, top.sub_(rival, alpha=1 / ALONE))
-        alone = margin.minimum(self.limits - delay.abs()).squeeze(-1) > 0
+        delay, height, sign = self._fit(self.values.gather(-1, around.narrow(-1, 0, 3)), index)
+        square = height * height
+        alone = heights.scatter_(-1, around, 0.0).amax(-1, keepdim=True) < top.mul_(ALONE)
+        alone &= square * self.statistics.bins > ALONE_NATS
+        alone &= delay.abs() < self.limits
         std = self._variance(square).sqrt()
         if self.step != 1:
             delay, std = delay * self.step, std * self.step
-        sign = sign.squeeze(-1)
+        sign, alone = sign.squeeze(-1), alone.squeeze(-1)
         peak = Peak(delay.squeeze(-1), std.squeeze(-1), torch.full_like(sign, LONE_PEAK), sign, alone)
         if alone.all():
             return peak
@@ -152,7 +151,7 @@ class Correlation:
         odds = excess.minimum(ECHO_NATS * (excess.relu() / ECHO_NATS).log1p()) + gap + prior
         shares = F.pad(odds, (0, 1)).softmax(-1)[..., :-1] * same_peak
         confidence = shares.sum(-1, keepdim=True)
-        variance = self._widened(self._variance(best_height.square()), best_delay, best_height, polarity)
+        variance = self._widened(self._bounded_variance(best_height), best_delay, best_height, polarity)
         variance = variance + (shares * distance).sum(-1, keepdim=True) / (confidence + 1e-300)
         fields = torch.cat(
             [best_delay * self.step, variance.sqrt() * self.step, confidence, polarity, best_nats - looks],
@@ -189,7 +188,7 @@ class Correlation:
         values = self.values.detach().gather(-1, index)
         heights = values.abs() if values.is_complex() else values.maximum(-0.7 * self.invertible * values)
         delay, height, _ = self._interpolate(index.gather(-1, heights.argmax(-1, keepdim=True)) - 1)
-        return delay[..., 0] * self.step, self._variance(height.square())[..., 0].sqrt() * self.step
+        return delay[..., 0] * self.step, self._bounded_variance(height)[..., 0].sqrt() * self.step
 
     def height_at(self, delay: Tensor) -> Tensor:
         """``|ρ|`` of the peaks at ``(batch, pairs)`` delays."""
@@ -226,15 +225,15 @@ class Correlation:
         delay, height, sign = (
             field[..., 0] for field in self._fit(three.unflatten(-1, (-1, 3)), before[..., None] + 1)
         )
-        return delay.clamp(-self.limits, self.limits), height, sign
+        return delay.clamp(-self.limits, self.limits), height.abs(), sign
 
     def _fit(self, three: Tensor, middle: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The same, each ``(..., 1)``, from the ``(..., 3)`` values round the index ``middle``."""
+        """The same with a signed height, each ``(..., 1)``, from the ``(..., 3)`` values round the index ``middle``."""
         first, centre, last = (three.abs() if three.is_complex() else three).double().chunk(3, -1)
         centre = centre + _TINY if self.invertible else centre.clamp(min=_TINY)
         offset, height = cosine_peak(first, centre, last)
-        delay = (offset + middle).sub(self.values.shape[-1] // 2) / OVERSAMPLING
-        return delay, height.abs(), centre.detach().sign()
+        delay = (offset + (middle - self.values.shape[-1] // 2)) * (1 / OVERSAMPLING)
+        return delay, height, centre.detach().sign()
 
     def _nats(self, height: Tensor) -> Tensor:
         square = height.square().clamp(max=1 - LEAST_MISFIT)
@@ -247,5 +246,8 @@ class Correlation:
     def _variance(self, square: Tensor) -> Tensor:
         """In steps², from ``ρ²``. ``E[sin² φ]`` runs from ``1 - ρ²`` for a clean peak to 1/2 for none."""
         square = square.clamp(1e-12, 1 - LEAST_MISFIT)
-        variance = (square - 1) / ((square - 2) * square) * self.statistics.jitter + FIT_ERROR**2
-        return variance.minimum(self.limits.square() + 1)
+        return ((square - 1.0) * self.statistics.jitter / ((square - 2.0) * square)).add_(FIT_ERROR**2)
+
+    def _bounded_variance(self, height: Tensor) -> Tensor:
+        """A faint peak still lies within the limits."""
+        return self._variance(height.square()).minimum(self.limits.square() + 1.0)

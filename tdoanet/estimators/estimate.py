@@ -16,7 +16,7 @@ from tdoanet.estimators.envelope import correlate_onsets
 from tdoanet.estimators.response import Capped, Job, Peak, Response
 from tdoanet.estimators.tuning import AMBIGUOUS, Tuning, retune
 from tdoanet.geometry import all_pairs
-from tdoanet.inputs import Array, as_pairs, choose, positive
+from tdoanet.inputs import Array, as_pairs, choose, needs_graph, positive
 
 PART_SAMPLES = 2**21  # of signals conditioned at once
 PART_LAGS = 2**18  # of responses searched at once
@@ -94,12 +94,8 @@ def estimate_delays(
         crossing = limits.amax(-1) / sample_rate
         whole = replace(whole, signals=remove_common_mode(whole.signals, sample_rate, crossing, True, copies=False))
 
-    # Inference mode spares every operation autograd's bookkeeping. The result is assembled outside it, to be usable.
-    tracked = signals.requires_grad or (
-        isinstance(method, torch.nn.Module) and any(p.requires_grad for p in method.parameters())
-    )
     peaks, responses, offsets = [], [], []
-    with torch.inference_mode(not (tracked and torch.is_grad_enabled())):
+    with torch.inference_mode(not needs_graph(signals, method)):  # the result is assembled outside it, to be usable
         for job, alive, tuning in _parts(whole, mistuning):
             part = estimator(job)
             peak, ceiling = _judged(job, part, alive, tuning, method == "onset", strict)
@@ -162,7 +158,7 @@ def _parts(whole: Job, mistuning: float) -> Iterator[tuple[Job, Tensor | None, T
             dsp.split(whole.pairs, pairs_at_once), dsp.split(row_limits, pairs_at_once, 1), tunings, strict=True
         ):
             job = Job(signals, whole.sample_rate, pairs, limits, whole.max_lag, whole.band, recorded)
-            yield job, None if alive.is_cpu and alive.all() else alive[:, pairs].all(-1), part
+            yield job, None if alive is None else alive[:, pairs].all(-1), part
 
 
 def _join(parts: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:

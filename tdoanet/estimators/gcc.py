@@ -172,7 +172,7 @@ def _cross_spectra(
                 scale = dsp.power(group).add_(FLOOR).rsqrt() * transform.flat_band.sqrt()
                 group = group * scale
             for spectra in group.unbind(2):
-                conjugates = spectra.conj_physical() if pairs.shape[0] > 1 else spectra.conj()
+                conjugates = spectra.conj_physical()
                 for index, (some, lone) in enumerate(blocks):
                     if lone:  # views spare two copies
                         factors = spectra.narrow(1, lone[0][0], 1), conjugates.narrow(1, lone[0][1], 1)

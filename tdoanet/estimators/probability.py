@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tdoanet import dsp
 from tdoanet.estimators.response import Peak
 
 PEAK_RADIUS = 4  # steps that always belong to a peak: 0.25 ms, or 9 cm in air, for audio
@@ -31,9 +33,13 @@ class Probability:
     def step(self) -> float:
         return 1.0
 
+    @property
+    def probability(self) -> Tensor:
+        """Of each lag, in either polarity, given that the channels are related."""
+        return reduce(torch.add, self.odds.flatten(-2).softmax(-1).view_as(self.odds).unbind(-1))
+
     def best(self) -> Peak:
-        total = self.odds.flatten(-2).logsumexp(-1)
-        probability = (self.odds - total[..., None, None]).exp().sum(-1)
+        total, probability = dsp.log_sum_exp(self.odds.flatten(-2)), self.probability
         # The peak with the most mass wins, which need not be the highest.
         mass = F.avg_pool1d(probability.detach().float(), 2 * PEAK_RADIUS + 1, 1, PEAK_RADIUS)
         centre = (mass + probability.detach() / 50).argmax(-1, keepdim=True)
@@ -52,10 +58,10 @@ class Probability:
         centre = ((guess.clamp(-self.limits, self.limits) / self.scale).round().long()[..., None] + lags // 2).clamp(
             0, lags - 1
         )
-        return self._describe(self.odds.double().logsumexp(-1).softmax(-1), centre, 1)[:2]
+        return self._describe(self.probability, centre, 1)[:2]
 
     def curves(self) -> tuple[Tensor, Tensor]:
-        odds = self.odds.logsumexp(-1)
+        odds = reduce(torch.logaddexp, self.odds.movedim(-1, 0).contiguous())
         lags = torch.arange(-self.max_lag, self.max_lag + 1, dtype=torch.float64, device=odds.device)
         reach = self.limits[..., None] / self.scale
         # The network's own lags end between one and two steps past a limit; none beyond may leak inwards.

@@ -33,6 +33,7 @@ def separate(signals: Tensor, sample_rate: float, geometry: Geometry, band: Band
     """One window's ``(sensors, samples)`` as ``(sources, sensors, samples)``, strongest first and silent if absent."""
     relative_band(band, sample_rate, signals.is_complex())
     signals, live = condition(signals)
+    live = torch.ones_like(signals[:, 0], dtype=torch.bool) if live is None else live
     signals = signals * live[:, None]
     window = torch.hann_window(FRAME, dtype=signals.real.dtype, device=signals.device)
     two_sided = signals.is_complex()

@@ -6,6 +6,7 @@ correlations of the masked channels, and a small head along the lags.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ from tdoanet.networks.general_layers import UNIT, CrossSpectra, Head, View
 EDGE = 32  # samples over which a window fades in and out
 AUDIO_RATES = (4_000, 400_000)  # Hz: other recordings are no audio, and are read as if they were at the model's rate
 LEAST_BAND = 0.125  # cycles a model's sample: training had no band that ends lower
+ROUNDING = 1e-4  # of a correlation's peak: more than single precision leaves in the odd part of an even one
+HEAD_LAGS = 3000  # rows times lags either side of 0 that the head reads at once on a CPU: about its cache
 RELATED_LOG_ODDS = 3.0  # of a training pair sharing a source. Without this prior the odds are a likelihood ratio
 
 
@@ -92,21 +95,26 @@ class GeneralNetwork(DelayNetwork):
             )
             more = [view(segment, pairs, bands, unit, reach) for view in views]
             sums = [CrossSpectra(*map(torch.add, *both)) for both in zip(sums, more, strict=True)] if sums else more
-        samples = signals.shape[-1] / stretch
-        excess = max(1, samples / LONGEST)
-        correlations = torch.cat(
-            [view.correlations(part, reach, excess) for view, part in zip(views, sums, strict=True)], 1
-        )
-
-        rows = limits.flatten().to(correlations.dtype)
-        if self.training:
-            odds = self.head(correlations, rows, samples / excess)
-        else:  # the mean over both orders of a pair makes swapping them mirror the answer
-            forwards, backwards = self.head(
-                torch.cat([correlations, correlations.flip(-1)]), rows.repeat(2), samples / excess
-            ).chunk(2)
-            odds = (forwards + backwards.flip(1)) / 2
+        samples, rows = signals.shape[-1] / stretch, limits.flatten().to(sums[0].energy.dtype)
+        if self.training or not signals.is_cpu or torch.compiler.is_compiling():  # these may not look at the limits
+            odds = self._odds(sums, rows, reach, samples)
+        else:
+            odds = rows.new_zeros(len(rows), 2 * reach + 1, 2)
+            for some, needed in _by_reach(rows + Head.MARGIN, reach):
+                parts = [view.select(part, some, needed) for view, part in zip(views, sums, strict=True)]
+                odds[some, reach - needed : reach + needed + 1] = self._odds(parts, rows[some], needed, samples)
         return within_limits(odds, rows, max_lag).unflatten(0, limits.shape)
+
+    def _odds(self, sums: list[CrossSpectra], limits: Tensor, reach: int, samples: float) -> Tensor:
+        excess = max(1, samples / LONGEST)
+        views = zip((self.long, self.short), sums, strict=True)
+        correlations = torch.cat([view.correlations(part, reach, excess) for view, part in views], 1)
+        if self.training:
+            return self.head(correlations, limits, samples / excess)
+        # The head reads a pair in the order that its signals choose, so that swapping them mirrors the answer.
+        order = _order(correlations.detach()[:, 0], limits)[:, None, None]
+        odds = self.head(correlations.where(order >= 0, correlations.flip(-1)), limits, samples / excess)
+        return odds.lerp(odds.flip(1), (1 - order) / 2)
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         _, odds, target = self._answer(batch)
@@ -125,14 +133,39 @@ class GeneralNetwork(DelayNetwork):
     def _answer(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Lags, log odds ``(rows, lags, 2)`` and targets ``(rows, lags)`` for ``simulation.pairs.Scenes``."""
         signals, delays, limits, _, bands = batch
-        # Few shapes, since a CPU compiles each convolution once for each: five an octave.
-        max_lag = math.ceil(2 ** (math.ceil(5 * math.log2(limits.max().item() + 1)) / 5))
+        max_lag = _few_shapes(limits.max().item() + 1)
         odds = self(
             signals, all_pairs(signals.shape[1], signals.device), limits.view(len(signals), -1), bands, max_lag
         ).flatten(0, 1)
         lags = torch.arange(-max_lag - 1, max_lag + 2, dtype=signals.dtype, device=signals.device)
         bump = -((lags - delays.view(-1, 1)) / TARGET_WIDTH).square() / 2
         return lags, odds, bump.masked_fill(odds[..., 0] == IMPOSSIBLE, -math.inf).softmax(-1).nan_to_num()
+
+
+def _order(correlations: Tensor, limits: Tensor) -> Tensor:
+    """1 or -1 for each row, by the sign of its odd part where that is largest; 0 for two channels that are the same."""
+    reach = correlations.shape[-1] // 2
+    inside = torch.arange(reach + 1, device=limits.device) <= limits[:, None] + 1
+    after, before = correlations[:, reach:] * inside, correlations[:, : reach + 1].flip(-1) * inside
+    odd = after - before
+    largest = odd.gather(-1, odd.abs().argmax(-1, keepdim=True))[:, 0]
+    return (largest / (ROUNDING * after.abs().amax(-1) + 1e-30)).clamp(-1, 1)
+
+
+def _by_reach(needs: Tensor, reach: int) -> Iterator[tuple[Tensor, int]]:
+    """Groups of rows that need about as many lags either side of 0, each with a number of lags that serves it."""
+    needs, order = needs.sort(descending=True)
+    start = 0
+    while start < len(order):
+        needed = min(reach, _few_shapes(needs[start].item()))
+        stop = start + max(1, HEAD_LAGS * torch.get_num_threads() // needed)
+        yield order[start:stop], needed
+        start = stop
+
+
+def _few_shapes(lags: float) -> int:
+    """``lags``, rounded up to one of five numbers an octave, since a CPU compiles each convolution once a shape."""
+    return math.ceil(2 ** (math.ceil(5 * math.log2(lags)) / 5))
 
 
 def _cross_entropy(odds: Tensor, target: Tensor, polarities: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ several times faster than on complex numbers, and which become a feature map wit
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ UNIT = 64  # samples at the model's rate. Hops are whole units, so a unit of oth
 MASKS = 2
 PATCH = 4  # bins that share one position of a feature map
 FLOOR = 1e-8  # of a channel's mean power in a bin
+CACHE_VALUES = 2**17  # of pairs' spectra in flight at once on a CPU; more would leave its cache
 SILENCED = 1e4  # taken off the units past a lag limit, so that no later layer can turn them on
 # Where a CPU has these instructions, convolutions take half the time in bfloat16, in which they were trained.
 HAS_BFLOAT16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
@@ -52,8 +53,8 @@ class Convolution(nn.Module):
 class CrossSpectra(NamedTuple):
     """Sums over frames, to which further stretches of a recording can be added."""
 
-    cross: Tensor  # (batch, pairs, bins, MASKS, shifts): masked cross-spectra at each shift in whole hops
-    energy: Tensor  # (batch, pairs, bins, MASKS): the variance that unrelated channels would give them
+    cross: Tensor  # (batch · pairs, bins, MASKS, shifts): masked cross-spectra at each shift in whole hops
+    energy: Tensor  # (batch · pairs, bins, MASKS): the variance that unrelated channels would give them
 
 
 class View(nn.Module):
@@ -93,9 +94,7 @@ class View(nn.Module):
 
     def forward(self, signals: Tensor, pairs: Tensor, bands: Tensor, unit: int, reach: int) -> CrossSpectra:
         phases, features = self._analyse(signals, bands, unit)
-        # The masks' rounding averages out over thousands of bins. Gradients and exported graphs keep full precision.
-        is_plain = signals.is_cpu and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-        with torch.autocast("cpu", torch.bfloat16) if is_plain and HAS_BFLOAT16 else nullcontext():
+        with _low_precision(signals):
             masks = self._masks(features)
         size, turn = masks.view(2, PATCH, MASKS, *phases.shape[2:])
         size = F.softplus(size)
@@ -103,19 +102,27 @@ class View(nn.Module):
         real, imaginary = phases[:, :, None]
         real, imaginary = (real * size).addcmul(imaginary, turn, value=-1), (imaginary * size).addcmul(real, turn)
         energy = (real * real).addcmul(imaginary, imaginary).sum(-2).permute(2, 3, 4, 0, 1).flatten(2, 3)
-        masked = torch.complex(real, imaginary).permute(2, 3, 5, 0, 1, 4)
+        masked = torch.complex(real, imaginary).permute(2, 3, 5, 0, 1, 4).flatten(2, 3)
 
         frames, shifts = masked.shape[-1], -(-reach // self.hop)
         length = dsp.fast_length(frames + shifts)
-        spectra = torch.fft.fft(masked, length).flatten(2, 3)
-        first, second = pairs.unbind(-1)
-        cross = torch.fft.ifft(spectra.index_select(1, first) * spectra.conj_physical().index_select(1, second))
-        cross = torch.cat([cross[..., length - shifts :], cross[..., : shifts + 1]], -1)
-        return CrossSpectra(cross, energy[:, first] * energy[:, second] / frames)
+        spectra = torch.fft.fft(masked, length)
+        conjugates, crosses = spectra.conj_physical(), []
+        at_once = max(1, CACHE_VALUES // (MASKS * self.bins * length)) if signals.is_cpu else len(pairs)
+        for some in dsp.split(pairs, at_once):
+            cross = torch.fft.ifft(spectra.index_select(1, some[:, 0]) * conjugates.index_select(1, some[:, 1]))
+            crosses.append(torch.cat([cross[..., length - shifts :], cross[..., : shifts + 1]], -1))
+        energy = energy[:, pairs[:, 0]] * energy[:, pairs[:, 1]] / frames
+        return CrossSpectra(dsp.join(crosses, 1).flatten(0, 1), energy.flatten(0, 1))
+
+    def select(self, spectra: CrossSpectra, rows: Tensor, reach: int) -> CrossSpectra:
+        """Some rows, with only the shifts that this ``reach`` needs."""
+        middle, shifts = spectra.cross.shape[-1] // 2, -(-reach // self.hop)
+        return CrossSpectra(spectra.cross[rows, ..., middle - shifts : middle + shifts + 1], spectra.energy[rows])
 
     def correlations(self, spectra: CrossSpectra, reach: int, excess: float) -> Tensor:
         """``(batch · pairs, outputs, 2 · reach + 1)`` in units of chance, from ``excess`` times ``LONGEST`` samples."""
-        cross, energy = spectra.cross.flatten(0, 1).permute(0, 3, 1, 2), spectra.energy.flatten(0, 1)[:, None] + 1e-12
+        cross, energy = spectra.cross.permute(0, 3, 1, 2), spectra.energy[:, None] + 1e-12
         total = energy.sum(2, keepdim=True)
         if self.weigher is not None:
             # Only a pair can show which bins cohere, and whether their phases lie on one line.
@@ -124,7 +131,9 @@ class View(nn.Module):
             slope = (slope[:, :, 7:] - slope[:, :, :-7]) / 7
             share = (energy / total * self.bins + 1e-3).expand(cross.shape)
             features = torch.cat([dsp.power(coherence) + 0.3, dsp.power(slope) + 1e-3, share], -1)
-            cross = torch.cat([cross, cross * F.softplus(self.weigher(features.log() / 3).to(total.dtype))], -1)
+            with _low_precision(cross):
+                weights = self.weigher(features.log() / 3)
+            cross = torch.cat([cross, cross * F.softplus(weights.to(total.dtype))], -1)
             total = total.repeat(1, 1, 1, 2)
         circular = torch.fft.irfft(
             F.pad((cross * total.rsqrt()).permute(0, 3, 1, 2), (1, 0)), self.frame, norm="forward"
@@ -172,6 +181,12 @@ class View(nn.Module):
         """Hann's, or its root where frames overlap by only half."""
         window = torch.hann_window(samples, dtype=like.dtype, device=like.device)
         return window if self.frame >= 4 * self.hop else window.sqrt()
+
+
+def _low_precision(like: Tensor) -> AbstractContextManager[object]:
+    """For weights on bins, whose rounding averages out. Gradients and exported graphs keep full precision."""
+    is_plain = like.is_cpu and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+    return torch.autocast("cpu", torch.bfloat16) if is_plain and HAS_BFLOAT16 else nullcontext()
 
 
 def _times_conjugate(first: Sequence[Tensor] | Tensor, second: Sequence[Tensor] | Tensor) -> tuple[Tensor, Tensor]:
@@ -229,5 +244,5 @@ class Head(nn.Module):
 
 def _scaled(correlations: Tensor) -> tuple[Tensor, Tensor]:
     """Correlations whose highest peak is at most 4, and that peak's height before, ``(rows, 1)``."""
-    peak = correlations.abs().flatten(1).max(1, keepdim=True).values
+    peak = correlations.abs().amax((1, 2, 3))[:, None]
     return correlations * (4 + (peak / 4).square()).rsqrt()[:, None, None], peak
