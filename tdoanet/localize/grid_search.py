@@ -7,12 +7,14 @@ delays that the cell covers, so a narrow peak is never stepped over. The best ce
 """
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tdoanet import dsp
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.likelihood import BINS, Likelihoods
 from tdoanet.model.propagation import rays
@@ -34,11 +36,10 @@ class Maximum(NamedTuple):
 
 
 def cell_scores(likelihoods: Likelihoods, bins: Tensor, widths: Tensor) -> Tensor:
-    """Scores ``(batch, cells)`` of cells that cover ``widths`` around ``bins``, both ``(batch, pairs, cells)``."""
-    half = widths.mul(0.5).clamp_(min=0.5)
-    first = (bins - half).add_(0.5).clamp_(0, BINS - 1).floor_()
-    last = (bins + half).add_(0.5).clamp_(max=BINS).floor_().clamp_(min=first + 1)
-    totals = likelihoods.totals
+    """Scores ``(batch, cells)`` of cells that cover ``widths`` around ``(batch, pairs, ...)`` bins."""
+    half, totals = widths.clamp(min=1).mul_(0.5), likelihoods.totals
+    first = (bins - (half - 0.5)).clamp_(0, BINS - 1).floor_().flatten(2)
+    last = (bins + (half + 0.5)).clamp_(1, BINS).floor_().flatten(2)
     return totals.gather(-1, last.long()).sub_(totals.gather(-1, first.long())).div_(last.sub_(first)).log_().sum(1)
 
 
@@ -57,64 +58,87 @@ class DelayBins:
         return torch.baddbmm(self.zero, self.matrix, rays(points[:, None], self.sensors, 2)[1]).float()
 
 
+class _Level(NamedTuple):
+    """The cells of one size. Siblings lie one cell apart, so their spread is what each of them covers."""
+
+    points: Tensor  # (batch, dims, cells)
+    bins: Tensor  # (batch, pairs, children, parents)
+    widths: Tensor  # (batch, pairs, 1, parents)
+    scores: Tensor  # (batch, cells): minus infinity for a cell that was halved, so that all levels tile the space
+    log_volume: float
+
+
 def grid_search(likelihoods: Likelihoods, geometry: Geometry) -> Maximum:
-    batch, device = len(likelihoods.density), likelihoods.density.device
-    free = geometry.unknowns - 1
-    signs = torch.tensor([-1, 1], dtype=torch.float32, device=device)
-    corners = torch.cartesian_prod(*[signs] * free).T[..., None]
-    children = corners.shape[1]
-    half = 1 / FIRST_CELLS[free]
-    axis = torch.arange(half - 1, 1, 2 * half, dtype=torch.float32, device=device)
-    parents = torch.cartesian_prod(*[axis] * free)
-    parents = parents[parents.norm(dim=-1) < 1 + half].T.expand(batch, -1, -1)
+    batch, free = likelihoods.density.shape[0], geometry.unknowns - 1
+    parents, corners = _first_cells(free, likelihoods.density.device)
+    parents, half = parents.expand(batch, -1, -1), 1 / FIRST_CELLS[free]
     box, delay_bins = _box(geometry), DelayBins(likelihoods, geometry, torch.float32)
     ground = geometry.deployment.ground
     ground = ground if ground is not None and ground.scale.isfinite().any() else None
     # N sensors have only N - 1 free delays, so their N (N - 1) / 2 likelihoods overstate the case.
     overcount = max(1.0, geometry.sensors.shape[1] / 2)
 
-    leaves = []  # every cell that was not halved: together they tile the space
+    levels = []
     for beam in (*BEAMS, 1):
         half /= 2
-        cells = (parents[:, :, None] + half * corners).flatten(2)  # (batch, free, children × parents)
-        points, excluded = _unfold(cells, half, children, box)
-        bins = delay_bins(points)
-        # Siblings lie one cell apart, so their spread is what each of them covers.
-        siblings = bins.unflatten(-1, (children, -1))
-        widths = (siblings.amax(2) - siblings.amin(2)).repeat(1, 1, children)
-        scores = cell_scores(likelihoods, bins, widths) - OUTSIDE * excluded
+        cells = torch.add(parents.unsqueeze(2), corners, alpha=half)  # (batch, free, children, parents)
+        points, excluded = _unfold(cells, half, box)
+        bins = delay_bins(points).unflatten(-1, cells.shape[2:])
+        widths = _spread(bins)
+        scores = cell_scores(likelihoods, bins, widths).sub_(excluded, alpha=OUTSIDE)
         if ground is not None:
             heights = geometry.centre[:, 2:] + geometry.size[:, None] * points[:, 2]
             scores += overcount * ground.log_prior(heights, half * geometry.size).float()
-        finest = beam == 1
-        best = scores.topk(beam).indices
-        leaves.append((points, bins, widths, scores if finest else scores.scatter(1, best, -math.inf), half**free))
-        parents = cells.gather(2, best[:, None].expand(-1, free, -1))
+        best = scores.topk(beam, sorted=False).indices
+        if beam > 1:
+            scores.scatter_(1, best, -math.inf)
+            parents = _at(cells.flatten(2), best)
+        levels.append(_Level(points, bins, widths, scores, free * math.log(half)))
 
-    rows = torch.arange(batch, device=device)
-    position, chosen = points[rows, :, best[:, 0]], bins[rows, :, best[:, 0]]
-    margin = APART * (geometry.tolerance[:, None] + likelihoods.step) / likelihoods.reach * (BINS / 2)
-    margin = margin.float()[..., None]
-    # A narrow band's peak is wide, and its flanks are no other place. It ends at the first dip below a blind guess.
-    density = likelihoods.density
-    offsets = torch.arange(1, BINS).to(chosen) - chosen[..., None]
-    low, slope = density[..., 1:] <= 1, density.diff()
-    below, above = (
-        (sign * offsets).where(low & (sign * offsets > 0) & (sign * slope >= 0), math.inf).amin(-1, True).fmax(margin)
-        for sign in (-1, 1)
-    )
-    places, masses, marginal, apart = [], [], [], []
-    for points, bins, widths, scores, volume in leaves:
-        places.append(points)
-        marginal.append(scores + math.log(volume))
-        masses.append(scores / math.sqrt(overcount) + math.log(volume))
-        moves = bins - chosen[..., None]
-        apart.append(torch.maximum(moves - above, -moves - below).sub_(widths).amax(1) > 0)
-    shares = torch.cat(masses, 1).softmax(1) * torch.cat(apart, 1)
-    second_mode = torch.cat(places, 2)[rows, :, shares.argmax(1)]
-    log_odds = torch.cat(marginal, 1).logsumexp(1) + likelihoods.strength.sum(1)
-    position, second_mode = (geometry.centre + geometry.size[:, None] * point for point in (position, second_mode))
+    middle, reach = _peaks(likelihoods, geometry, _at(bins.flatten(2), best))
+    apart = torch.cat([(level.bins - middle).abs_().sub_(level.widths + reach).amax(1) for level in levels], -1)
+    scores = torch.cat([level.scores.view_as(level.bins[:, 0]) for level in levels], -1).flatten(1)
+    volumes = torch.cat([torch.full_like(level.bins[:1, 0], level.log_volume) for level in levels], -1).flatten(1)
+    shares = torch.add(volumes, scores, alpha=overcount**-0.5).softmax(1) * apart.flatten(1).gt_(0)
+    places = torch.cat([level.points.unflatten(-1, (corners.shape[1], -1)) for level in levels], -1).flatten(2)
+    found = torch.cat([_at(points, best), _at(places, shares.argmax(1, keepdim=True))], -1)
+    position, second_mode = (geometry.centre[..., None] + geometry.size[:, None, None] * found).unbind(-1)
+    log_odds = dsp.log_sum_exp(scores + volumes) + likelihoods.strength.sum(1)
     return Maximum(position, log_odds, second_mode, shares.sum(1))
+
+
+@cache
+@torch.inference_mode(False)  # cached tensors must also serve later calls that need gradients
+def _first_cells(free: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The ``(free, cells)`` centres that cover the ball, and the ``(free, children, 1)`` directions to their halves."""
+    half = 1 / FIRST_CELLS[free]
+    axis = torch.arange(half - 1, 1, 2 * half, dtype=torch.float32, device=device)
+    centres, corners = (torch.cartesian_prod(*[values] * free) for values in (axis, axis.new_tensor([-1, 1])))
+    return centres[centres.norm(dim=-1) < 1 + half].T.contiguous(), corners.T[..., None].contiguous()
+
+
+def _at(values: Tensor, cells: Tensor) -> Tensor:
+    """The ``(batch, some)`` cells of ``(batch, rows, cells)``."""
+    return values.gather(2, cells.unsqueeze(1).expand(-1, values.shape[1], -1))
+
+
+def _spread(siblings: Tensor) -> Tensor:
+    return siblings.amax(2, keepdim=True).sub_(siblings.amin(2, keepdim=True))
+
+
+def _peaks(likelihoods: Likelihoods, geometry: Geometry, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    """The middle and half the width, each ``(batch, pairs, 1, 1)`` bins, of the peaks at the ``chosen`` bins.
+
+    A narrow band's peak is wide, and its flanks are no other place. It ends at the first dip below a blind guess.
+    """
+    margin = (geometry.tolerance[:, None] + likelihoods.step) * (APART * BINS / 2) / likelihoods.reach
+    density, margin = likelihoods.density, margin.float()[..., None]
+    offsets = torch.arange(1, BINS, dtype=chosen.dtype, device=chosen.device) - chosen
+    dips = (density[..., 1:] <= 1) & (offsets * density.diff() >= 0)
+    below, above = (
+        side.where(dips & (side > 0), 2 * BINS).amin(-1, keepdim=True).fmax(margin) for side in (-offsets, offsets)
+    )
+    return (chosen + (above - below) / 2)[..., None], ((above + below) / 2)[..., None]
 
 
 def _box(geometry: Geometry) -> Tensor | None:
@@ -130,19 +154,18 @@ def _box(geometry: Geometry) -> Tensor | None:
     return ((corners - geometry.centre) / geometry.size[:, None]).float()[..., None]
 
 
-def _unfold(cells: Tensor, half: float, children: int, box: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Cells' centres in space, moved into the box, and whether each lies wholly outside the ball or the box."""
-    radius = cells.square().sum(1, keepdim=True).sqrt()
+def _unfold(cells: Tensor, half: float, box: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Cells' centres in space, moved into the box, and 1 for each that lies wholly outside the ball or the box."""
+    radius = (cells * cells).sum(1, keepdim=True).sqrt_()
     inside = radius.clamp(max=EDGE)
-    points = cells * (SCALE * inside / (radius * (1 - inside.square())))
-    excluded = radius[:, 0] > 1 + half
-    if box is None:
-        return points, excluded
-    free = cells.shape[1]
-    siblings = points.unflatten(-1, (children, -1))
-    extent = (siblings.amax(2) - siblings.amin(2)).repeat(1, 1, children)
-    allowed = functional.pad(points, (0, 0, 0, box.shape[2] - free)).clamp(box[0], box[1])
-    return allowed, excluded | ((allowed[:, :free] - points).abs() > extent).any(1)
+    points = cells * (inside * -SCALE).div_(inside.square().sub_(1).mul_(radius))
+    excess = radius.sub_(1 + half)
+    if box is not None:
+        free, box = cells.shape[1], box.unsqueeze(-1)
+        allowed = functional.pad(points, (0, 0, 0, 0, 0, box.shape[2] - free)).clamp_(*box.unbind())
+        beyond = (allowed[:, :free] - points).abs_().sub_(_spread(points))
+        points, excess = allowed, excess.maximum(beyond.amax(1, keepdim=True))
+    return points.flatten(2), excess.gt_(0).flatten(1)
 
 
 def score_points(points: Tensor, likelihoods: Likelihoods, geometry: Geometry) -> Tensor:

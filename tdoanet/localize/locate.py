@@ -10,7 +10,7 @@ from torch import Tensor
 from tdoanet import dsp
 from tdoanet.estimators.checks import as_signals, condition
 from tdoanet.estimators.common_mode import remove_common_mode
-from tdoanet.inputs import Array, Band, as_tensor, positive
+from tdoanet.inputs import Array, Band, as_tensor, needs_graph, positive
 from tdoanet.localize.fit import fit_arrivals, is_beyond_chance, replaced
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.grid_search import score_points
@@ -61,23 +61,12 @@ def locate(
     estimator = Estimator(positive(sample_rate, "sample_rate", "hertz"), method, band, centre_frequency, max_offset)
     if sources is not None and not (isinstance(sources, Integral) and 1 <= sources <= MOST_SOURCES):
         raise ValueError(f"sources must be a whole number from 1 to {MOST_SOURCES}, or None, got {sources!r}.")
-    signals, geometry, batch = _windows(signals, estimator.sample_rate, Deployment.of(sensors, **known))
-    count, shape = int(sources or 1), (*batch, *([] if sources is None else [int(sources)]))
-    if not len(signals):
-        fix = solve(geometry.deployment, arrivals=geometry.sensors[..., 0])
-    elif (cleaned := _cleaned(signals, estimator, geometry)) is signals:
-        fix = _locate(signals, estimator, geometry, count)
-    else:
-        changed = (cleaned != signals).flatten(1).any(1)
-        fix = _locate(cleaned, estimator, geometry, count, changed)
-        # A source equally far from some sensors can look like a wire between them, until the others bear it out.
-        rows = (changed & ~fix.ok[::count]).nonzero()[:, 0]
-        if len(rows):
-            raw = _locate(signals[rows], estimator, geometry[rows], count, changed[rows])
-            places = (rows[:, None] * count + torch.arange(count, device=rows.device)).flatten()
-            borne_out = is_beyond_chance(raw.map(lambda field: field[::count]), geometry[rows])
-            fix = replaced(fix, places, raw, borne_out.repeat_interleave(count))
-    return fix.map(lambda field: field.reshape(shape + field.shape[1:]))
+    signals, deployment = as_signals(signals), Deployment.of(sensors, **known)
+    with torch.inference_mode(not needs_graph(signals, method, *deployment.tensors.values())):
+        signals, geometry, batch = _windows(signals, estimator.sample_rate, deployment)
+        fix = _without_common_mode(signals, estimator, geometry, int(sources or 1))
+    shape = (*batch, *([] if sources is None else [int(sources)]))
+    return fix.map(lambda field: field.reshape(shape + field.shape[1:]).clone())  # copies are ordinary tensors
 
 
 @torch.no_grad()
@@ -131,6 +120,23 @@ def _windows(signals: Array, sample_rate: float, deployment: Deployment) -> tupl
     if clock_std is not None and clock_std.isinf().any():
         signals = signals * clock_std.isfinite()[..., None]
     return signals, geometry, batch
+
+
+def _without_common_mode(signals: Tensor, estimator: Estimator, geometry: Geometry, count: int) -> Fix:
+    if not len(signals):
+        return solve(geometry.deployment, arrivals=geometry.sensors[..., 0])
+    if (cleaned := _cleaned(signals, estimator, geometry)) is signals:
+        return _locate(signals, estimator, geometry, count)
+    changed = (cleaned != signals).flatten(1).any(1)
+    fix = _locate(cleaned, estimator, geometry, count, changed)
+    # A source equally far from some sensors can look like a wire between them, until the others bear it out.
+    rows = (changed & ~fix.ok[::count]).nonzero()[:, 0]
+    if not len(rows):
+        return fix
+    raw = _locate(signals[rows], estimator, geometry[rows], count, changed[rows])
+    places = (rows[:, None] * count + torch.arange(count, device=rows.device)).flatten()
+    borne_out = is_beyond_chance(raw.map(lambda field: field[::count]), geometry[rows])
+    return replaced(fix, places, raw, borne_out.repeat_interleave(count))
 
 
 def _cleaned(signals: Tensor, estimator: Estimator, geometry: Geometry) -> Tensor:

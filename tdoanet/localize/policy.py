@@ -18,6 +18,7 @@ from tdoanet.localize.separation import separate
 MOST_SENSORS = 128  # 8,128 pairs
 PART_VALUES = 2**21  # pairs times lags or cells, searched at once
 CELLS = 4096  # about the most that the search scores at once
+SURE = 0.01  # the probability of other places below which the network mends no miss in rooms of any kind tried
 CLEAR = 0.9  # the pairs' mean confidence in the chosen peaks, from which the paths count as direct
 
 
@@ -66,7 +67,10 @@ def _best_estimator(signals: Tensor, estimator: Estimator, geometry: Geometry, s
     if estimator.method != "auto" or signals.is_complex():
         return measure(signals, estimator, geometry, sources)
     best = measure(signals, estimator.using("scot"), geometry, sources)
-    trusted = (best.clarity[:, 0] > CLEAR) & (_typical_std(best) < geometry.path_error)
+    # Among echoes few pairs are sure of their peaks alone, but all of them together may still leave only one place.
+    unanimous = (best.other_probability[:, 0] < SURE) & (best.times[:, 0].isfinite() == best.live[:, 0]).all(-1)
+    clear = (best.clarity[:, 0] > CLEAR) | (unanimous & ~geometry.outdoors & ~estimator.is_compact(geometry))
+    trusted = clear & (_typical_std(best) < geometry.path_error)
     # Outdoors the waveforms may not cohere, and the network is slow over so many lags, so onsets come first,
     # and the network runs only where there is a source.
     for method in ("onset", "auto"):
