@@ -1,4 +1,4 @@
-"""Sensor pairs, range differences and propagation speeds."""
+"""Dot products, sensor pairs, range differences and propagation speeds."""
 
 from typing import TypeVar
 
@@ -9,8 +9,20 @@ from torch import Tensor
 SPEED_OF_LIGHT = 299_792_458.0  # m/s, in vacuum
 ZERO_CELSIUS = 273.15  # K
 SOUND_AT_ZERO_CELSIUS = 331.3  # m/s, in dry air
+LONG_TERM = 2048  # numbers in each term of a sum, from which a loop over the terms costs less than it saves
 
 Temperature = TypeVar("Temperature", float, np.ndarray, Tensor)
+
+
+def dot(first: Tensor, second: Tensor, axis: int = 0) -> Tensor:
+    """The sum of the products along ``axis`` of ``first``, which has all the axes. Both have its full length."""
+    if first.numel() < LONG_TERM * first.shape[axis] or not first.is_cpu:
+        return (first * second).sum(axis)
+    terms = zip(first.unbind(axis), second.unbind(axis % first.ndim - first.ndim), strict=True)
+    total = torch.mul(*next(terms))
+    for factors in terms:  # all the products at once would not fit in the cache
+        total.addcmul_(*factors)
+    return total
 
 
 def all_pairs(sensors: int, device: torch.device | None = None) -> Tensor:

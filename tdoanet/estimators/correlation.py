@@ -196,19 +196,14 @@ class Correlation:
         return self._interpolate(index[..., None] - 1)[1][..., 0].detach()
 
     def curves(self) -> tuple[Tensor, Tensor]:
-        reach = self.values.shape[-1] // 2
-        nats = self._nats(self._heights()) / self._overlap(
-            torch.arange(-reach, reach + 1, device=self.values.device) / OVERSAMPLING
-        )
-        if not self.values.is_complex():
-            nats = nats + INVERTED_LOG_ODDS * (self.values < 0) * self.invertible
-        edge = MARGIN * OVERSAMPLING
-        nats = nats.masked_fill(self._inside() == 0, -math.inf)[..., edge - 1 : 1 - edge]
-        values = self.values if self.emphasis is None else self.values * self.emphasis
-        values = values[..., edge:-edge:OVERSAMPLING]
-        return values.abs() if values.is_complex() else values, F.max_pool1d(nats, 3, OVERSAMPLING).to(
-            values.real.dtype
-        )
+        values, reach, edge = self.values, self.values.shape[-1] // 2, MARGIN * OVERSAMPLING
+        lags = torch.arange(-reach, reach + 1, dtype=values.dtype.to_real(), device=values.device) / OVERSAMPLING
+        nats = self._nats(self._heights()).div_(self._overlap(lags))
+        if self.invertible and not values.is_complex():
+            nats.add_(values.detach().sign().clamp_(max=0), alpha=-INVERTED_LOG_ODDS)
+        nats = nats.minimum(self._inside().sub_(0.5).mul_(math.inf))[..., edge - 1 : 1 - edge]
+        values = (values if self.emphasis is None else values * self.emphasis)[..., edge:-edge:OVERSAMPLING]
+        return values.abs() if values.is_complex() else values, F.max_pool1d(nats, 3, OVERSAMPLING)
 
     def _heights(self) -> Tensor:
         return self.values.abs() if self.invertible else self.values.clamp(min=0)
@@ -237,7 +232,7 @@ class Correlation:
 
     def _nats(self, height: Tensor) -> Tensor:
         square = height.square().clamp(max=1 - LEAST_MISFIT)
-        return (square - (-square).log1p()) * (self.statistics.bins / 2)
+        return (square - (-square).log1p()) * (self.statistics.bins / 2.0).to(square.dtype)
 
     def _overlap(self, lags: Tensor) -> Tensor:
         # Whitening spreads some of the noise over all lags, hence the floor.

@@ -173,14 +173,11 @@ def _with_response(delays: Delays, responses: list[Response], sizes: list[torch.
     )
     reach = response.shape[-1] // 2
     lags = torch.arange(-reach, reach + 1, dtype=torch.float64, device=dead.device) * (responses[0].step / sample_rate)
-
-    return replace(
-        delays,
-        lags=lags,
-        response=response.masked_fill(dead[..., None], 0),
-        evidence=evidence.masked_fill(dead[..., None] & evidence.isfinite(), 0),
-        _near=partial(_near, responses, sizes, dead, sample_rate),
-    )
+    if not dead.is_cpu or dead.any():  # asking would make a GPU wait
+        response = response.masked_fill(dead[..., None], 0)
+        evidence = evidence.masked_fill(dead[..., None] & evidence.isfinite(), 0)
+    near = partial(_near, responses, sizes, dead, sample_rate)
+    return replace(delays, lags=lags, response=response, evidence=evidence, _near=near)
 
 
 def _near(

@@ -156,7 +156,7 @@ def _spectra(cut: Tensor, reach: int, band: tuple[float, float] | None) -> tuple
 
 
 def _deviations(job: Job, suspects: Suspects) -> Tensor:
-    """By how many standard deviations each peak exceeds what unrelated channels with these envelopes would give."""
+    """By how many standard deviations each peak exceeds chance: by the CFAR test or, if that fails, the other two."""
     samples, real = job.signals.shape[-1], not job.signals.is_complex()
     length = min(EXCERPT, samples)
     middle = _sliding(suspects.overlap, length // BLOCK // 2).add_(suspects.overlap).argmax(-1, keepdim=True) * BLOCK
@@ -165,30 +165,42 @@ def _deviations(job: Job, suspects: Suspects) -> Tensor:
     spectra, size = _spectra(cut, reach, job.band)
     cross = spectra[..., 0, :] * spectra[..., 1, :].conj()
     weights = dsp.power(cross)
-    energy = weights.sum(-1) * (2 * size if real else size) + 1e-30
     squares = _squares(dsp.central_lags(cross, size, reach, real=real, oversampling=OVERSAMPLING))
     lags = torch.linspace(-reach, reach, squares.shape[-1], dtype=squares.dtype, device=squares.device)
     lags = lags - (suspects.delay - suspects.delay.round()).to(lags)[:, None]
     top, place = (squares * (lags.abs() <= suspects.slack[:, None])).max(-1)
 
-    angular = 2 * math.pi * dsp.frequencies(size, cut)
-    turn = angular * ((place - reach * OVERSAMPLING) / OVERSAMPLING)[..., None]
+    angular, shares = 2 * math.pi * dsp.frequencies(size, cut), F.normalize(weights, p=1, dim=-1, eps=1e-30)
+    lobe = LOBE * (shares @ angular.square() - (shares @ angular).square()).clamp(min=1e-6).rsqrt()[..., None]
+    distance = (torch.arange(len(lags[0]), device=lags.device) - place[..., None]) / (OVERSAMPLING * lobe)
+    sides = (torch.stack([distance, -distance]) - (GUARD + REFERENCE / 2)).abs_().lt_(REFERENCE / 2)
+    beside = ((squares * sides).sum(-1) / sides.sum(-1)).amax(0) * CFAR_LOSS**2
+    degrees = 1 if real else 2  # of freedom, in the square of a value
+    variances = (top / beside * degrees).nan_to_num(0).amax(0)
+
+    rest = (variances <= CLEAR**2).nonzero()[:, 0]
+    if len(rest):
+        turn = angular * ((place[:, rest] - reach * OVERSAMPLING) / OVERSAMPLING)[..., None]
+        energy = weights[:, rest].sum(-1) * (2 * size if real else size) + 1e-30
+        running, totals = _over_envelopes(spectra[:, rest], turn, energy, size, real)
+        running = (running * degrees).nan_to_num(0).masked_fill(top[:, rest] > ALIKE * totals * size**2, math.inf)
+        variances[rest] = variances[rest].maximum(running.amax(0))
+    return variances.sqrt()
+
+
+def _over_envelopes(spectra: Tensor, turn: Tensor, energy: Tensor, size: int, real: bool) -> tuple[Tensor, Tensor]:
+    """The squared correlation over the variance that the envelopes give it, and the product of the channels' energies.
+
+    ``turn`` holds the phases that align the two of ``(..., 2, bins)`` spectra, and ``energy`` is the correlation's.
+    """
     inverse = torch.fft.irfft if real else torch.fft.ifft
     first, second = inverse(spectra[..., 0, :] * torch.complex(turn.cos(), turn.sin())), inverse(spectra[..., 1, :])
     powers = _squares(first), _squares(second)
     totals = powers[0].sum(-1) * powers[1].sum(-1) + 1e-30
     # The sum runs from the start to every instant, since echoes may bury a direct sound that matched.
     variance = (powers[0] * _sliding(powers[1], SMOOTHING)).cumsum(-1) * (energy / totals / SMOOTHING)[..., None]
-    running = (_squares((first * second.conj()).cumsum(-1) * size) / (variance + 1e-4 * variance[..., -1:])).amax(-1)
-
-    weights = F.normalize(weights, p=1, dim=-1, eps=1e-30)
-    lobe = LOBE * (weights @ angular.square() - (weights @ angular).square()).clamp(min=1e-6).rsqrt()[..., None]
-    distance = (torch.arange(len(lags[0]), device=lags.device) - place[..., None]) / (OVERSAMPLING * lobe)
-    sides = ((torch.stack([distance, -distance]) - GUARD - REFERENCE / 2).abs() < REFERENCE / 2).to(squares.dtype)
-    beside = ((squares * sides).sum(-1) / sides.sum(-1)).amax(0) * CFAR_LOSS**2
-    # A complex value's square has two degrees of freedom.
-    deviations = (running.fmax(top / beside) * (1 if real else 2)).nan_to_num(0).sqrt()
-    return deviations.masked_fill(top > ALIKE * totals * size**2, math.inf).amax(0)
+    running = _squares((first * second.conj()).cumsum(-1) * size) / (variance + 1e-4 * variance[..., -1:])
+    return running.amax(-1), totals
 
 
 def _drifts(job: Job, suspects: Suspects) -> Tensor:

@@ -169,18 +169,20 @@ def spread(values: np.ndarray, before: int, after: int, axis: int = -2) -> np.nd
 
 
 def moving_sum(values: np.ndarray, reach: int, axis: int = -2) -> np.ndarray:
-    """The sum over ``reach`` steps on each side. A long reach takes running sums, so is for values of a like size."""
-    values = np.moveaxis(values, axis, 0)
-    if reach > 5:
-        sums, steps = values.cumsum(0), np.arange(len(values))
-        total = sums[(steps + reach).clip(max=len(steps) - 1)]
-        total[reach + 1 :] -= sums[: max(0, len(steps) - reach - 1)]
-    else:
-        total = values.copy(order="K")
-        for step in range(1, reach + 1):
-            total[step:] += values[:-step]
-            total[:-step] += values[step:]
-    return np.moveaxis(total, 0, axis)
+    """The sum over ``reach`` steps on each side, put together from sums over 2, 4, 8 and more steps."""
+    values = values.swapaxes(0, axis)
+    count = len(values)
+    reach = min(reach, count)
+    sums = np.zeros_like(values, shape=(count + 2 * reach, *values.shape[1:]))
+    sums[reach : reach + count] = values
+    total, start, width = sums[:count].copy(order="K"), 1, 1
+    while width <= reach:
+        sums = sums[width:] + sums[:-width]
+        if reach & width:
+            total += sums[start : start + count]
+            start += 2 * width
+        width *= 2
+    return total.swapaxes(0, axis)
 
 
 def runs(active: np.ndarray, gap: int) -> list[tuple[int, int]]:

@@ -11,6 +11,8 @@ a clock offset, less a part that belongs to the source, which only moves the emi
 
 from torch import Tensor
 
+from tdoanet.geometry import dot
+
 
 def rays(points: Tensor, sensors: Tensor, axis: int = -1, lift: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The vectors from ``sensors`` to ``points``, and their lengths. Both have their coordinates along ``axis``.
@@ -18,7 +20,7 @@ def rays(points: Tensor, sensors: Tensor, axis: int = -1, lift: Tensor | None = 
     ``lift`` is the squared distance along any coordinate that they lack. A length's gradient is the vector over it.
     """
     vectors = points - sensors
-    return vectors, (vectors * vectors).sum(axis).add_(1e-30 if lift is None else lift).sqrt_()
+    return vectors, dot(vectors, vectors, axis).add_(1e-30 if lift is None else lift).sqrt_()
 
 
 def wind_delay(points: Tensor, speed: Tensor, wind: Tensor, axis: int = -1) -> Tensor:

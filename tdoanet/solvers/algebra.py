@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from tdoanet.geometry import dot
+
 Record = TypeVar("Record", bound=tuple)
 
-LONG_TERM = 2048  # numbers in each term of a sum, from which a loop over the terms costs less than it saves
 RIDGE = 1e-14  # share of a matrix's trace added to its diagonal, so that a singular one has a huge, finite inverse
 
 
@@ -33,17 +34,6 @@ def trace(matrix: Tensor) -> Tensor:
 
 def outer(vector: Tensor) -> Tensor:
     return vector.unsqueeze(1) * vector
-
-
-def dot(first: Tensor, second: Tensor, axis: int = 0) -> Tensor:
-    """The sum of the products along ``axis`` of ``first``, which has all the axes. Both have its full length."""
-    if first.numel() < LONG_TERM * first.shape[axis] or not first.is_cpu:
-        return (first * second).sum(axis)
-    terms = zip(first.unbind(axis), second.unbind(axis % first.ndim - first.ndim), strict=True)
-    total = torch.mul(*next(terms))
-    for factors in terms:  # all the products at once would not fit in the cache
-        total.addcmul_(*factors)
-    return total
 
 
 def times(matrix: Tensor, vector: Tensor) -> Tensor:

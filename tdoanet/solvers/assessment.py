@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tdoanet.geometry import dot
 from tdoanet.model.medium import PathErrors
-from tdoanet.solvers.algebra import dot, identity, inverse, pick, take, trace, where_true
+from tdoanet.solvers.algebra import identity, inverse, pick, take, trace, where_true
 from tdoanet.solvers.covariance import medium_covariance, plane_wave_covariance, second_modes, second_order_covariance
 from tdoanet.solvers.curvature import Minima
 from tdoanet.solvers.far_field import SINGULAR, UNCHECKED_RANGE, VAGUE, far_field_test

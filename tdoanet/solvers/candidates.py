@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tdoanet.solvers.algebra import dot, join, lowest, pick, take, where_true
+from tdoanet.geometry import dot
+from tdoanet.solvers.algebra import join, lowest, pick, take, where_true
 from tdoanet.solvers.initial_guesses import closed_form, plane
 from tdoanet.solvers.newton import refine
 from tdoanet.solvers.noise import DECISIVE, Noise

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from tdoanet.geometry import dot
 from tdoanet.model.medium import PathErrors
 from tdoanet.model.propagation import rays
 from tdoanet.solvers.algebra import (
-    dot,
     eliminate,
     gram,
     identity,

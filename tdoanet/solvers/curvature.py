@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tdoanet.solvers.algebra import dot, inverse, product, times, trace
+from tdoanet.geometry import dot
+from tdoanet.solvers.algebra import inverse, product, times, trace
 from tdoanet.solvers.candidates import Candidates
 from tdoanet.solvers.noise import Noise, far_allowance
 from tdoanet.solvers.problem import Local, Problem

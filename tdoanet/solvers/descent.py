@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer, RMSprop
 
-from tdoanet.geometry import range_differences
+from tdoanet.geometry import dot, range_differences
 from tdoanet.optim import RMSPropAF
-from tdoanet.solvers.algebra import dot, identity, inverse, join, times, trace
+from tdoanet.solvers.algebra import identity, inverse, join, times, trace
 from tdoanet.solvers.candidates import fit_from
 from tdoanet.solvers.curvature import Minima, conclude
 from tdoanet.solvers.initial_guesses import plane

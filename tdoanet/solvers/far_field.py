@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from tdoanet.solvers.algebra import dot, gram, pick, take, trace, unit, where_true
+from tdoanet.geometry import dot
+from tdoanet.solvers.algebra import gram, pick, take, trace, unit, where_true
 from tdoanet.solvers.candidates import Candidates, lower_bound
 from tdoanet.solvers.curvature import may_be_far
 from tdoanet.solvers.initial_guesses import plane, plane_waves

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from tdoanet.solvers.algebra import dot, gram, inverse, longest_axis, times, unit
+from tdoanet.geometry import dot
+from tdoanet.solvers.algebra import gram, inverse, longest_axis, times, unit
 from tdoanet.solvers.problem import FAR, Problem
 
 SCATTER_RADII = (0.6, 3.0)  # radii: one ring of starts inside the array, and one outside

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tdoanet.solvers.algebra import dot, eliminate, identity, is_positive_definite, outer, pick, take, trace, where_true
+from tdoanet.geometry import dot
+from tdoanet.solvers.algebra import eliminate, identity, is_positive_definite, outer, pick, take, trace, where_true
 from tdoanet.solvers.problem import Local, Problem
 
 UNCHECKED_STEPS = 2

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tdoanet.geometry import dot
 from tdoanet.model import Deployment
 from tdoanet.model.medium import PathErrors, worst_error
-from tdoanet.solvers.algebra import dot, identity, outer
+from tdoanet.solvers.algebra import identity, outer
 from tdoanet.solvers.measurements import Measurements
 from tdoanet.solvers.noise import KNOWN
 from tdoanet.solvers.pairs import WRONG_PAIR, Graph, join_pairs

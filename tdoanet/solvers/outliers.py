@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tdoanet.solvers.algebra import dot, pick, product, take, times, where_true
+from tdoanet.geometry import dot
+from tdoanet.solvers.algebra import pick, product, take, times, where_true
 from tdoanet.solvers.candidates import Candidates, pieces
 from tdoanet.solvers.initial_guesses import closed_form
 from tdoanet.solvers.noise import OUTLIER_PENALTY, Noise

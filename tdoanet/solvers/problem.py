@@ -13,8 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tdoanet.geometry import dot
 from tdoanet.model.propagation import rays
-from tdoanet.solvers.algebra import dot, eliminate, gram, identity, outer
+from tdoanet.solvers.algebra import eliminate, gram, identity, outer
 
 FAR = 1e4  # radii: as good as infinity, and near enough for float64 to see the wavefront's curvature
 

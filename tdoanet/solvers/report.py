@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from tdoanet.geometry import dot
 from tdoanet.model import Deployment
 from tdoanet.model.propagation import wind_delay
-from tdoanet.solvers.algebra import dot, identity, where_true
+from tdoanet.solvers.algebra import identity, where_true
 from tdoanet.solvers.assessment import Assessment
 from tdoanet.solvers.covariance import angle_errors
 from tdoanet.solvers.curvature import Minima

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tdoanet.geometry import dot
 from tdoanet.solvers import outliers
-from tdoanet.solvers.algebra import dot, inverse, join, pick, put, take, times, where_true
+from tdoanet.solvers.algebra import inverse, join, pick, put, take, times, where_true
 from tdoanet.solvers.candidates import NO_FIT, SLACK, Candidates, lower_bound, pieces
 from tdoanet.solvers.curvature import Curvature, Minima, at_an_edge, describe
 from tdoanet.solvers.initial_guesses import closed_form
