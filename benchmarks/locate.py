@@ -17,6 +17,7 @@ from tdoanet.simulation.draws import Draws
 from tdoanet.simulation.scene import simulate_scene
 
 SPEED, RATE = 343.0, 48_000
+SCENES = 10  # the solver takes more steps in some than in others
 USUAL = {"windows": 2, "sensors": 8, "samples": 12_000}
 
 
@@ -31,11 +32,15 @@ def run(device: torch.device) -> Iterator[Row]:
     seconds = best_times(partial(on_threads, 2, faint))[0] / 4
     yield Row("locate, auto, the same at -6 dB", seconds, "real time", 1.0, 5.0)
 
-    small = job_of(device, "phat", 1, 5, 3000)
-    signals, rate, sensors = small.args
-    arrays = partial(tdoanet.locate, signals.cpu().numpy(), rate, sensors.numpy(), **small.keywords)
-    for kind, seconds in zip(("tensors", "NumPy"), best_times(small, arrays), strict=True):
-        yield Row(f"locate, phat, one window of 5 × 3,000 samples, {kind}", seconds)
+    tensors = [job_of(device, "phat", 1, 5, 3000, seed=seed) for seed in range(SCENES)]
+    arrays = [
+        partial(job.func, job.args[0].cpu().numpy(), RATE, job.args[2].numpy(), **job.keywords) for job in tensors
+    ]
+    for kind, jobs in (("tensors", tensors), ("NumPy", arrays)):
+        seconds = sum(best_times(*jobs)) / SCENES
+        yield Row(
+            f"locate, phat, one window of 5 × 3,000 samples, {kind}", seconds, note=f"the mean of {SCENES} scenes"
+        )
 
     usual, usual_memory = job_of(device, "phat", **USUAL), _peak_megabytes(USUAL)
     for name, size in USUAL.items():
@@ -59,10 +64,10 @@ def run(device: torch.device) -> Iterator[Row]:
 
 
 def job_of(
-    device: torch.device, method: str, windows: int, sensors: int, samples: int, noise: float = 0.3
+    device: torch.device, method: str, windows: int, sensors: int, samples: int, noise: float = 0.3, seed: int = 0
 ) -> partial[tdoanet.Fix]:
     """A call of ``locate`` on noise sources among sensors in a 5 m cube, by default at 10 dB."""
-    draws = Draws(0)
+    draws = Draws(seed)
     places, sources = draws.uniform(0, 5, sensors, 3), draws.uniform(0, 5, windows, 3)
     lags = (torch.cdist(sources, places) * (RATE / SPEED)).round().long().tolist()
     signals: Tensor = noise * draws.normal(windows, sensors, samples)

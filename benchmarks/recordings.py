@@ -132,21 +132,19 @@ def rooms(data: Path, device: torch.device) -> Iterator[Row]:
     signals, sensors, boxes, sources = (np.stack(column) for column in zip(*scenes, strict=True))
     tensors = torch.from_numpy(signals).to(device)
 
-    def peer(rows: slice) -> np.ndarray:
-        return np.stack([srp_phat(*scene[:3]) for scene in scenes[rows]])
+    def peer() -> np.ndarray:
+        return np.stack([srp_phat(*scene[:3]) for scene in scenes])
 
-    def ours(rows: slice, method: str, bounded: bool) -> tdoanet.Fix:
-        bounds = (0 * boxes[rows], boxes[rows]) if bounded else None
-        return tdoanet.locate(tensors[rows], RATE, sensors[rows], speed=SPEED, method=method, bounds=bounds)
+    def ours(method: str, bounded: bool) -> tdoanet.Fix:
+        bounds = (0 * boxes, boxes) if bounded else None
+        return tdoanet.locate(tensors, RATE, sensors, speed=SPEED, method=method, bounds=bounds)
 
-    theirs = (np.linalg.norm(peer(slice(None)) - sources, axis=-1) > MISS).sum()
+    theirs = (np.linalg.norm(peer() - sources, axis=-1) > MISS).sum()
     for method, bounded in (("auto", True), ("auto", False), ("phat", True)):
-        fix, timed = ours(slice(None), method, bounded), slice(0, None, 2 * EXCERPTS)
+        fix = ours(method, bounded)
         missed = ~(np.linalg.norm(fix.position.cpu().numpy() - sources, axis=-1) < MISS)
         ok = fix.ok.cpu().numpy()
-        seconds = np.array(best_times(partial(ours, timed, method, bounded), partial(peer, timed), seconds=0)) / len(
-            scenes[timed]
-        )
+        seconds = np.array(best_times(partial(ours, method, bounded), peer, seconds=0)) / len(scenes)
         note = (
             f"{missed.sum()} of {len(scenes)} miss by over 30 cm, against {theirs}"
             f"{' (target: half)' * (method == 'auto')}; "

@@ -22,15 +22,15 @@ class Row:
     note: str = ""
 
     def markdown(self) -> str:
-        cells = [self.job, _duration(self.ours), self.peer, "", "", "", self.note]
+        cells = [self.job, duration(self.ours), self.peer, "", "", "", self.note]
         if self.theirs is not None:
-            cells[3:5] = _duration(self.theirs), f"{self.theirs / self.ours:.3g}×"
+            cells[3:5] = duration(self.theirs), f"{self.theirs / self.ours:.3g}×"
             if self.target is not None:
                 cells[5] = f"{self.target:.3g}×{'' if self.theirs / self.ours >= self.target else ', **missed**'}"
         return f"| {' | '.join(cells)} |"
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
     return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
 

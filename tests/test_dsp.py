@@ -39,3 +39,10 @@ def test_largest_equals_topk(length):
     tops, index = dsp.largest(values, 4)
     assert torch.equal(tops.sort(descending=True).values, values.topk(4).values)
     assert torch.equal(values.gather(-1, index), tops)
+
+
+@pytest.mark.parametrize("spread", [1, 1000])
+def test_log_sum_exp_equals_torchs(spread):
+    values = spread * torch.randn(5, 300, generator=torch.Generator().manual_seed(0))
+    values[:, ::3] = -torch.inf
+    torch.testing.assert_close(dsp.log_sum_exp(values), values.logsumexp(-1))

@@ -5,6 +5,7 @@ import torch
 
 import tdoanet
 from tdoanet import Status, locate
+from tdoanet.estimators import neural
 from tdoanet.localize import likelihood_map
 
 RATE, SPEED = 16_000, 343.0
@@ -309,3 +310,24 @@ def test_a_mistake_gets_a_message_that_names_it(mistake, message):
     call = {"signals": torch.zeros(4, 512), "sample_rate": RATE, "sensors": SQUARE, "speed": SPEED}
     with pytest.raises(ValueError, match=message):
         locate(**call | mistake)
+
+
+@pytest.mark.parametrize(("deaf", "asked"), [(False, False), (True, True)])
+def test_among_echoes_the_network_runs_unless_every_sensor_agrees(planted, record, monkeypatch, deaf, asked):
+    sensors, sources = planted(1)
+    sound, read, calls = torch.randn(1, 1, 16_384), neural.read, []
+    echoes = sum(record(sensors, sources, late=0.002 + 0.004 * torch.rand(1, 8), sound=sound) for _ in range(6))
+    signals = record(sensors, sources, sound=sound) + 0.85 * echoes
+    if deaf:
+        signals[0, 3] = torch.randn(signals.shape[-1])
+    monkeypatch.setattr(neural, "read", lambda *arguments: calls.append(1) or read(*arguments))
+    fix = locate(signals, RATE, sensors, speed=SPEED)
+    assert bool(calls) == asked
+    assert errors(fix, sources) < 0.02
+
+
+def test_a_fix_made_without_gradients_can_take_part_in_autograd(planted, record):
+    sensors, sources = planted(2)
+    fix, weight = locate(record(sensors, sources), RATE, sensors, speed=SPEED), torch.ones(3, requires_grad=True)
+    (fix.position * weight).sum().backward()
+    torch.testing.assert_close(weight.grad, sources.sum(0).float(), atol=0.01, rtol=0)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tdoanet
+from tdoanet.geometry import all_pairs
 from tdoanet.networks.general import GeneralNetwork
 from tdoanet.simulation.draws import Draws
 from tdoanet.simulation.pairs import random_scenes
@@ -35,6 +36,21 @@ def test_a_pair_is_blind_to_the_other_limits_in_its_batch():
     signals, network = torch.randn(1, 2, 1500, generator=torch.Generator().manual_seed(0)), untrained()
     alone, among = (network(signals, PAIR, torch.tensor([[20.0]]), WHOLE_BAND, lag) for lag in (20, 300))
     torch.testing.assert_close(alone, among[:, :, 280:-280], atol=1e-4, rtol=0)
+
+
+def test_channels_that_are_the_same_get_an_answer_that_is_its_own_mirror():
+    signals = torch.randn(3, 1, 1500, generator=torch.Generator().manual_seed(0)).expand(-1, 2, -1)
+    odds = untrained()(signals, PAIR, torch.full((3, 1), 200.0), WHOLE_BAND, 200)
+    torch.testing.assert_close(odds, odds.flip(-2), atol=1e-2, rtol=0)
+
+
+def test_pairs_get_the_same_odds_whether_the_head_reads_them_together_or_in_groups(monkeypatch):
+    signals, network = torch.randn(2, 4, 1500, generator=torch.Generator().manual_seed(0)), untrained()
+    given = signals, all_pairs(4), torch.linspace(3, 500, 12).view(2, 6), WHOLE_BAND, 500
+    monkeypatch.setattr("tdoanet.networks.general.HEAD_LAGS", 10**9)
+    together = network(*given)
+    monkeypatch.setattr("tdoanet.networks.general.HEAD_LAGS", 600)
+    torch.testing.assert_close(network(*given), together, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("delay", [-250, -96, 0, 31, 192])
