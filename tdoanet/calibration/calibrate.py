@@ -15,6 +15,7 @@ from tdoanet.calibration.network import FREE, Beliefs, Network
 from tdoanet.calibration.report import Calibration, report
 from tdoanet.inputs import Array, as_real, as_tensor
 from tdoanet.model import Deployment, Knowledge
+from tdoanet.model.medium import RADIO
 from tdoanet.solvers import solve
 from tdoanet.solvers.joint.table import Table
 
@@ -23,7 +24,6 @@ MOST_EVENTS, MOST_ARRIVALS = 4000, 50_000  # by then the calibration's errors ar
 FEWEST_EVENTS = 5  # unless some are known
 SPEED_GUESS = 0.03  # the error of a first guess of the speed of sound, as a share of it: 17 °C in air
 HOPELESS = 0.3  # crossings of the radius: unrelated times leave about this much noise after a fit
-RADIO = 1e8  # m/s, above which the speed is that of light, and is held unless its error is stated
 
 
 @torch.no_grad()
@@ -150,6 +150,7 @@ def _checked(
         None if x is None else x.cpu().expand(count) for x in (given.position_std, given.clock_std)
     )
     speed = float(given.speed.mean())
+    # The speed of radio is known, and is held unless its error is stated.
     speed_std = SPEED_GUESS * (speed < RADIO) if given.speed_std is None else float(given.speed_std.mean()) / speed
     return table, Beliefs(survey, position_std, clock_std, speed_std, places.double(), sitting.long())
 

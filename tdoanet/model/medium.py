@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+RADIO = 1e8  # m/s: a faster signal is a radio wave, in air, ice or a cable
 OUTDOORS = 8.0  # m of RMS radius: few rooms hold a wider array
 # Wind, temperature and bent paths shift an arrival by up to about this share of the array's width.
 # An event's own residuals then say how much of it is really there.
@@ -26,7 +27,7 @@ class PathErrors(NamedTuple):
 
 
 # The speeds, in metres a second, at which one medium gives way to the next in the table below.
-_SPEEDS = (250.0, 400.0, 1350.0, 1650.0, 1e8)
+_SPEEDS = (250.0, 400.0, 1350.0, 1650.0, RADIO)
 _UNKNOWN = (0.0, 0.0, 0.0)
 _ERRORS = {  # for an array within OUTDOORS, and for a wider one
     "slower than air": (_UNKNOWN, _UNKNOWN),

@@ -14,7 +14,6 @@ import torch
 
 from tdoanet import calibration
 from tdoanet.atomic import replacing
-from tdoanet.calibration.calibrate import RADIO
 from tdoanet.calibration.recordings import Audio, KnownSound, calibrate_audio
 from tdoanet.io import Arrivals, Frame, Recordings, Sensors, is_recording, read_recordings, read_sensors, read_table
 from tdoanet.io.calibrated import KNOWN_ROLES, calibrated_rows, read_known
@@ -75,12 +74,11 @@ def calibrate(
         crs=options.crs,
         require_positions=False,
     )
-    is_radio = (options.stated_speed or (survey and survey.speed) or 0) > RADIO
     if tables:
         result = _from_table(
             read(tables[0], tick_rate=tick_rate, tick_bits=tick_bits), survey, known, reference, options
         )
-    elif (recordings := read_recordings(paths, survey, iq=iq, rate=rate, radio=is_radio)).is_iq:
+    elif (recordings := read_recordings(paths, survey, iq=iq, rate=rate, radio=options.is_radio(survey))).is_iq:
         if sensors is None or known is None or read_sensors(sensors, crs=options.crs).clocks is not None:
             raise ValueError(
                 "IQ recordings need --known, a transmitter at a known place, and --sensors with no clock columns."

@@ -13,7 +13,7 @@ from tdoanet.io import Frame, Sensors
 from tdoanet.io.frames import LEVEL_SPAN, EarthFrame
 from tdoanet.io.speeds import AIR_CELSIUS
 from tdoanet.model import Deployment
-from tdoanet.model.medium import is_above_ground
+from tdoanet.model.medium import RADIO, is_above_ground
 from tdoanet.solvers import Fix
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class SiteOptions:
 
     def is_radio(self, table: Sensors | None) -> bool:
         """Whether the stated speed, or else the sensor table's, is that of radio."""
-        return (self.stated_speed or (table and table.speed) or 0) > SPEED_OF_LIGHT / 2
+        return (self.stated_speed or (table and table.speed) or 0) > RADIO
 
     def site(
         self,
