@@ -6,6 +6,7 @@
 import os
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from tdoanet.io import read_arrivals
 AIRCRAFT_START = 10_000.0  # metres above the receivers
 AIRCRAFT_TRUTH = 100.0  # metres added in quadrature to both semi-axes: the aircraft's own reports lag and err
 CAUCHY_SCALE = 0.02  # metres, chosen for the indoor data
+TURNS = 3  # of timing, of which the best counts
 TABLES = {  # and the speed, where the table has no temperature
     "aircraft": SPEED_OF_LIGHT,
     "gunshot_arrivals": None,
@@ -52,9 +54,17 @@ def run(device: torch.device) -> Iterator[Row]:
         return
     for name, speed in TABLES.items():
         folder = Path(os.environ["TDOANET_DATA"]) / name
-        ours, theirs = with_tdoanet(folder, speed, device=device), with_scipy(folder, speed)
-        note = f"median error {np.median(ours.errors):.3g} m against {np.median(theirs.errors):.3g} m"
-        yield Row(f"tdoanet solve, {name}, after imports", ours.seconds, "SciPy", theirs.seconds, note=note)
+        methods = (
+            partial(with_tdoanet, folder, speed, device=device),
+            partial(with_tdoanet, folder, speed, device=device, no_pool=True),
+            partial(with_scipy, folder, speed),
+        )
+        turns = [[method() for method in methods] for _ in range(TURNS)]
+        *results, theirs = (min(runs, key=lambda result: result.seconds) for runs in zip(*turns, strict=True))
+        for flag, ours in zip(("", " --no-pool"), results, strict=True):
+            note = f"median error {np.median(ours.errors):.3g} m against {np.median(theirs.errors):.3g} m"
+            job = f"tdoanet solve{flag}, {name}, after imports"
+            yield Row(job, ours.seconds, "SciPy with a Jacobian", theirs.seconds, note=note)
 
 
 def with_tdoanet(folder: Path, speed: float | None, **options: Any) -> Result:
@@ -78,7 +88,7 @@ def honesty(rows: pl.DataFrame, errors: np.ndarray, azimuths: np.ndarray, allowa
 
 
 def with_scipy(folder: Path, speed: float | None, cauchy: bool = False) -> Result:
-    """Least squares for the position and the emission time, from the sensors' centroid."""
+    """Least squares for the position and the emission time, with the exact Jacobian, from the sensors' centroid."""
     start = time.perf_counter()
     table = read_arrivals(folder / "arrivals.csv", None if speed is None else folder / "sensors.csv")
     assert table.times is not None
@@ -100,11 +110,16 @@ def _fit(sensors: np.ndarray, lengths: np.ndarray, lift: float, cauchy: bool) ->
     def residuals(position: np.ndarray) -> np.ndarray:
         return np.linalg.norm(position[:-1] - sensors, axis=1) + position[-1] - lengths
 
+    def jacobian(position: np.ndarray) -> np.ndarray:
+        matrix, rays = np.ones((len(sensors), len(position))), position[:-1] - sensors
+        matrix[:, :-1] = rays / np.linalg.norm(rays, axis=1, keepdims=True)
+        return matrix
+
     start = np.append(sensors.mean(0), 0)
     start[-2] += lift
     start[-1] -= residuals(start).mean()
-    fit = least_squares(residuals, start).x
-    return (least_squares(residuals, fit, loss="cauchy", f_scale=CAUCHY_SCALE).x if cauchy else fit)[:-1]
+    fit = least_squares(residuals, start, jacobian, method="lm" if len(sensors) >= len(start) else "trf", x_scale=1).x
+    return (least_squares(residuals, fit, jacobian, loss="cauchy", f_scale=CAUCHY_SCALE).x if cauchy else fit)[:-1]
 
 
 def _errors(folder: Path, rows: pl.DataFrame) -> tuple[np.ndarray, np.ndarray | None]:
