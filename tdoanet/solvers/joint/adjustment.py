@@ -103,10 +103,11 @@ class Adjustment:
 
     def measure_noise(self) -> None:
         """From the median residual, leaving out as many of the smallest as the fit could have made zero."""
-        sizes, order = (self.arrivals.residuals(self.state).abs() / self.relative).sort()
-        ranks = self._weights()[order].cumsum(0)
+        sizes = self.arrivals.residuals(self.state).abs() / self.relative
+        order = torch.from_numpy(sizes.numpy().argsort())  # several times faster than torch's
+        ranks = self._weights().take(order).cumsum(0)
         middle = torch.searchsorted(ranks, ranks[-1] - max(self.spare() - self.determined, 0) / 2)
-        noise = float(sizes[middle.clamp(max=len(sizes) - 1)]) / MEDIAN_DEVIATE
+        noise = float(sizes[order[middle.clamp(max=len(sizes) - 1)]]) / MEDIAN_DEVIATE
         self.noise = max(noise, FASTEST_SHRINKING * self.noise, float(torch.as_tensor(self.least).min()))
         std = torch.as_tensor((self.noise * self.relative) ** 2 + self.least**2, dtype=torch.float64).sqrt()
         self.arrivals = replace(self.arrivals, std=std)

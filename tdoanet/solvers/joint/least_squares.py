@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tdoanet.geometry import dot
+from tdoanet.solvers.algebra import pick
 from tdoanet.solvers.joint.terms import Rows, State, Term
 
 CHUNK = 256  # events eliminated at once. Events that are close in time touch few of a clock's parameters
@@ -56,7 +58,9 @@ class LeastSquares:
                 for column, values in zip(shared.columns.T, weighted.T, strict=True):
                     places = column.unsqueeze(1) * size + shared.columns
                     information.index_add_(0, places.flatten(), (values.unsqueeze(1) * shared.values).flatten())
-                left = residuals if local is None else residuals - (local * alone[term.event]).sum(1)
+                left = residuals
+                if local is not None and term.event is not None:
+                    left = residuals - dot(local, alone.index_select(0, term.event), 1)
                 pull.index_add_(0, shared.columns.flatten(), (weighted * left.unsqueeze(1)).flatten())
         absorbed = _absorbed(factors, rows, size)
         return Normal(information.view(size, size) - absorbed, pull, absorbed, factors, rows)
@@ -76,8 +80,8 @@ class LeastSquares:
         return state
 
     def move_all(self, terms: Sequence[Term], state: State, normal: Normal) -> tuple[State, float]:
-        """One step for everything, and by how much it lowered the cost."""
-        before = cost(terms, state)
+        """One step for everything from ``normal``, which is at ``state``, and by how much it lowered the cost."""
+        before = sum(float(term.costs(part.residuals).sum()) for term, part, _ in normal.rows)
         for _ in range(TRIES):
             moved = normal.step(state, self.damping)
             # An event near the plane of a flat array overshoots in height, and must not veto the others' step.
@@ -98,11 +102,12 @@ class LeastSquares:
 
     def _factors(self, rows: list[tuple[Term, Rows, Tensor]], damping: Tensor) -> Tensor:
         count, width = self.free.shape
-        blocks = damping.new_zeros(count, width, width)
+        blocks = damping.new_zeros(width, width, count)
         for term, part, precisions in rows:
             if part.local is not None:
-                blocks += _by_event(term, (part.local * precisions[:, None])[:, :, None] * part.local[:, None], count)
-        blocks *= self.free.unsqueeze(1) & self.free.unsqueeze(2)
+                local = part.local.T.contiguous()
+                blocks += _by_event(term, (local * precisions).unsqueeze(1) * local, count)
+        blocks = blocks.permute(2, 0, 1).contiguous() * (self.free.unsqueeze(1) & self.free.unsqueeze(2))
         diagonal = blocks.diagonal(dim1=1, dim2=2)
         # Every coordinate gets the same damping, or the one that is seen least would get none.
         diagonal[:, 1:] += diagonal[:, 1:].mean(1, keepdim=True) * (damping.unsqueeze(1) + LEAST_DAMPING)
@@ -135,9 +140,9 @@ def _linearise(terms: Sequence[Term], state: State, shared: bool) -> list[tuple[
 
 
 def _by_event(term: Term, values: Tensor, count: int) -> Tensor:
+    """``(..., events)`` sums of ``(..., rows)``. With the long axis last, operations run along contiguous memory."""
     assert term.event is not None
-    sums = values.new_zeros(count, *values.shape[1:])
-    return sums.scatter_add_(0, term.event.view(-1, *[1] * (values.ndim - 1)).expand_as(values), values)
+    return values.new_zeros(*values.shape[:-1], count).scatter_add_(-1, term.event.expand_as(values), values)
 
 
 def _event_steps(factors: Tensor, rows: list[tuple[Term, Rows, Tensor]], change: Tensor | None) -> Tensor:
@@ -146,29 +151,34 @@ def _event_steps(factors: Tensor, rows: list[tuple[Term, Rows, Tensor]], change:
     for term, (residuals, local, shared), precisions in rows:
         if local is not None:
             left = residuals if shared is None or change is None else residuals - shared(change)
-            pull += _by_event(term, local * (precisions * left).unsqueeze(1), len(pull))
-    return (factors * (factors * pull.unsqueeze(1)).sum(2, keepdim=True)).sum(1)
+            pull += _by_event(term, local.T * (precisions * left), len(pull)).T
+    return dot(factors, dot(factors, pull.unsqueeze(1), 2).unsqueeze(2), 1)
 
 
 def _absorbed(factors: Tensor, rows: list[tuple[Term, Rows, Tensor]], size: int) -> Tensor:
     """BᵀA⁻¹B = (FB)ᵀ(FB), summed over chunks of events, in each of which FB is dense over the columns in use."""
     (count, width, _), total = factors.shape, factors.new_zeros(size, size)
-    coupled = [
-        (term.event, (factors[term.event] * (part.local * precisions[:, None]).unsqueeze(1)).sum(2), part.shared)
-        for term, part, precisions in rows
-        if term.event is not None and part.local is not None and part.shared is not None
-    ]
-    for first in range(0, count if coupled else 0, CHUNK):
-        dense = factors.new_zeros(width, CHUNK * size)
-        for event, whitened, shared in coupled:
-            own = slice(*torch.searchsorted(event, event.new_tensor([first, first + CHUNK])).tolist())
-            places = (event[own, None] - first) * size + shared.columns[own]
-            products = whitened[own].T.unsqueeze(2) * shared.values[own]
-            dense.scatter_add_(1, places.view(1, -1).expand(width, -1), products.reshape(width, -1))
-        dense = dense.view(-1, size)
-        used = dense.any(0).nonzero().squeeze(1)
-        dense = dense[:, used]
-        total[used.unsqueeze(1), used] += dense.T @ dense
+    coupled, columns = [], factors.permute(2, 1, 0).contiguous()
+    for term, (_, local, shared), precisions in rows:
+        if term.event is not None and local is not None and shared is not None:
+            weighted = (local.T.contiguous() * precisions).unsqueeze(1)
+            coupled.append((term.event, dot(pick(columns, term.event), weighted), shared))
+    edges = torch.arange(0, count + CHUNK, CHUNK, device=factors.device)
+    bounds = [torch.searchsorted(event, edges).tolist() for event, _, _ in coupled]
+    for chunk, first in enumerate(range(0, count if coupled else 0, CHUNK)):
+        spans = [slice(*ends[chunk : chunk + 2]) for ends in bounds]
+        in_use = torch.zeros(size, dtype=torch.bool, device=factors.device)
+        for own, (_, _, shared) in zip(spans, coupled, strict=True):
+            in_use.index_fill_(0, shared.columns[own].flatten(), True)
+        used, ranks = in_use.nonzero().squeeze(1), in_use.cumsum(0) - 1
+        events = min(CHUNK, count - first)
+        dense = factors.new_zeros(width, events * len(used))
+        for own, (event, whitened, shared) in zip(spans, coupled, strict=True):
+            places = ranks.take(shared.columns[own].T).add_((event[own] - first) * len(used))
+            products = whitened[:, None, own] * shared.values[own].T.contiguous()
+            dense.scatter_add_(1, places.reshape(1, -1).expand(width, -1), products.reshape(width, -1))
+        dense = dense.view(width * events, len(used))
+        total.view(-1).index_add_(0, (used.unsqueeze(1) * size + used).flatten(), (dense.T @ dense).flatten())
     return total
 
 

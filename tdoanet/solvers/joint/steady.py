@@ -5,6 +5,7 @@ the offset that it makes on average.
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -66,8 +67,9 @@ def steady_errors(
     # those, so they are kept only if they outgrow the noise: by their RMS over the table, and by half their size.
     effects = {"drifts": span / math.sqrt(12), "moves": table.crossing / table.radius / 2}
     chosen: dict[str, Prior] = {}
+    moves = fit.arrivals.moves
     for _ in range(ROUNDS):
-        if chosen.keys() == (chosen := _choose(fit, candidates)).keys():
+        if chosen.keys() == (chosen := _choose(fit, moves, candidates)).keys():
             if not (slight := [name for name in chosen if chosen[name].std * effects.get(name, math.inf) < fit.noise]):
                 break
             for name in slight:
@@ -79,6 +81,7 @@ def steady_errors(
             held[prior.of.columns] = False
         hold = Prior(of=Linear.pick(held.nonzero()), std=FINEST * fit.noise / max(span, table.crossing, 1))
         fit.priors, fit.state = chosen | {"held": hold}, fit.state._replace(shared=fit.state.shared * ~held)
+        fit.arrivals = replace(fit.arrivals, moves=moves if "moves" in chosen else None)  # held ones only cost time
         fit.run(STEPS)
     if not chosen or fit.spare() < 2 * fit.determined:  # too few spots to tell a sensor's fault from a path's
         return None
@@ -87,7 +90,7 @@ def steady_errors(
     covariance = normal.covariance()
     offsets, drifts = shared[clocks.offsets], shared[clocks.drifts]
     spreads = [float(fit.priors["offsets"].std)] if "offsets" in chosen else []
-    if (moves := fit.arrivals.moves) is not None and "moves" in chosen:
+    if moves is not None and "moves" in chosen:
         sensor, late = table.ids[table.heard], -(fit.arrivals.travel(fit.state)[1] * shared[moves]).sum(1)
         counts = sensor.bincount(minlength=table.sensors).clamp(min=1)
         offsets = offsets + sensor.bincount(late, table.sensors) / counts
@@ -129,13 +132,13 @@ def _adjustment(
     return fit, clocks
 
 
-def _choose(fit: Adjustment, candidates: dict[str, _Candidate]) -> dict[str, Prior]:
+def _choose(fit: Adjustment, moves: Tensor | None, candidates: dict[str, _Candidate]) -> dict[str, Prior]:
     """The kinds of error whose evidence, in the linearised problem, is decisive beside that of the stronger ones.
 
     Each is drawn from a normal distribution, of the width that makes the arrivals likeliest. A speed is one number and
     offsets are many, so of two that explain the same, the speed has more evidence.
     """
-    normal = fit.solver.normal([fit.arrivals, fit.sources], fit.state)
+    normal = fit.solver.normal([replace(fit.arrivals, moves=moves), fit.sources], fit.state)
     information, waiting, chosen = normal.information, dict(candidates), dict[str, Prior]()
     pull = normal.pull + information @ fit.state.shared
 

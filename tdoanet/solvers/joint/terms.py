@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tdoanet.geometry import dot
 from tdoanet.model.propagation import rays
 
 CAUCHY = 2.385  # standard deviations: the scale at which a Cauchy loss is 95% efficient on normal noise
@@ -27,7 +28,7 @@ class Linear(NamedTuple):
     values: Tensor
 
     def __call__(self, shared: Tensor) -> Tensor:
-        return (shared[self.columns] * self.values).sum(1)
+        return dot(shared.take(self.columns), self.values, 1)
 
     @classmethod
     def pick(cls, columns: Tensor) -> "Linear":
@@ -115,17 +116,12 @@ class Arrivals(Term):
 
     def travel(self, state: State) -> tuple[Tensor, Tensor]:
         """Each row's travel time, and its gradient ``(rows, dims)`` in the source's position."""
-        source = state.events[self.event, 1 : 1 + self.sensor.shape[1]]
-        if self.moves is not None:
-            source[:, : self.moves.shape[1]] -= state.shared[self.moves]
-        if self.source_moves is not None:
-            source[:, : self.source_moves.shape[1]] += state.shared[self.source_moves] * (self.source_moves >= 0)
-        vectors, lengths = rays(source, self.sensor)
-        slowness = self.slowness if self.speed is None else self.slowness * (1 + state.shared[self.speed])
+        vectors, lengths, slowness = self._paths(state)
         return lengths * slowness, vectors * (slowness / lengths).unsqueeze(1)
 
     def residuals(self, state: State) -> Tensor:
-        return self._residuals(state, self.travel(state)[0])
+        _, lengths, slowness = self._paths(state)
+        return self._residuals(state, lengths * slowness)
 
     def linearise(self, state: State, shared: bool = True) -> Rows:
         travel, gradient = self.travel(state)
@@ -141,9 +137,19 @@ class Arrivals(Term):
             parts.append(Linear(columns.clamp(min=0), gradient[:, : columns.shape[1]] * (columns >= 0)))
         return Rows(self._residuals(state, travel), local, Linear.beside(parts) if parts else None)
 
+    def _paths(self, state: State) -> tuple[Tensor, Tensor, Tensor | float]:
+        """The vectors from the sensors to the sources, their lengths, and the slowness along them."""
+        source = state.events[:, 1 : 1 + self.sensor.shape[1]].contiguous().index_select(0, self.event)
+        if self.moves is not None:
+            source[:, : self.moves.shape[1]] -= state.shared.take(self.moves)
+        if self.source_moves is not None:
+            source[:, : self.source_moves.shape[1]] += state.shared.take(self.source_moves) * (self.source_moves >= 0)
+        slowness = self.slowness if self.speed is None else self.slowness * (1 + state.shared[self.speed])
+        return *rays(source, self.sensor), slowness
+
     def _residuals(self, state: State, travel: Tensor) -> Tensor:
         time = self.time if self.clock is None else self.time - self.clock(state.shared)
-        return time - state.events[:, 0][self.event] - travel
+        return time - state.events[:, 0].index_select(0, self.event) - travel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,9 +182,12 @@ class EventPrior(Term):
     unknown: Tensor
     mean: Tensor
 
+    def residuals(self, state: State) -> Tensor:
+        return self.mean - state.events.take(self.event * state.events.shape[1] + self.unknown)
+
     def linearise(self, state: State, shared: bool = True) -> Rows:
-        local = torch.eye(state.events.shape[1]).to(state.events)[self.unknown]
-        return Rows(self.mean - state.events[self.event, self.unknown], local, None)
+        local = torch.eye(state.events.shape[1]).to(state.events).index_select(0, self.unknown)
+        return Rows(self.residuals(state), local, None)
 
 
 @dataclass(frozen=True, kw_only=True)
