@@ -237,7 +237,7 @@ class Head(nn.Module):
             active = hidden.relu()
             hidden = layer(active).add_(hidden)
             if depth == 1:
-                strongest = F.adaptive_max_pool2d(active.permute(0, 3, 1, 2), 1).flatten(1)
+                strongest = active[:, 0].to(limits.dtype).amax(1)
                 hidden += self.context(torch.cat([strongest, *facts], -1))[:, None, None]
         return 2 * self.odds(hidden[:, 0]).to(correlations.dtype)
 
