@@ -47,7 +47,7 @@ class Runner:
         if self.scheduler is not None and not self.scheduler.strip():
             raise ValueError("--scheduler is empty. Give the scheduler's address, as in tcp://node1:8786.")
         if self.scheduler and not find_spec("distributed"):
-            raise ValueError('--scheduler needs Dask, the optional extra "dask": pip install ".[dask]" in a checkout.')
+            raise ValueError('--scheduler needs the dask extra. Run: pip install "tdoanet[dask]"')
         if self.resume and not self._is_resumable:
             raise ValueError("--resume needs the file that the interrupted run was writing: give -o FILE.")
 
