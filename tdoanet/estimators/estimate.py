@@ -173,8 +173,8 @@ def _with_response(delays: Delays, responses: list[Response], sizes: list[torch.
     )
     reach = response.shape[-1] // 2
     lags = torch.arange(-reach, reach + 1, dtype=torch.float64, device=dead.device) * (responses[0].step / sample_rate)
+    response = response.masked_fill(dead[..., None], 0)  # also a copy, which is usable outside inference mode
     if not dead.is_cpu or dead.any():  # asking would make a GPU wait
-        response = response.masked_fill(dead[..., None], 0)
         evidence = evidence.masked_fill(dead[..., None] & evidence.isfinite(), 0)
     near = partial(_near, responses, sizes, dead, sample_rate)
     return replace(delays, lags=lags, response=response, evidence=evidence, _near=near)

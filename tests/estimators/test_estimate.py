@@ -139,13 +139,14 @@ def test_the_gradient_follows_a_shift_of_the_signal(planted, method):
     assert gradient.item() == pytest.approx(1, abs=0.3)
 
 
-def test_plain_input_builds_no_graph_and_stays_unchanged(planted):
+@pytest.mark.parametrize("method", ["auto", "phat", "onset"])
+def test_plain_input_builds_no_graph_and_stays_unchanged(planted, method):
     signals = planted(snr=-3).float()
     before, state = signals.clone(), torch.get_rng_state()
-    delays = estimate_delays(signals, RATE, max_delay=0.002, response=True)
+    delays = estimate_delays(signals, RATE, method=method, max_delay=0.002, response=True)
     assert torch.equal(signals, before)
     assert torch.equal(torch.get_rng_state(), state)
-    for field in (*(getattr(delays, name) for name in FIELDS), delays.evidence, *delays.near(0)):
+    for field in (*(getattr(delays, name) for name in FIELDS), delays.response, delays.evidence, *delays.near(0)):
         assert not field.requires_grad
         assert not field.is_inference()
 
