@@ -18,7 +18,7 @@ from tdoanet.localize.separation import separate
 MOST_SENSORS = 128  # 8,128 pairs
 PART_VALUES = 2**21  # pairs times lags or cells, searched at once
 CELLS = 4096  # about the most that the search scores at once
-SURE = 0.01  # the probability of other places below which the network mends no miss in rooms of any kind tried
+SURE = 0.01  # the probability of other places below which the network mends no miss, at a T60 of 0.3 to 0.6 s
 CLEAR = 0.9  # the pairs' mean confidence in the chosen peaks, from which the paths count as direct
 
 

@@ -33,9 +33,8 @@ class Graph:
 
     def laplacian(self, weights: Tensor, signed: bool = True) -> Tensor:
         links = -weights if signed else weights
-        return _sums([weights, weights, links, links], self.places, self.sensors**2).view(
-            -1, self.sensors, self.sensors
-        )
+        entries = _sums([weights, weights, links, links], self.places, self.sensors**2)
+        return entries.unflatten(1, (self.sensors, self.sensors))
 
     def groups(self, used: Tensor) -> Tensor:
         """``(batch, sensors, sensors)``: 1 where a chain of used pairs joins two sensors, and on the diagonal."""
