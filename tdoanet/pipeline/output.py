@@ -61,9 +61,9 @@ class Output:
         ):
 
             def add(rows: pl.DataFrame) -> None:
-                if write:
-                    write(rows)
                 if self.collect or not self.parts:
                     self.parts.append(in_own_units(rows if self.collect else rows.clear(), frame))
+                if write:
+                    write(rows)
 
             yield add

@@ -130,10 +130,10 @@ def _write(paths: Paths, out: Output, is_live: bool) -> None:
     with out.open(paths.frame, keep_partial=True, sensors=(paths.names, paths.sensors)) as write:
         try:
             for rows in paths.rows:
-                write(rows)
                 summary.add(rows)
                 numbers.update(rows["track"].drop_nulls().unique())
                 drawn += [rows] if out.plot else []
+                write(rows)  # last, since whoever reads the rows may interrupt at once
         except KeyboardInterrupt:
             if not (is_live and out.parts):
                 raise

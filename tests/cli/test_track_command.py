@@ -13,6 +13,7 @@ import pytest
 import soundfile
 
 from tdoanet import pipeline
+from tdoanet.io import writers
 from tdoanet.simulation.moving import simulate_flight, simulate_moving
 
 SENSORS = np.array([[0, 0], [200, 0], [0, 200], [200, 200], [100, -40.0]])
@@ -201,6 +202,23 @@ def test_a_tracker_that_falls_behind_says_so_and_skips_nothing(tdoanet, yard, pi
     slow = tdoanet(LIVE)
     assert "Cannot keep up" in slow.messages
     assert slow.output == expected
+
+
+def test_an_interrupt_just_as_the_first_rows_go_out_ends_live_sound_cleanly(tdoanet, yard, pipe, monkeypatch):
+    def interrupted_writer(*arguments):
+        def write(rows):
+            writer(*arguments)(rows)
+            raise KeyboardInterrupt
+
+        return write
+
+    writer = writers._csv_writer
+    monkeypatch.setattr(writers, "_csv_writer", interrupted_writer)
+    pipe(wav(yard))
+    run = tdoanet(LIVE, "--plot tracks.png")
+    assert run.status == 0
+    assert run.output.startswith("track")
+    assert Path("tracks.png").stat().st_size
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
