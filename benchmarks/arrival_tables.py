@@ -17,6 +17,7 @@ import torch
 from scipy.optimize import least_squares
 from scipy.spatial import KDTree
 
+from benchmarks.solve import jacobian, residuals
 from benchmarks.timing import Row
 from tdoanet import pipeline
 from tdoanet.evaluation.report import print_table
@@ -106,20 +107,12 @@ def with_scipy(folder: Path, speed: float | None, cauchy: bool = False) -> Resul
 
 def _fit(sensors: np.ndarray, lengths: np.ndarray, lift: float, cauchy: bool) -> np.ndarray:
     sensors, lengths = sensors[np.isfinite(lengths)], lengths[np.isfinite(lengths)]
-
-    def residuals(position: np.ndarray) -> np.ndarray:
-        return np.linalg.norm(position[:-1] - sensors, axis=1) + position[-1] - lengths
-
-    def jacobian(position: np.ndarray) -> np.ndarray:
-        matrix, rays = np.ones((len(sensors), len(position))), position[:-1] - sensors
-        matrix[:, :-1] = rays / np.linalg.norm(rays, axis=1, keepdims=True)
-        return matrix
-
     start = np.append(sensors.mean(0), 0)
     start[-2] += lift
-    start[-1] -= residuals(start).mean()
-    fit = least_squares(residuals, start, jacobian, method="lm" if len(sensors) >= len(start) else "trf", x_scale=1).x
-    return (least_squares(residuals, fit, jacobian, loss="cauchy", f_scale=CAUCHY_SCALE).x if cauchy else fit)[:-1]
+    start[-1] -= residuals(start, sensors, lengths).mean()
+    minimise = partial(least_squares, residuals, jac=jacobian, args=(sensors, lengths))
+    fit = minimise(start, method="lm" if len(sensors) >= len(start) else "trf", x_scale=1).x
+    return (minimise(fit, loss="cauchy", f_scale=CAUCHY_SCALE).x if cauchy else fit)[:-1]
 
 
 def _errors(folder: Path, rows: pl.DataFrame) -> tuple[np.ndarray, np.ndarray | None]:

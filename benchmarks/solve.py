@@ -46,18 +46,18 @@ def scene(
 def with_scipy(sensors: np.ndarray, arrivals: np.ndarray) -> None:
     for places, lengths in zip(sensors, arrivals * SPEED, strict=True):
         start = np.append(places.mean(0), 0)
-        start[3] -= _residuals(start, places, lengths).mean()
-        least_squares(_residuals, start, _jacobian, method="lm", args=(places, lengths))
+        start[3] -= residuals(start, places, lengths).mean()
+        least_squares(residuals, start, jacobian, method="lm", args=(places, lengths))
 
 
-def _jacobian(unknowns: np.ndarray, sensors: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    jacobian, rays = np.ones((len(sensors), 4)), unknowns[:3] - sensors
-    jacobian[:, :3] = rays / np.linalg.norm(rays, axis=1, keepdims=True)
-    return jacobian
+def jacobian(unknowns: np.ndarray, sensors: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    matrix, rays = np.ones((len(sensors), len(unknowns))), unknowns[:-1] - sensors
+    matrix[:, :-1] = rays / np.linalg.norm(rays, axis=1, keepdims=True)
+    return matrix
 
 
-def _residuals(unknowns: np.ndarray, sensors: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    return np.linalg.norm(unknowns[:3] - sensors, axis=1) + unknowns[3] - lengths
+def residuals(unknowns: np.ndarray, sensors: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(unknowns[:-1] - sensors, axis=1) + unknowns[-1] - lengths
 
 
 def run(device: torch.device) -> Iterator[Row]:

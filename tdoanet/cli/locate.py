@@ -21,9 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     events.add_argument("--detect", action="store_true", help="find the sounds, and locate each")
     parser.add_argument("--sources", type=options.count, metavar="K", help="find K sources at once in each event")
     options.add_iq(parser)
-    parser.add_argument(
-        "--max-offset", type=options.error, metavar="HZ", help="how far each IQ receiver's tuning may be off"
-    )
+    options.add_max_offset(parser)
     options.add_site(parser)
     options.add_output(parser, options.POSITION_FORMATS)
     workers.add_arguments(parser)

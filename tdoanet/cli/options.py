@@ -19,6 +19,10 @@ def add_iq(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--rate", type=positive, metavar="HZ", help="the sample rate of raw files")
 
 
+def add_max_offset(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--max-offset", type=error, metavar="HZ", help="how far each IQ receiver's tuning may be off")
+
+
 def add_estimator(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--method",

@@ -20,9 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sound = parser.add_argument_group("sound")
     options.add_estimator(sound)
     options.add_iq(sound)
-    sound.add_argument(
-        "--max-offset", type=options.error, metavar="HZ", help="how far each IQ receiver may be off tune"
-    )
+    options.add_max_offset(sound)
     events = sound.add_mutually_exclusive_group()
     events.add_argument(
         "--window", type=options.positive, metavar="S", help="the sound in each measurement (default: 0.1)"

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch.nn import functional
@@ -28,9 +28,9 @@ class Network:
 
     def __init__(self, deployment: Deployment, working: np.ndarray, rate: float) -> None:
         # A source may be above or below sensors that have no heights, and one outside the bounds is still heard.
-        fields: dict[str, Any] = {name: value.detach().cpu() for name, value in deployment.tensors.items()}
-        fields |= {"sensors": functional.pad(fields["sensors"], (0, 3 - deployment.dims))}
-        self.deployment = replace(replace(deployment, **fields), low=None, high=None, height=None)
+        deployment = deployment.on_cpu()
+        sensors = functional.pad(deployment.sensors, (0, 3 - deployment.dims))
+        self.deployment = replace(deployment, sensors=sensors, low=None, high=None, height=None)
         self.working, self.rate = working, rate
         self._known: dict[int, Neighbours] = {}
 

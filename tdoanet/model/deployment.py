@@ -202,12 +202,19 @@ class Deployment:
         late, std = (
             torch.from_numpy(x).to(self.speed) for x in (ahead, self.clocks.std(sensor, times.numpy() - ahead))
         )
-        return replace(
-            self,
-            clocks=None,
-            offsets=late if self.offsets is None else self.offsets + late,
-            clock_std=std if self.clock_std is None else torch.hypot(self.clock_std, std),
-        )
+        offsets = late if self.offsets is None else self.offsets + late
+        return replace(self, clocks=None, offsets=offsets).with_clock_errors(std)
+
+    def with_clock_errors(self, std: Tensor | np.ndarray | None) -> "Deployment":
+        """With ``(..., sensors)`` seconds of further, independent error in the clocks, if there is any."""
+        if std is None:
+            return self
+        more = torch.as_tensor(std).to(self.speed)
+        return replace(self, clock_std=more if self.clock_std is None else torch.hypot(self.clock_std, more))
+
+    def on_cpu(self) -> "Deployment":
+        """With its tensors on the CPU and out of any graph, for work in NumPy."""
+        return self._with({name: value.detach().cpu() for name, value in self.tensors.items()})
 
     def flatten(self, batch: tuple[int, ...], device: torch.device | None = None) -> "Deployment":
         """With the leading axes broadcast to ``batch`` and made one. A field that all members share gets length 1."""

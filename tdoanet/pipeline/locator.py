@@ -91,12 +91,13 @@ class Locator:
         if not batch:
             return deployment.take(range(2))
         middles = np.array([(window.start + window.end) / 2 for window in batch])
-        return self._with_clock_errors(deployment, middles).take(batch[0].sensors)
+        return deployment.with_clock_errors(self.recordings.clock_std(middles)).take(batch[0].sensors)
 
     def steady(self, seconds: float) -> Deployment:
         """As it is at about this time, with the lowest speed of any event, and for sources anywhere."""
         deployment = self.site.deployment
-        return self._with_clock_errors(replace(deployment, speed=deployment.speed.min(), low=None, high=None), seconds)
+        deployment = replace(deployment, speed=deployment.speed.min(), low=None, high=None)
+        return deployment.with_clock_errors(self.recordings.clock_std(seconds))
 
     def travel(self, sensors: tuple[int, ...]) -> float:
         """The seconds by which a sound may reach one of these sensors before another."""
@@ -110,13 +111,6 @@ class Locator:
         deployment = replace(replace(deployment, **alone), low=None, high=None, height=None)
         signals = read_windows([window], self.recordings)[0].to(self.device)
         return likelihood_map(signals, rate, deployment, points, band=window.band, **self._estimator).cpu().numpy()
-
-    def _with_clock_errors(self, deployment: Deployment, seconds: float | np.ndarray) -> Deployment:
-        """What a calibrated table leaves in each clock adds to the stated error."""
-        if (left := self.recordings.clock_std(seconds)) is None:
-            return deployment
-        std = torch.from_numpy(left).to(deployment.sensors)
-        return replace(deployment, clock_std=std if deployment.clock_std is None else std.hypot(deployment.clock_std))
 
     @property
     def _estimator(self) -> dict[str, Any]:

@@ -173,9 +173,7 @@ class _Listener:
                     progress.update(before + (min(start + size, stop) - first) // rate - progress.n)
 
             for start, end in audio.spans:
-                if (left := audio.clock_std((start + end) / 2)) is not None:
-                    stated, own = site.deployment.clock_std, torch.from_numpy(left).to(deployment.sensors)
-                    deployment = replace(deployment, clock_std=own if stated is None else own.hypot(stated))
+                deployment = site.deployment.with_clock_errors(audio.clock_std((start + end) / 2))
                 tracker = Tracker(deployment, rate, window=self.window, sources=self.sources, method=method, band=band)
                 first, before = round(start * rate), born
                 for tracks in tracker.smooth(blocks(first, round(end * rate))):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 from torch import Tensor
 
@@ -50,7 +51,7 @@ class Fix:
         """``(...)``, true where the status is ``OK``."""
         return self.status == Status.OK.value
 
-    def map(self, change: Callable[..., Tensor], *others: "Fix") -> "Fix":
+    def map(self, change: Callable[..., Tensor], *others: Self) -> Self:
         """``change`` applied to each field, and to the same field of any ``others``."""
         fields = zip(*(vars(fix).values() for fix in (self, *others)), strict=True)
-        return Fix(*(change(*values) for values in fields))
+        return type(self)(*(change(*values) for values in fields))

@@ -82,19 +82,23 @@ class SearchTests(NamedTuple):
     no_signal: Tensor
 
 
+def status_of(reason: Tensor) -> Tensor:
+    return _STATUSES.to(reason.device)[reason]
+
+
 def decide(tests: FitTests | SearchTests, reason: Tensor) -> tuple[Tensor, Tensor]:
     """The status and reason of events that had ``reason`` before these tests."""
     for name, failed in zip(tests._fields, tests, strict=True):
         if failed is not None:
             reason = torch.maximum(reason, failed * Reason[name.upper()].value)
-    return _STATUSES.to(reason.device)[reason], reason
+    return status_of(reason), reason
 
 
 def after_descent(searched: Tensor, reached: Tensor, arrived: Tensor) -> tuple[Tensor, Tensor]:
     """The status and reason after an optimizer's run, from the global search's reason and that of where it ended."""
     reason = reached.where(arrived, Reason.ITERATIONS.value)
     reason = reason.where(searched <= Reason.ITERATIONS.value, searched)  # no number of iterations mends these
-    return _STATUSES.to(reason.device)[reason], reason
+    return status_of(reason), reason
 
 
 def has_position(status: Tensor) -> Tensor:

@@ -89,8 +89,7 @@ class Follower:
         self.estimator, self.rate = estimator, estimator.sample_rate
         self.sources, self.keep = sources or math.inf, False
         self.geometry, rate = Geometry(deployment.flatten(()), 1), estimator.sample_rate
-        on_cpu: dict[str, Any] = {name: value.detach().cpu() for name, value in deployment.tensors.items()}
-        model = MeasurementModel(replace(deployment, **on_cpu))
+        model = MeasurementModel(deployment.on_cpu())
         crossing = model.size / model.speed
         band = estimator.band
         self.compact = (

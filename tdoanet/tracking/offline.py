@@ -16,8 +16,6 @@ from tdoanet.tracking.smoother import Noise
 from tdoanet.tracking.stream import Tracker, check_sources
 from tdoanet.tracking.tracks import Tracks
 
-MOST_ROWS = 5 * 10**7  # of single pairs' tracks
-
 
 @torch.no_grad()
 def track(

@@ -1,8 +1,8 @@
 """What tracking returns, and the status of each of its rows."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +13,10 @@ from tdoanet.solvers import Fix, Reason
 from tdoanet.solvers.covariance import SEPARATE, angle_errors
 from tdoanet.solvers.far_field import VAGUE, VAGUE_DIRECTION
 from tdoanet.solvers.report import unanswered
-from tdoanet.solvers.status import STATUS, has_position
+from tdoanet.solvers.status import has_position, status_of
 from tdoanet.tracking.measurement import FLAT
 
 TOLD_APART = 3.0  # errors by which the arrivals from a mirror image must differ, to rule it out
-_STATUSES = np.array([STATUS[reason] for reason in Reason])
 
 
 @dataclass(frozen=True)
@@ -41,9 +40,6 @@ class Tracks(Fix):
 
     def __getitem__(self, rows: Tensor | slice) -> "Tracks":
         return self.map(lambda values: values[rows])
-
-    def map(self, change: Callable[..., Tensor], *others: Fix) -> "Tracks":
-        return Tracks(*(change(*(getattr(one, field.name) for one in (self, *others))) for field in fields(self)))
 
     @classmethod
     def join(cls, parts: Sequence["Tracks"]) -> "Tracks":
@@ -100,7 +96,7 @@ def report(
     )
     if paused is not None:
         reason = reason[np.maximum.accumulate(np.arange(len(reason)) * ~paused)]
-    placed, known = has_position(status := torch.from_numpy(_STATUSES[reason])).numpy(), reason != Reason.GEOMETRY
+    placed, known = has_position(status := status_of(torch.from_numpy(reason))).numpy(), reason != Reason.GEOMETRY
     azimuth_std, elevation_std = angle_errors(
         torch.from_numpy(heading.T), torch.from_numpy(covariance).permute(1, 2, 0)
     ).numpy()

@@ -47,7 +47,7 @@ class Table:
             raise ValueError(f"times must be finite seconds of shape {batch}, one for each event, got {times!r:.80}.")
         values = checked.values.detach().cpu().T.expand(count, -1)
         return cls(
-            replace(deployment, **{name: value.detach().cpu() for name, value in deployment.tensors.items()}),  # type: ignore[arg-type]
+            deployment.on_cpu(),
             values,
             None if checked.pairs is None else checked.pairs.cpu(),
             None if checked.std is None else checked.std.detach().cpu().T.expand_as(values),
