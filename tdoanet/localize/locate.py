@@ -97,7 +97,8 @@ def likelihood_map(
     True
     """
     estimator = Estimator(positive(sample_rate, "sample_rate", "hertz"), method, band, centre_frequency, max_offset)
-    signals, geometry, batch = _windows(signals, estimator.sample_rate, Deployment.of(sensors, **known))
+    deployment = Deployment.of(sensors, **known)
+    signals, geometry, batch = _windows(as_signals(signals), estimator.sample_rate, deployment)
     points, dims = as_tensor(points, "points").to(geometry.sensors), geometry.deployment.dims
     if batch or points.ndim < 2 or points.shape[-1] != dims or not points.isfinite().all():
         raise ValueError(
@@ -110,9 +111,8 @@ def likelihood_map(
     return score_points(points, estimator.likelihoods(signals, geometry)[1], geometry)
 
 
-def _windows(signals: Array, sample_rate: float, deployment: Deployment) -> tuple[Tensor, Geometry, tuple[int, ...]]:
+def _windows(signals: Tensor, sample_rate: float, deployment: Deployment) -> tuple[Tensor, Geometry, tuple[int, ...]]:
     """Checked ``(windows, sensors, samples)``, their geometry, and the batch's shape."""
-    signals = as_signals(signals)
     geometry, batch = Geometry.of(deployment, signals)
     signals, clock_std = signals.expand(*batch, -1, -1).reshape(-1, *signals.shape[-2:]), geometry.deployment.clock_std
     if len(signals):

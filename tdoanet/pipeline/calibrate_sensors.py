@@ -61,8 +61,9 @@ def calibrate(
     out.spare([*paths, sensors, known])
     out.refuse_geojson("the other commands read a calibration as a table")
     options = SiteOptions(**site_options)
+    given = read_sensors(sensors, crs=options.crs) if sensors else None
     # An earlier calibration's clocks are found anew, from what the sensors really read.
-    survey = replace(read_sensors(sensors, crs=options.crs), clocks=None) if sensors else None
+    survey = None if given is None else replace(given, clocks=None)
     tables = [path for path in paths if not is_recording(path)]
     if tables and len(paths) > 1:
         raise ValueError(f"{tables[0]} is no recording, and only recordings may be several. Join the tables into one.")
@@ -79,7 +80,7 @@ def calibrate(
             read(tables[0], tick_rate=tick_rate, tick_bits=tick_bits), survey, known, reference, options
         )
     elif (recordings := read_recordings(paths, survey, iq=iq, rate=rate, radio=options.is_radio(survey))).is_iq:
-        if sensors is None or known is None or read_sensors(sensors, crs=options.crs).clocks is not None:
+        if given is None or known is None or given.clocks is not None:
             raise ValueError(
                 "IQ recordings need --known, a transmitter at a known place, and --sensors with no clock columns."
             )

@@ -77,7 +77,7 @@ def locate(
     if detect or are_detections(tables):
         job, tasks, total = Survey.plan(locator, edges, None if marked is None else Detections.of(marked, audio))
     else:
-        job, tasks, total = Windowed.plan(locator, edges, tables, window)
+        job, tasks, total = Windowed.plan(locator, edges, tables, marked, window)
 
     summary, monitor = Summary(), DriftMonitor()
     drawn = [monitor(job.headings())]

@@ -13,7 +13,6 @@ from tdoanet.inputs import Band
 from tdoanet.io import Events
 from tdoanet.localize.neighbours import is_large, nearest_sensors
 from tdoanet.localize.spectrogram import Analysis
-from tdoanet.pipeline.detections import join_events
 from tdoanet.pipeline.locator import Locator
 from tdoanet.pipeline.stream import batches, read_windows
 from tdoanet.pipeline.windows import Window, frame_rows, plan_windows
@@ -34,12 +33,12 @@ class Windowed:
 
     @classmethod
     def plan(
-        cls, locator: Locator, band: Band, tables: list[Events], window: float | None
+        cls, locator: Locator, band: Band, tables: list[Events], events: Events | None, window: float | None
     ) -> tuple["Windowed", Iterable[list[Window]], int]:
         """The job, its tasks, and how many windows they hold."""
         deployment = locator.steady(0)
         nearest = nearest_sensors(deployment) if is_large(deployment) else None
-        job = cls(locator, band, tables, join_events(tables) if tables else None, window, nearest)
+        job = cls(locator, band, tables, events, window, nearest)
         windows, count = job.windows()
         return job, batches(windows), count
 
