@@ -190,7 +190,8 @@ def join_events(tables: list[Events]) -> Events:
     names = [name for table in tables for name in table.names]
     if len(set(names)) < len(names):
         names = [f"{table.table.path.name}:{name}" for table in tables for name in table.names]
-    columns = [table.columns.with_columns(pl.Series("", range(len(table.names)), pl.Int64)) for table in tables]
+    # The unnamed column gives a table that has no other columns its number of rows.
+    columns = [pl.DataFrame({"": table.starts, **table.columns.to_dict()}) for table in tables]
     return replace(
         tables[0],
         names=names,

@@ -93,6 +93,18 @@ def test_events_at_the_ends_of_the_files_and_marked_at_the_nearest_sensor_are_fo
     assert [(row["start"], row["label"]) for row in rows] == [("0.0", "'=first"), ("2.01", "$2"), ("3.81", "-3")]
 
 
+@pytest.mark.parametrize(
+    ("second", "labels"), [("start,end\n2.3,2.6\n", [None, None]), ("start,end,label\n2.3,2.6,owl\n", ["", "owl"])]
+)
+def test_a_table_of_times_alone_is_joined_with_another(tdoanet, second, labels):
+    save(listen([(0.3, [20, 15], WIDE), (2.3, [45, 40], WIDE)]))
+    Path("first.csv").write_text("start,end\n0.3,0.6\n")
+    Path("second.csv").write_text(second)
+    rows = tdoanet(LOCATE, "--events first.csv --events second.csv").rows
+    np.testing.assert_allclose(places(rows), [[20, 15], [45, 40]], atol=0.05)
+    assert [row.get("label") for row in rows] == labels
+
+
 def test_each_event_s_band_and_stations_are_used_and_its_columns_pass_through(tdoanet):
     signals = listen([(1, [20, 15], (200, 1500)), (1, [45, 40], (2200, 3800))])
     signals[5] = np.roll(signals[5], 100)
