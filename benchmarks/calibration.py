@@ -4,8 +4,6 @@
 """
 
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -19,17 +17,13 @@ import torch
 from scipy.linalg import orthogonal_procrustes
 from scipy.signal import resample_poly
 
+from benchmarks.commands import time_python
 from benchmarks.timing import Row
 from tdoanet import pipeline
 from tdoanet.io import read_sensors
 
 FISH_TAG, FISH_REFERENCE = "15266", "128367"  # the towed tag, and the clock that the GPS is compared on
 ROUGH = 0.3  # metres, RMS, by which the indoor survey is spoilt
-PEAK_MEMORY = """
-import resource, sys, tdoanet.cli.main
-tdoanet.cli.main.main(sys.argv[1:])
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-"""
 
 
 def run(device: torch.device) -> Iterator[Row]:
@@ -120,23 +114,11 @@ def large_tables(scratch: Path, sensors: int = 100, hearing: int = 10) -> Iterat
         ]
         columns = {"event": np.arange(events).repeat(hearing), "sensor": near.ravel() + 1, "time": readings.ravel()}
         pl.DataFrame(columns).write_csv(scratch / "large.csv", float_precision=7)
-        command = [
-            sys.executable,
-            "-c",
-            PEAK_MEMORY,
-            "calibrate",
-            "large.csv",
-            "--sensors",
-            "grid.csv",
-            "--speed",
-            "340",
-        ]
-        done, seconds = _timed(
-            subprocess.run, [*command, "-o", "out.csv"], cwd=scratch, capture_output=True, check=True
-        )
+        files = [scratch / "large.csv", "--sensors", scratch / "grid.csv", "-o", scratch / "out.csv"]
+        taken = time_python("-m", "tdoanet", "calibrate", *files, "--speed", 340)
         error = _shape_error(read_sensors(scratch / "out.csv").positions, places)
-        note = f"{int(done.stdout) / 2**20:.2f} GB; positions {error:.2f} m RMS after a rigid motion"
-        yield Row(f"tdoanet calibrate, {sensors} sensors, {events * hearing:,} arrivals", seconds, note=note)
+        note = f"{taken.memory}; positions {error:.2f} m RMS after a rigid motion"
+        yield Row(f"tdoanet calibrate, {sensors} sensors, {events * hearing:,} arrivals", taken.seconds, note=note)
 
 
 def _timed(call: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, float]:

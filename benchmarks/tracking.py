@@ -1,9 +1,6 @@
 """Tracking: accuracy on public tags and on simulated flights and sounds, live speed, and long inputs."""
 
-import io
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -14,6 +11,7 @@ import polars as pl
 import torch
 
 import tdoanet
+from benchmarks.commands import Cost, time_python
 from benchmarks.timing import Row, best_times
 from tdoanet.io.results import ELLIPSE_SCALE
 from tdoanet.simulation.moving import simulate_flight, simulate_moving
@@ -21,7 +19,6 @@ from tdoanet.simulation.scene import Scene
 
 SEEDS = range(100, 105)
 LONG_SECONDS, LONG_PINGS = (360, 3600), (100_000, 1_000_000)
-COMMAND = [sys.executable, "-m", "tdoanet", "track"]
 
 
 def run(device: torch.device) -> Iterator[Row]:
@@ -37,8 +34,10 @@ def run(device: torch.device) -> Iterator[Row]:
 
 
 def towed_tag(folder: Path) -> Row:
-    seconds, _, output = _command(folder / "arrivals.csv", "--sensors", folder / "sensors.csv", "--speed", "1465")
-    rows, truth = pl.read_csv(output).filter(pl.col("status") == "ok"), pl.read_csv(folder / "truth.csv")
+    with tempfile.TemporaryDirectory() as scratch:
+        output = Path(scratch) / "tracks.csv"
+        seconds, _ = _command(output, folder / "arrivals.csv", "--sensors", folder / "sensors.csv", "--speed", "1465")
+        rows, truth = pl.read_csv(output).filter(pl.col("status") == "ok"), pl.read_csv(folder / "truth.csv")
     east, north = (rows[axis].to_numpy() - np.interp(rows["time"], truth["time"], truth[axis]) for axis in "xy")
     along = (east + 1j * north) * np.exp(-1j * np.radians(rows["ellipse_azimuth"].to_numpy()))
     covered = (
@@ -55,8 +54,9 @@ def fish_tags(folder: Path) -> Row:
         tdoanet.pipeline.calibrate(
             detections, sensors=folder / "sensors.csv", known=folder / "beacons.csv", speed=1540, output=calibrated
         )
-        seconds, _, output = _command(detections, "--sensors", calibrated)
-    rows = pl.read_csv(output, try_parse_dates=True, infer_schema_length=None).filter(pl.col("track") == 15266)
+        output = Path(scratch) / "tracks.csv"
+        seconds, _ = _command(output, detections, "--sensors", calibrated)
+        rows = pl.read_csv(output, try_parse_dates=True, infer_schema_length=None).filter(pl.col("track") == 15266)
     truth = pl.read_csv(folder / "truth.csv", try_parse_dates=True)
     now, then = (table["time"].dt.epoch("ms").to_numpy() for table in (rows, truth))
     errors = np.hypot(
@@ -126,8 +126,8 @@ def long_inputs() -> Iterator[Row]:
             with soundfile.SoundFile(audio, "w", scene.sample_rate, len(scene.sensors)) as file:
                 for _ in range(length // 60):
                     file.write(scene.signals.T.numpy())
-            seconds, peak, _ = _command(audio, "--sensors", sensors, "-o", Path(scratch) / "tracks.csv")
-            yield Row(f"{length // 60} minutes of 8 channels", seconds, note=f"{peak:.0f} MB")
+            taken = _command(Path(scratch) / "tracks.csv", audio, "--sensors", sensors)
+            yield Row(f"{length // 60} minutes of 8 channels", taken.seconds, note=taken.memory)
         for count in LONG_PINGS:
             sent, tag = np.arange(count) * 0.5, np.arange(count) % 20
             places = 6 + 4 * np.column_stack(
@@ -138,21 +138,12 @@ def long_inputs() -> Iterator[Row]:
             pl.DataFrame(times.round(6), [str(number + 1) for number in range(8)]).with_columns(tag=tag).write_csv(
                 table
             )
-            seconds, peak, _ = _command(table, "--sensors", sensors, "-o", Path(scratch) / "tracks.csv")
-            yield Row(f"{count:,} pings of 20 tags", seconds, note=f"{peak:.0f} MB")
+            taken = _command(Path(scratch) / "tracks.csv", table, "--sensors", sensors)
+            yield Row(f"{count:,} pings of 20 tags", taken.seconds, note=taken.memory)
 
 
-def _command(*arguments: object) -> tuple[float, float, io.BytesIO]:
-    """The command's seconds, its peak memory in megabytes, and its output."""
-    # A small process starts it, since a child's peak counts the memory of its parent.
-    report = "from resource import *; import subprocess, sys; subprocess.run(sys.argv[1:], check=True)"
-    report += "; print(getrusage(RUSAGE_CHILDREN).ru_maxrss)"
-    began = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, "-c", report, *COMMAND, *map(str, arguments)], capture_output=True, check=True
-    )
-    output, _, peak = done.stdout.rstrip().rpartition(b"\n")
-    return time.perf_counter() - began, int(peak) / 1024, io.BytesIO(output)
+def _command(output: Path, *arguments: object) -> Cost:
+    return time_python("-m", "tdoanet", "track", *arguments, "-o", output)
 
 
 def _scores(scenes: list[Scene], results: list[tdoanet.Tracks]) -> str:
