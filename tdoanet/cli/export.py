@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+from tdoanet.atomic import guarding
+
 log = logging.getLogger(__name__)
 
 
@@ -24,12 +26,11 @@ def main(argv: Sequence[str]) -> None:
     options = parser.parse_args(argv)
 
     from tdoanet.estimators.export import export_onnx  # only now, so that help and usage errors come at once
-    from tdoanet.io.writers import check_outputs
     from tdoanet.networks import import_networks, load
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # its notices are about torchvision
     warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")  # torch's use of itself
-    check_outputs([options.output], [options.model, *options.modules])
-    import_networks(options.modules)
-    export_onnx(load(options.model), options.output, samples=options.samples, max_delay=options.max_delay)
+    with guarding(options.output):
+        import_networks(options.modules)
+        export_onnx(load(options.model), options.output, samples=options.samples, max_delay=options.max_delay)
     log.info(f"Wrote {options.output}")

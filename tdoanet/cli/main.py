@@ -10,8 +10,10 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 
 from tdoanet import pipeline
+from tdoanet.atomic import guarding
 
 # Each is a function of tdoanet.pipeline. Its options are in the module of its name here.
 COMMANDS = {
@@ -80,7 +82,8 @@ def _dispatch(argv: list[str]) -> None:
         if modules := flags.pop("modules", None):
             from tdoanet.networks import import_networks
 
-            import_networks(modules)
+            with guarding(None if flags["output"] == "-" else Path(flags["output"])):
+                import_networks(modules)
         run(flags.pop("inputs"), **flags)
     finally:
         signal.signal(signal.SIGTERM, previous)

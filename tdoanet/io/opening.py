@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tdoanet.atomic import reading
 from tdoanet.io import radio as receivers
 from tdoanet.io.audio import AUDIO_SUFFIXES, AudioFile, audio_files
 from tdoanet.io.matching import Source, match_sources
@@ -64,6 +65,8 @@ def read_recordings(
     if sensors is None and len(files) > 1 and all(file.location for file in files):
         sensors = sensors_at(given[0], names, [file.location or () for file in files])
     recordings = Recordings(names, _tracks(names, sources, stamps, origin), origin if basis else None, zones, sensors)
+    for path in [*recordings.paths, *unreadable]:
+        reading(path)
     _require_overlap(recordings, basis)
     _show(recordings, basis)
     return recordings

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from tdoanet.atomic import reading
 from tdoanet.io import positions, speeds, waypoints
 from tdoanet.io.delimited import Grid
 from tdoanet.io.frames import Frame
@@ -73,7 +74,7 @@ def read_sensors(path: FilePath, *, crs: str | None = None) -> Sensors:
     eastings and northings, as in ``"EPSG:32612"``. A GPX or KML file gives its waypoints.
     """
     if Path(path).suffix.lower() in waypoints.SUFFIXES:
-        return sensors_at(Path(path), *waypoints.read_waypoints(Path(path)))
+        return sensors_at(Path(path), *waypoints.read_waypoints(reading(Path(path))))
     return _sensors_of(read_table(path, ROLES), crs)
 
 

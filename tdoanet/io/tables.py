@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from tdoanet.atomic import reading
 from tdoanet.io import cells, delimited
 from tdoanet.io.times import LOOKS_LIKE_CLOCK, TICKS, TimeForm, clock_form, clock_ticks, decimal_ticks
 from tdoanet.io.units import CLOCKS, SECONDS, Heading, known_unit, parse_heading
@@ -43,7 +44,7 @@ def read_table(path: FilePath, roles: Roles, *, implied: Sequence[str] = ()) -> 
     ``roles`` maps each thing that the caller may ask for to the headings that mean it, for example
     ``{"file": ["file", "filename"], "delay": ["delay"]}``. ``implied`` gives headings for a file that has none.
     """
-    path = Path(path)
+    path = reading(Path(path))
     if path.suffix.lower() == ".parquet":
         try:
             return Table(path, delimited.Grid.of(pl.read_parquet(path, glob=False), "row"), roles)

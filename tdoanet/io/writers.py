@@ -4,10 +4,9 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from stat import S_ISREG
 from typing import TextIO
 
 import polars as pl
@@ -28,32 +27,6 @@ ROWS_AT_ONCE = 20_000
 _FORMULA, _NUMBER = r"^[=+\-@\t\r]", r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
 
 WriteRows = Callable[[pl.DataFrame], None]
-
-
-def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | None]) -> None:
-    """Refuse, before any work is done, to write over an input or a folder, or two results to one file."""
-    sources = {_identity(sys.stdin if str(path) == "-" else Path(path)) for path in inputs if path is not None} - {None}
-    targets = [path for path in outputs if path is not None]
-    if _identity(sys.stdout) in sources:
-        raise ValueError("Standard output goes to one of the inputs, which is never written to. Use -o FILE.")
-    for path in targets:
-        if Path(os.path.realpath(path)).is_dir():
-            raise ValueError(f"{path} is a folder. Give the name of a file to write.")
-        if _identity(path) in sources:
-            raise ValueError(f"{path} is one of the inputs, and is never overwritten. Write to another file.")
-        if path.suffix.lower() in FOREIGN_SUFFIXES:
-            raise ValueError(f"Cannot write {path} in that format. Tables are written as .csv, .tsv or .geojson.")
-    if len({path.resolve() for path in targets}) < len(targets):
-        raise ValueError(f"{targets[0]} is given for both the table and the plot. Give each a file of its own.")
-
-
-def _identity(file: Path | TextIO) -> tuple[int, int] | None:
-    """What all names of a regular file share: links, other cases, and paths through folders that do not exist yet."""
-    try:
-        facts = Path(os.path.realpath(file)).stat() if isinstance(file, Path) else os.fstat(file.fileno())
-    except (OSError, ValueError, AttributeError):  # no such file, or a stream that is none
-        return None
-    return (facts.st_dev, facts.st_ino) if S_ISREG(facts.st_mode) else None
 
 
 @contextmanager

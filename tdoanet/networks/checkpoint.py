@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from tdoanet.atomic import replacing
+from tdoanet.atomic import reading, replacing
 from tdoanet.networks.base import DelayNetwork
 from tdoanet.networks.contract import check_saving, unwrap
 
@@ -100,7 +100,7 @@ def write(contents: dict[str, Any], path: Path) -> None:
 
 def read(path: Path) -> dict[str, Any]:
     """A checkpoint's contents, if it is whole, ours, and of a format that this version knows."""
-    if not path.is_file():
+    if not reading(path).is_file():
         found = f"{path} is a folder" if path.is_dir() else f"There is no checkpoint at {path}"
         raise ValueError(
             f"{found}. Give a file that training wrote, such as checkpoints/RUN/best.ckpt, "

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from tdoanet.atomic import reading
 from tdoanet.networks.base import DelayNetwork, like_weights
 
 PROBE_SAMPLES = (2048, 3000)  # windows that a network for any length is tried on
@@ -33,12 +34,13 @@ def import_networks(modules: Iterable[str]) -> None:
         name = os.path.normpath(module.removesuffix(".py")).replace(os.sep, ".")
         try:
             with working_folder_first():
-                import_module(name)
+                source = import_module(name).__file__
         except Exception as error:  # a user's module may raise anything
             raise ValueError(
                 f"Importing {module} failed with {type(error).__name__}: {error}. "
                 f"Give a module that is installed, or that lies in the working folder, {Path.cwd()}."
             ) from error
+        reading(Path(source or module))
 
 
 def unwrap(model: torch.nn.Module) -> DelayNetwork:

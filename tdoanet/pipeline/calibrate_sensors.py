@@ -22,7 +22,7 @@ from tdoanet.io.names import listed
 from tdoanet.io.tables import FilePath, as_paths
 from tdoanet.io.times import TICKS, TimeForm
 from tdoanet.model import Deployment
-from tdoanet.pipeline.output import Output
+from tdoanet.pipeline.output import Output, guarded
 from tdoanet.pipeline.pair_delays import delays
 from tdoanet.pipeline.site import SiteOptions
 from tdoanet.pipeline.solve_table import first_places
@@ -40,6 +40,7 @@ class _Result(NamedTuple):
     write_times: Callable[[np.ndarray], list[pl.Series]]
 
 
+@guarded
 def calibrate(
     inputs: FilePath | Sequence[FilePath],
     *,
@@ -58,7 +59,6 @@ def calibrate(
     """The calibrated sensor table. ``site_options`` are the fields of `SiteOptions`."""
     paths = as_paths(inputs)
     out = Output.of(output, plot, collect)
-    out.spare([*paths, sensors, known])
     out.refuse_geojson("the other commands read a calibration as a table")
     options = SiteOptions(**site_options)
     given = read_sensors(sensors, crs=options.crs) if sensors else None

@@ -18,7 +18,7 @@ from tdoanet.io.tables import FilePath
 from tdoanet.pipeline.detections import Detections, are_detections, event_tables, join_events, label_heading
 from tdoanet.pipeline.drift import DriftMonitor
 from tdoanet.pipeline.locator import Locator
-from tdoanet.pipeline.output import Output
+from tdoanet.pipeline.output import Output, guarded
 from tdoanet.pipeline.runner import Runner
 from tdoanet.pipeline.site import SiteOptions
 from tdoanet.pipeline.summary import Summary
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 MAPPED_EVENTS = 12  # whose likelihood a plot shows
 
 
+@guarded
 def locate(
     recordings: FilePath | Iterable[FilePath],
     *,
@@ -66,7 +67,7 @@ def locate(
     if (survey := audio.sensors) is None:
         raise ValueError("The sensors' positions are needed, and these recordings do not hold them. Give --sensors.")
     paths = event_tables(events, sensors)
-    out.spare(inputs := [*audio.paths, sensors, *paths, method])
+    inputs = [*audio.paths, sensors, *paths, method]
     tables = [read_events(path, audio) for path in paths]
     speeds = None if options.stated_speed else _table_speeds(survey, tables)
     site = options.site(survey.frame, audio.positions, speeds, survey, audio.rows)

@@ -1,19 +1,36 @@
 """Where a command's table and plot go."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import wraps
 from pathlib import Path
+from typing import ParamSpec
 
 import polars as pl
 
+from tdoanet.atomic import guarding
 from tdoanet.io import Frame, geojson
 from tdoanet.io.results import in_own_units
 from tdoanet.io.tables import FilePath
-from tdoanet.io.writers import GEOJSON_SUFFIXES, WriteRows, check_outputs, open_results
+from tdoanet.io.writers import FOREIGN_SUFFIXES, GEOJSON_SUFFIXES, WriteRows, open_results
 
 PICTURE_SUFFIXES = (".png", ".pdf", ".svg", ".jpg", ".jpeg", ".tif", ".tiff")
 PAGE_SUFFIXES = (".html", ".htm")
+
+
+Arguments = ParamSpec("Arguments")
+
+
+def guarded(command: Callable[Arguments, pl.DataFrame]) -> Callable[Arguments, pl.DataFrame]:
+    """A command that refuses to write its ``output`` or its ``plot`` over any file that it reads."""
+
+    @wraps(command)
+    def run(*inputs: Arguments.args, **flags: Arguments.kwargs) -> pl.DataFrame:
+        with guarding(*(Path(str(flags[name])) for name in ("output", "plot") if flags.get(name) not in (None, "-"))):
+            return command(*inputs, **flags)
+
+    return run
 
 
 @dataclass
@@ -30,6 +47,8 @@ class Output:
         path, picture = (None if name is None else Path(name) for name in (output, plot))
         if picture is not None and picture.suffix.lower() not in PICTURE_SUFFIXES + PAGE_SUFFIXES:
             raise ValueError(f"Cannot draw {plot} in that format. End the name with .html, .png, .pdf, .svg or .jpg.")
+        if path is not None and path.suffix.lower() in FOREIGN_SUFFIXES:
+            raise ValueError(f"Cannot write {path} in that format. Tables are written as .csv, .tsv or .geojson.")
         return cls(path, picture, collect)
 
     @property
@@ -40,10 +59,6 @@ class Output:
     def table(self) -> pl.DataFrame:
         """What was written. Without ``collect`` it has the columns, and no rows."""
         return pl.concat(self.parts)
-
-    def spare(self, inputs: Iterable[object]) -> None:
-        """Refuse to write over any of the ``inputs`` that is a path."""
-        check_outputs([self.file, self.plot], [Path(one) for one in inputs if isinstance(one, str | Path)])
 
     def refuse_geojson(self, why: str) -> None:
         if self.path and self.path.suffix.lower() in GEOJSON_SUFFIXES:

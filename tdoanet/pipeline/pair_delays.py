@@ -12,7 +12,7 @@ import torch
 from tdoanet.estimators import Delays, estimate_delays
 from tdoanet.io import Events, Recordings, read_events, read_recordings
 from tdoanet.io.tables import FilePath
-from tdoanet.pipeline.output import Output
+from tdoanet.pipeline.output import Output, guarded
 from tdoanet.pipeline.runner import Runner
 from tdoanet.pipeline.site import read_device
 from tdoanet.pipeline.stream import batches, read_windows
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 LEAST_STD = 1e-15  # seconds; `tdoanet solve` takes no zero
 
 
+@guarded
 def delays(
     recordings: FilePath | Iterable[FilePath],
     *,
@@ -50,7 +51,6 @@ def delays(
     estimator = read_method(method, device)
     audio = read_recordings(recordings, sensors, iq=iq, rate=rate)
     inputs = [*audio.paths, sensors, events, method]
-    out.spare(inputs)
     marked = read_events(events, audio) if events else None
     # With no geometry, only max_delay tells how far apart in time the channels can be.
     travel = (max_delay or 0) if marked else 0

@@ -11,7 +11,7 @@ import polars as pl
 from tdoanet.io import read_sensors
 from tdoanet.io.results import position_columns, spread_columns
 from tdoanet.io.tables import FilePath
-from tdoanet.pipeline.output import PICTURE_SUFFIXES, Output
+from tdoanet.pipeline.output import PICTURE_SUFFIXES, Output, guarded
 from tdoanet.pipeline.site import SiteOptions
 from tdoanet.solvers import cramer_rao_bound
 
@@ -23,6 +23,7 @@ FLAT = 1e-3  # of its width: an array whose heights differ by less is flat
 MAX_SENSORS = 2000
 
 
+@guarded
 def plan(
     sensors: FilePath,
     *,
@@ -37,7 +38,6 @@ def plan(
         output, plot = None, output
     out = Output.of(None if plot and str(output) == "-" else output, plot, collect)
     out.refuse_geojson("the bound is a grid, which --plot draws")
-    out.spare([sensors])
     options = SiteOptions(**site_options)
     survey = read_sensors(sensors, crs=options.crs)
     site = options.site(replace(survey.frame, is_map=False, is_depth=False), survey.positions, survey.speed, survey)

@@ -16,13 +16,14 @@ from tdoanet.io.results import fix_rows
 from tdoanet.io.tables import FilePath
 from tdoanet.io.times import TICKS
 from tdoanet.io.writers import GEOJSON_SUFFIXES
-from tdoanet.pipeline.output import Output
+from tdoanet.pipeline.output import Output, guarded
 from tdoanet.pipeline.site import Site, SiteOptions
 from tdoanet.pipeline.summary import Summary
 
 log = logging.getLogger(__name__)
 
 
+@guarded
 def solve(
     table: FilePath,
     *,
@@ -39,7 +40,6 @@ def solve(
 ) -> pl.DataFrame:
     """A position for each event of a table. ``site_options`` are the fields of `SiteOptions`."""
     out = Output.of(output, plot, collect)
-    out.spare([table, sensors])
     choose(solvers.METHODS, method, "--method")
     options = SiteOptions(**site_options)
     survey = read_sensors(sensors, crs=options.crs) if sensors else None

@@ -16,7 +16,7 @@ import torch
 from tdoanet.io import Recordings, Sensors, is_recording, read_recordings, read_sensors
 from tdoanet.io.live import LiveAudio
 from tdoanet.io.tables import FilePath, as_paths
-from tdoanet.pipeline.output import Output
+from tdoanet.pipeline.output import Output, guarded
 from tdoanet.pipeline.site import Site, SiteOptions
 from tdoanet.pipeline.stream import progress_bar
 from tdoanet.pipeline.summary import SYNCHRONISATION, Summary
@@ -32,6 +32,7 @@ BEHIND = 0.5  # s by which live rows may fall behind their sound before a warnin
 IQ_WINDOW = 0.1  # s
 
 
+@guarded
 def track(
     inputs: FilePath | Iterable[FilePath],
     *,
@@ -65,7 +66,6 @@ def track(
     given = as_paths(inputs)
     marked = as_paths(events)
     out, options = Output.of(output, plot, collect), SiteOptions(**site_options)
-    out.spare([*given, *marked, sensors, method])
     survey = None if sensors is None else read_sensors(sensors, crs=options.crs)
     _refuse({"--resume": resume}, "tracks, whose rows are only final once the whole input is read")
     others = [path for path in given if not is_recording(path)]
@@ -89,7 +89,6 @@ def track(
     else:
         _refuse(of_tables, "recordings")
         audio = read_recordings(given, survey, iq=iq, rate=rate, radio=options.is_radio(survey))
-        out.spare(audio.paths)
         survey = _required(audio.sensors)
         site = options.site(
             survey.frame, audio.positions, None if options.stated_speed else survey.speed, survey, audio.rows

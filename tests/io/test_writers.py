@@ -4,8 +4,9 @@ import json
 import polars as pl
 import pytest
 
+from tdoanet.atomic import guarding
 from tdoanet.io import read_sensors, read_table
-from tdoanet.io.writers import check_outputs, open_results
+from tdoanet.io.writers import open_results
 
 TEXTS = ["=1+1", "+SUM(A1)", "-2+3", "@home", "-12.5", "$5 and $6", "007", 'a,"b"\nc']
 
@@ -39,21 +40,21 @@ def test_rows_reach_the_file_as_they_are_written(tmp_path):
 
 def test_an_input_is_not_an_output_under_another_name(tmp_path, save):
     (tmp_path / "link.csv").symlink_to(path := save("data"))
-    with pytest.raises(ValueError, match="one of the inputs"):
-        check_outputs([tmp_path / "link.csv"], [path])
+    with pytest.raises(ValueError, match="one of the inputs"), guarding(tmp_path / "link.csv"):
+        read_table(path, {})
 
 
 def test_an_input_is_not_an_output_through_a_missing_folder_or_a_standard_stream(tmp_path, save, monkeypatch):
     path = save("data")
-    with pytest.raises(ValueError, match="one of the inputs"):
-        check_outputs([tmp_path / "new" / ".." / path.name], [path])
+    with pytest.raises(ValueError, match="one of the inputs"), guarding(tmp_path / "new" / ".." / path.name):
+        read_table(path, {})
     with path.open() as file:
         monkeypatch.setattr("sys.stdin", file)
-        with pytest.raises(ValueError, match="one of the inputs"):
-            check_outputs([path], ["-"])
+        with pytest.raises(ValueError, match="one of the inputs"), guarding(path):
+            read_table("-", {})
         monkeypatch.setattr("sys.stdout", file)
-        with pytest.raises(ValueError, match="Standard output goes to one of the inputs"):
-            check_outputs([None], [path])
+        with pytest.raises(ValueError, match="Standard output goes to one of the inputs"), guarding():
+            read_table(path, {})
 
 
 def test_a_second_run_is_refused_an_output_that_is_being_written(tmp_path):
