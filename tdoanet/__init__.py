@@ -11,16 +11,20 @@ if TYPE_CHECKING:
     from tdoanet.calibration import Calibration, calibrate
     from tdoanet.estimators import Delays, estimate_delays
     from tdoanet.geometry import speed_of_sound
+    from tdoanet.localize import Calls, Detections, locate_calls
     from tdoanet.localize.locate import locate
     from tdoanet.model import Deployment
     from tdoanet.networks import load
-    from tdoanet.solvers import Fix, Reason, Status, cramer_rao_bound, solve
+    from tdoanet.solvers import EventTable, Fix, Reason, Status, cramer_rao_bound, solve
     from tdoanet.tracking import Tracker, Tracks, track
 
 __all__ = [
     "Calibration",
+    "Calls",
     "Delays",
     "Deployment",
+    "Detections",
+    "EventTable",
     "Fix",
     "Reason",
     "Status",
@@ -32,6 +36,7 @@ __all__ = [
     "io",
     "load",
     "locate",
+    "locate_calls",
     "optim",
     "pipeline",
     "solve",
@@ -41,33 +46,24 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Calibration": "calibration",
-    "calibrate": "calibration",
-    "Delays": "estimators",
-    "estimate_delays": "estimators",
-    "speed_of_sound": "geometry",
-    "locate": "localize",
-    "load": "networks",
-    "Deployment": "model",
-    "Fix": "solvers",
-    "Reason": "solvers",
-    "Status": "solvers",
-    "cramer_rao_bound": "solvers",
-    "solve": "solvers",
-    "Tracker": "tracking",
-    "Tracks": "tracking",
-    "track": "tracking",
+    "calibration": ("Calibration", "calibrate"),
+    "estimators": ("Delays", "estimate_delays"),
+    "geometry": ("speed_of_sound",),
+    "localize": ("Calls", "Detections", "locate", "locate_calls"),
+    "model": ("Deployment",),
+    "networks": ("load",),
+    "solvers": ("EventTable", "Fix", "Reason", "Status", "cramer_rao_bound", "solve"),
+    "tracking": ("Tracker", "Tracks", "track"),
 }
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'tdoanet' has no attribute {name!r}")
-    value = (
-        getattr(import_module(f"tdoanet.{_HOMES[name]}"), name) if name in _HOMES else import_module(f"tdoanet.{name}")
-    )
-    globals()[name] = value
-    return value
+    module = import_module(f"tdoanet.{_HOME_OF.get(name, name)}")
+    globals()[name] = getattr(module, name) if name in _HOME_OF else module
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

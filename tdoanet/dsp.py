@@ -7,6 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+CACHE_VALUES = 2**17  # So many numbers fit a CPU core's cache, and long work is cut into parts of about that size.
 # Lengths whose FFT is fast: a power of two times a small odd factor.
 _ODD_FACTORS = (1, 3, 5, 9, 15, 25, 27, 135)
 
@@ -58,6 +59,11 @@ def segments(signals: Tensor, length: int, overlap: int) -> Tensor:
     count = math.ceil((samples - overlap) / (length - overlap))
     step = (samples - overlap) // count
     return signals.unfold(-1, samples - (count - 1) * step, step)
+
+
+def evenly(count: int) -> Tensor:
+    """Numbers from 0 to 1 of which the least few lie evenly among all, however many are taken: the golden sequence."""
+    return torch.arange(count, dtype=torch.float64) * ((math.sqrt(5) - 1) / 2) % 1
 
 
 def split(values: Tensor, size: int, axis: int = 0) -> Sequence[Tensor]:

@@ -14,7 +14,7 @@ LAYERS = [
     {"localize"},
     {"estimators", "solvers", "simulation"},
     {"networks", "model"},
-    {"dsp", "geometry", "optim", "inputs", "atomic"},
+    {"dsp", "spectrogram", "geometry", "optim", "inputs", "atomic"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 

@@ -1,14 +1,11 @@
-"""Recordings as calibration reads them, and the dating of a clock's jump from their samples."""
-
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+"""The dating of a clock's jump from the samples of the recordings."""
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from tdoanet.calibration.knots import Jump
 from tdoanet.estimators import estimate_delays
+from tdoanet.localize.conditioning import Audio
 from tdoanet.model import Clocks
 
 MOST_SAMPLES = 2**20  # in which a jump is looked for
@@ -18,30 +15,13 @@ RULED_OUT = 10.0  # the fall in log-likelihood past which the jump was not at a 
 EXACT = 8  # samples: a jump that is known so closely is taken to be at its likeliest one
 
 
-@dataclass(frozen=True)
-class Audio:
-    """``read(sensor, first, stop)`` gives those samples as float32, with zeros where it was not recording.
-
-    ``spans`` lists the ``(start, end)`` seconds in which two or more record.
-    """
-
-    read: Callable[[int, int, int], np.ndarray]
-    sample_rate: float
-    spans: Sequence[tuple[float, float]]
-
-    def cut(self, sensor: int, start: float, samples: int) -> tuple[Tensor, float]:
-        """From the sample nearest ``start`` seconds on that sensor's clock; and the time of that sample."""
-        first = round(start * self.sample_rate)
-        return torch.from_numpy(self.read(int(sensor), first, first + samples)), first / self.sample_rate
-
-    def at(self, sensor: int, readings: np.ndarray) -> np.ndarray:
-        """What the sensor recorded at these seconds on its own clock, between the samples."""
-        margin = 64 / self.sample_rate
-        signal, start = self.cut(
-            sensor, readings.min() - margin, round((np.ptp(readings) + 2 * margin) * self.sample_rate)
-        )
-        fine = torch.fft.irfft(torch.fft.rfft(signal), UPSAMPLING * len(signal)).numpy() * UPSAMPLING
-        return np.interp((readings - start) * self.sample_rate * UPSAMPLING, np.arange(len(fine)), fine)
+def _between_samples(audio: Audio, sensor: int, readings: np.ndarray) -> np.ndarray:
+    """What a sensor recorded at these seconds on its own clock."""
+    places = readings * audio.sample_rate
+    first, stop = int(places.min()) - UPSAMPLING**2, int(places.max()) + UPSAMPLING**2
+    signal = audio.samples(first, stop, [int(sensor)])[0]
+    fine = torch.fft.irfft(torch.fft.rfft(signal), UPSAMPLING * len(signal)).numpy() * UPSAMPLING
+    return np.interp((places - first) * UPSAMPLING, np.arange(len(fine)), fine)
 
 
 def narrow_jump(audio: Audio, limits: np.ndarray, window: float, clocks: Clocks, jump: Jump) -> Jump:
@@ -54,11 +34,12 @@ def narrow_jump(audio: Audio, limits: np.ndarray, window: float, clocks: Clocks,
     if samples > MOST_SAMPLES or not others:
         return jump
     offset, drift = float(clocks.offset(sensor, start)), clocks.knots[sensor].drift()[0]
-    own, first = audio.cut(sensor, start + offset, samples)
-    times = start + (first - start - offset + np.arange(samples) / rate) / (1 + drift)  # were there no jump
+    first = round((start + offset) * rate)
+    own = audio.samples(first, first + samples, [sensor])[0]
+    times = start + ((first + np.arange(samples)) / rate - start - offset) / (1 + drift)  # were there no jump
 
     def neighbour(true: np.ndarray) -> np.ndarray:
-        return audio.at(others[0], true + clocks.offset(others[0], true))
+        return _between_samples(audio, others[0], true + clocks.offset(others[0], true))
 
     signals = np.stack([neighbour(times[:side]), own[:side].numpy()])
     delay = float(estimate_delays(signals, rate, method="phat", max_delay=limits[sensor, others[0]]).delay.nan_to_num())

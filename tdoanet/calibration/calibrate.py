@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from tdoanet.calibration.coarse import Lines, coarse_clocks
+from tdoanet.calibration.fit import FREE, Beliefs, CalibrationFit
 from tdoanet.calibration.knots import Narrow
 from tdoanet.calibration.layout import find_layout
-from tdoanet.calibration.network import FREE, Beliefs, Network
 from tdoanet.calibration.report import Calibration, report
 from tdoanet.inputs import Array, as_real, as_tensor
 from tdoanet.model import Deployment, Knowledge
 from tdoanet.model.medium import RADIO
 from tdoanet.solvers import solve
-from tdoanet.solvers.joint.table import Table
+from tdoanet.solvers.events import EventTable
 
 MOST_SENSORS = 300  # the time of a step grows with the cube of their number
 MOST_EVENTS, MOST_ARRIVALS = 4000, 50_000  # by then the calibration's errors are far below one arrival's noise
@@ -28,7 +28,7 @@ HOPELESS = 0.3  # crossings of the radius: unrelated times leave about this much
 
 @torch.no_grad()
 def calibrate(
-    sensors: Array | Deployment,
+    sensors: Array | Deployment | EventTable,
     *,
     arrivals: Array | None = None,
     delays: Any = None,
@@ -46,6 +46,7 @@ def calibrate(
 
     Args:
         sensors: ``(sensors, 2 or 3)`` metres, or a `Deployment`. If all are NaN, the positions are found from nothing.
+            An `EventTable` also holds the next six arguments.
         arrivals: ``(events, sensors)`` seconds, each on its sensor's own clock; NaN where it heard nothing.
         delays, pairs: instead of arrivals, as for `solve`.
         ids: ``(events, columns)``, the sensor of each column of ``arrivals``, where that differs between events.
@@ -66,10 +67,14 @@ def calibrate(
     >>> round(float(found.deployment.speed), 1), round(found.clocks.offset(3, 1000).item(), 4)
     (343.0, 60.02)
     """
+    measured = {"arrivals": arrivals, "delays": delays, "pairs": pairs, "std": std, "ids": ids, "times": times}
+    if isinstance(sensors, EventTable):
+        if sensors.network is None:
+            raise ValueError("Calibration needs sensors that stay in one place. Make the table with EventTable.of.")
+        measured = sensors.arguments(**measured) | {"ids": sensors.ids, "times": sensors.times}
+        sensors = sensors.network
     given = replace(Deployment.of(sensors, **known), clocks=None)
-    table, beliefs = _checked(
-        given, ids, times, sources, on_sensor, arrivals=arrivals, delays=delays, pairs=pairs, std=std
-    )
+    table, beliefs = _checked(given.on_cpu(), sources, on_sensor, **measured)
     if reference is not None and not 0 <= reference < given.count:
         raise ValueError(f"reference must be a sensor's number, from 0 to {given.count - 1}, got {reference!r}.")
     surveyed = bool(given.sensors.isfinite().any())
@@ -91,50 +96,43 @@ def calibrate(
         survey = find_layout(table, beliefs, coarse)
         beliefs = replace(beliefs, survey=survey, position_std=survey.norm(dim=1) + survey.std(), source_std=0.0)
 
-    network = Network(table, beliefs, coarse, epoch)
+    network = CalibrationFit(table, beliefs, coarse, epoch)
     network.run()
     if not alone and network.fit.noise > HOPELESS * network.table.crossing:
         raise ValueError(
             f"No clocks and positions explain these arrivals: {network.fit.noise:.2g} s of each is left over. Check "
             "that the rows of an event are one signal, that the sensors' names suit their positions, and the speed."
         )
-    found = report(network, given, reference, narrow)
+    found = report(network, given.on_cpu(), reference, narrow)
     if not surveyed:
         return _without_layout(found) if alone else found
     if alone:
         found = replace(found, undetermined={"spot": list(range(given.count))})
     residuals = solve(table.deployment, arrivals=table.values).residuals
-    errors = found.deployment.position_std if not alone or given.position_std is None else given.position_std
+    errors = found.deployment.position_std if not alone or given.position_std is None else given.position_std.cpu()
     return replace(found, before=residuals[table.heard], deployment=replace(found.deployment, position_std=errors))
 
 
 def _checked(
     given: Deployment,
-    ids: Array | None,
-    times: Array | None,
     sources: Array | None,
     on_sensor: Array | None,
     **measured: Any,
-) -> tuple[Table, Beliefs]:
+) -> tuple[EventTable, Beliefs]:
     count, dims = given.count, given.dims
     if given.sensors.ndim != 2 or not 2 <= count <= MOST_SENSORS:
         raise ValueError(
             f"Calibration takes one position for each of 2 to {MOST_SENSORS} sensors, got the shape "
             f"{tuple(given.sensors.shape)}. Calibrate a larger network part by part."
         )
-    survey = given.sensors.cpu()
+    survey = given.sensors
     if survey.isnan().all():  # a ring serves until the layout is found: from its centre, a sound reaches all at once
         angles = 2 * math.pi / count * torch.arange(count, dtype=torch.float64)
         survey = torch.stack([angles.cos(), angles.sin(), 0 * angles], 1)[:, :dims]
     elif not survey.isfinite().all():
         raise ValueError("Give every sensor a position, however rough, or give none: all NaN.")
-    slot = torch.arange(count) if ids is None else as_tensor(ids, "ids").cpu()
-    if slot.is_floating_point() or ((slot < 0) | (slot >= count)).any():
-        raise ValueError(f"ids must number the sensors from 0 to {count - 1}, got {ids!r:.80}.")
-    late = replace(given, sensors=survey.to(given.sensors)).lateness()
-    offsets = None if late is None else late.cpu().expand(count)[slot]
-    plain = replace(given, sensors=survey[slot], offsets=offsets, wind=None, position_std=None, clock_std=None)
-    table = replace(Table.of(plain, slot, times, **measured), sensors=count)
+    plain = replace(given, sensors=survey, position_std=None, clock_std=None)
+    table = EventTable.of(plain, **measured)
 
     places = torch.full((len(table), dims), math.nan) if sources is None else as_real(sources, "sources").cpu()
     sitting = torch.full((len(table),), -1) if on_sensor is None else as_tensor(on_sensor, "on_sensor").cpu()
@@ -146,16 +144,14 @@ def _checked(
         raise ValueError(
             f"on_sensor must hold a sensor's number or -1 for each of {len(table)} events, got {on_sensor!r:.80}."
         )
-    position_std, clock_std = (
-        None if x is None else x.cpu().expand(count) for x in (given.position_std, given.clock_std)
-    )
+    position_std, clock_std = (None if x is None else x.expand(count) for x in (given.position_std, given.clock_std))
     speed = float(given.speed.mean())
     # The speed of radio is known, and is held unless its error is stated.
     speed_std = SPEED_GUESS * (speed < RADIO) if given.speed_std is None else float(given.speed_std.mean()) / speed
     return table, Beliefs(survey, position_std, clock_std, speed_std, places.double(), sitting.long())
 
 
-def _usable(table: Table, beliefs: Beliefs) -> tuple[Table, Beliefs, bool]:
+def _usable(table: EventTable, beliefs: Beliefs) -> tuple[EventTable, Beliefs, bool]:
     """A sample of the events that have an arrival to spare, and whether the sensors are too few for any to have one.
 
     In that case all sounds are taken to come from one unknown spot, which still shows how the clocks drift and jump.
@@ -175,14 +171,14 @@ def _usable(table: Table, beliefs: Beliefs) -> tuple[Table, Beliefs, bool]:
     return table[rows].as_arrivals(), beliefs[rows], alone
 
 
-def _from_middles(table: Table) -> tuple[Table, float]:
+def _from_middles(table: EventTable) -> tuple[EventTable, float]:
     """With each event's arrivals counted from their median, and the events from the time returned."""
     middles = table.values.nanmedian(1).values
     epoch = math.floor(float((table.times + middles).min()))
     return replace(table, values=table.values - middles.unsqueeze(1), times=table.times - epoch + middles), epoch
 
 
-def _require_enough(table: Table, beliefs: Beliefs, surveyed: bool) -> None:
+def _require_enough(table: EventTable, beliefs: Beliefs, surveyed: bool) -> None:
     known, sensors = beliefs.known & surveyed, len(table.ids[table.heard].unique())
     spare = int((table.heard.sum(1) - torch.where(known, 1, table.deployment.unknowns)).sum())
     unknown = (sensors - 1) * (beliefs.clock_std is None) + sensors * beliefs.survey.shape[1] * (not surveyed)

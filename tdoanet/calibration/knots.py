@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdoanet.calibration.network import Network
+from tdoanet.calibration.fit import CalibrationFit
 from tdoanet.model import Clocks
 
 
@@ -30,7 +30,7 @@ Narrow = Callable[[Clocks, Jump], Jump]
 
 
 def fitted_clocks(
-    network: Network, covariance: Tensor, untied: Tensor, reference: int | None, narrow: Narrow | None = None
+    network: CalibrationFit, covariance: Tensor, untied: Tensor, reference: int | None, narrow: Narrow | None = None
 ) -> tuple[Clocks, list[Jump]]:
     """A jump has two knots at one time. If that time is in doubt, the std rises there to the jump's size."""
     stated, count = network.beliefs.clock_std, len(untied)
@@ -44,9 +44,9 @@ def fitted_clocks(
     return clocks, [jump.shifted(shift) for jump, shift in zip(jumps, shifts, strict=True)]
 
 
-def _jumps(network: Network) -> list[Jump]:
+def _jumps(network: CalibrationFit) -> list[Jump]:
     """Each lies between two arrivals. A recorder that dropped samples did so in time to resume before the second."""
-    parameters, jumps = network.clocks, []
+    parameters, jumps = network.fit.clocks, []
     for sensor, times in sorted(parameters.jumps.items()):
         sizes = network.fit.state.shared[parameters.offsets[parameters.owners == sensor]].diff().tolist()
         heard = network.when[network.sensor == sensor].sort().values
@@ -57,7 +57,7 @@ def _jumps(network: Network) -> list[Jump]:
 
 
 def _knots(
-    network: Network, covariance: Tensor, untied: Tensor, jumps: list[Jump], reference: int | None
+    network: CalibrationFit, covariance: Tensor, untied: Tensor, jumps: list[Jump], reference: int | None
 ) -> tuple[Clocks, list[float]]:
     """The clocks, and what must be added to each jump's times to put them on the reference clock."""
     shared, middles = network.fit.state.shared, [(jump.earliest + jump.latest) / 2 for jump in jumps]
@@ -67,7 +67,7 @@ def _knots(
         )
         for sensor in {jump.sensor for jump in jumps}
     }
-    parameters = replace(network.clocks, jumps=network.clocks.jumps | moved)
+    parameters = replace(network.fit.clocks, jumps=network.fit.clocks.jumps | moved)
     times = np.linspace(parameters.start, parameters.end, parameters.knots).tolist()
     owners = [-1] * len(times)
     for jump, middle in zip(jumps, middles, strict=True):

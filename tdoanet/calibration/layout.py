@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from tdoanet.calibration.coarse import Lines
-from tdoanet.calibration.network import Beliefs, Network
-from tdoanet.solvers.joint.table import Table
+from tdoanet.calibration.fit import Beliefs, CalibrationFit
+from tdoanet.solvers.events import EventTable
 
 MOST_EVENTS, ARRIVALS_A_SENSOR = 1000, 100  # that each start is fitted to
 STARTS, STEPS = 12, 40
@@ -16,7 +16,7 @@ SAME_FIT = 1.1  # the ratio of their noises
 EXTREMES = (0.03, 0.2)  # the shares of a pair's delays, at either end, that the starts in turn take for gross errors
 
 
-def find_layout(table: Table, beliefs: Beliefs, coarse: Lines) -> Tensor:
+def find_layout(table: EventTable, beliefs: Beliefs, coarse: Lines) -> Tensor:
     """``(sensors, dims)`` metres, up to a rigid motion. If any sources are known, it is turned to suit them.
 
     The first starts are classical scalings of the pairs' distances, and the others are scattered ever more widely.
@@ -28,7 +28,7 @@ def find_layout(table: Table, beliefs: Beliefs, coarse: Lines) -> Tensor:
     unplaced = replace(
         beliefs, position_std=torch.full((table.sensors,), radius).double(), sources=beliefs.sources * torch.nan
     )
-    networks: list[Network] = []
+    networks: list[CalibrationFit] = []
     for start in range(STARTS):
         guess = guesses[start % len(guesses)]
         scatter = (
@@ -37,7 +37,7 @@ def find_layout(table: Table, beliefs: Beliefs, coarse: Lines) -> Tensor:
             / STARTS
             * torch.randn(guess.shape, generator=generator, dtype=torch.float64)
         )
-        network = Network(table, replace(unplaced, survey=guess + scatter), coarse)
+        network = CalibrationFit(table, replace(unplaced, survey=guess + scatter), coarse)
         network.fit.run(STEPS)
         networks = sorted([*networks, network], key=lambda network: network.fit.noise)
         if len(networks) >= AGREEING and networks[AGREEING - 1].fit.noise < SAME_FIT * networks[0].fit.noise:
@@ -56,7 +56,7 @@ def principal_axes(points: Tensor) -> Tensor:
     return centred @ torch.linalg.svd(centred, full_matrices=False).Vh.T
 
 
-def _distances(table: Table, coarse: Lines, extreme: float) -> Tensor:
+def _distances(table: EventTable, coarse: Lines, extreme: float) -> Tensor:
     """Sources all round a pair give delays evenly from −d / c to d / c. Pairs that share few go by way of others."""
     event, sensor = table.heard.nonzero()[:, 0], table.ids[table.heard]
     times = torch.full((len(table), table.sensors), torch.nan, dtype=torch.float64)

@@ -14,22 +14,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdoanet.calibration.audio import Audio, narrow_jump
+from tdoanet import dsp
+from tdoanet.calibration.audio import narrow_jump
 from tdoanet.calibration.calibrate import calibrate
 from tdoanet.calibration.coarse import coarse_clocks
 from tdoanet.calibration.report import Calibration
 from tdoanet.estimators import estimate_delays
+from tdoanet.localize.conditioning import Audio
+from tdoanet.localize.neighbours import NEAREST
 from tdoanet.model import Clocks, Deployment
-from tdoanet.solvers.joint.table import arrivals_from_pairs
+from tdoanet.solvers import EventTable
+from tdoanet.solvers.joint.adjustment import MEDIAN_DEVIATE
+from tdoanet.solvers.pairs import arrivals_from_pairs
+from tdoanet.spectrogram import Cells, Spectrogram
 
 SEARCH = 10.0  # seconds by which free clocks may differ, unless clock_std says more
 STRETCH, MOST_STRETCHES = 60.0, 20  # seconds that are aligned as one, and how many of those are read
-FRAME, BANDS = 0.016, 32  # seconds and bands of the loudness map
+FRAME, BANDS = 0.032, 32  # seconds and bands of the spectrograms that are aligned
 ALIGNED = 7.0  # standard deviations by which two maps' correlation must stand out
-NEIGHBOURS = 11  # that each recorder is compared with, and that each sound is looked for in
 WINDOW, FEWEST_WINDOWS = 1.0, 40  # seconds of a sound, which is less in a recording too short for so many
 SOUNDS_A_SENSOR = 25  # that are measured at most, and at least 12 times as many in all
-LOUD = 2.0  # times its usual power, over a window: a band that holds a sound
+LOUD = 4.0  # times the noise floor, beyond it and over a window: a band that holds a sound
+FAINTEST = 30  # A band or a frame that is this many times weaker than the loudest is no part of a sound.
 UNSURVEYED = 0.3  # seconds of delay that are allowed for without a survey: 100 m in air
 SLACK = 1.2  # times the longest delay: room for a wrong speed and a rough survey
 ROUGH = 1.0  # seconds by which the start and end of a known sound may be off
@@ -53,25 +59,48 @@ class _Sound(NamedTuple):
     known: KnownSound | None = None
 
 
+class _Recording(NamedTuple):
+    audio: Audio
+    deployment: Deployment
+    spectrogram: Spectrogram
+
+    def cut(self, sensors: Sequence[int], starts: np.ndarray, samples: int) -> tuple[Tensor, np.ndarray]:
+        """Conditioned samples from those nearest to ``starts`` on each sensor's clock, and the times of those."""
+        firsts = np.round(starts * self.audio.sample_rate).astype(int)
+        channels = dict(self.audio.channels(self.deployment, sensors, firsts, samples))
+        return torch.stack([channels[sensor] for sensor in sensors]), firsts / self.audio.sample_rate
+
+    def cells(self, starts: np.ndarray, seconds: float) -> Cells:
+        """Of every sensor, with the axes ``(sensors, bands, frames)``."""
+        rate, everyone = self.audio.sample_rate, range(len(starts))
+        channels = self.audio.channels(
+            self.deployment, everyone, np.round(starts * rate).astype(int), round(seconds * rate)
+        )
+        cells = {sensor: self.spectrogram.cells(signal) for sensor, signal in channels}
+        return Cells(*(torch.stack(field).mT for field in zip(*map(cells.get, everyone), strict=True)))
+
+
 def calibrate_audio(
     audio: Audio, deployment: Deployment, known: Sequence[KnownSound] = (), reference: int | None = None
 ) -> Calibration:
     """As `calibrate` does from arrivals. The result's clocks are on the recordings' own time axis."""
-    apart = torch.cdist(deployment.sensors, deployment.sensors) / deployment.speed
-    travel = apart.cpu().nan_to_num(UNSURVEYED).fill_diagonal_(0).numpy()
+    if audio.is_iq:
+        return _calibrate(_transmissions(audio, deployment, known), known, reference=reference)
+    travel = deployment.travel_times(deployment.sensors).nan_to_num(UNSURVEYED).fill_diagonal_(0).numpy()
+    recording = _Recording(audio, deployment, Spectrogram.lasting(FRAME, audio.sample_rate, bands=BANDS))
     stated = math.inf if deployment.clock_std is None else float(deployment.clock_std.max())
     search = SEARCH if stated == math.inf else 4 * stated
     stretches = _stretches(audio.spans, search)
     clocks, slack = Clocks.of(sensor=np.arange(len(travel)), offset=0.0), search
     if search > travel.max():
-        clocks = _align(audio, stretches, travel, search)
-        slack = np.median(travel[travel > 0]) + 2 * FRAME  # the sources' places pass for offsets
-    sounds = _find_sounds(audio, stretches, clocks, known, travel)
+        clocks = _align(recording, stretches, travel, search)
+        slack = np.median(travel[travel > 0]) + FRAME  # the sources' places pass for offsets
+    sounds = _find_sounds(recording, stretches, clocks, known, travel)
 
     limits = SLACK * (travel + slack)
-    arrivals = _measure(audio, sounds, clocks, limits)
-    found = _calibrate(arrivals, sounds, deployment)
-    heard = np.isfinite(arrivals).sum(1) >= min(deployment.unknowns, deployment.count)
+    table = _measure(recording, sounds, clocks, limits)
+    found = _calibrate(table, [sound.known for sound in sounds])
+    heard = table.values.isfinite().sum(1) >= min(deployment.unknowns, deployment.count)
     sounds = [sound for sound, enough in zip(sounds, heard, strict=True) if enough or sound.known]
     sensors, errors = found.deployment.sensors, found.deployment.position_std
     assert errors is not None
@@ -84,7 +113,8 @@ def calibrate_audio(
     )
     clocks = Clocks(tuple(knots))
     narrow = partial(narrow_jump, audio, limits, _window(stretches))
-    return _calibrate(_measure(audio, sounds, clocks, limits), sounds, deployment, reference=reference, narrow=narrow)
+    table = _measure(recording, sounds, clocks, limits)
+    return _calibrate(table, [sound.known for sound in sounds], reference=reference, narrow=narrow)
 
 
 def _stretches(spans: Sequence[tuple[float, float]], search: float) -> list[tuple[float, float]]:
@@ -100,36 +130,25 @@ def _window(stretches: list[tuple[float, float]]) -> float:
     return min(WINDOW, sum(end - start for start, end in stretches) / FEWEST_WINDOWS)
 
 
-def _loudness(audio: Audio, sensor: int, start: float, end: float) -> Tensor:
-    """``(BANDS, frames)``: each band's power over its median. A frame of digital silence is NaN."""
-    hop, frames = _hop(audio), max(int((end - start) * audio.sample_rate) // _hop(audio), 1)
-    signal = audio.cut(sensor, start, frames * hop)[0].view(frames, hop)
-    spectra = torch.fft.rfft(signal * torch.hann_window(hop, dtype=signal.dtype))[:, 1:]
-    power = (spectra.real.square() + spectra.imag.square()).view(frames, BANDS, -1).sum(2).T
-    power = power.where(power.sum(0) > 0, torch.nan)
-    return power / power.nanmedian(1, keepdim=True).values.maximum(1e-8 * power.nanmean())
-
-
-def _hop(audio: Audio) -> int:
-    return max(2 ** round(math.log2(FRAME * audio.sample_rate)), 2 * BANDS)
-
-
-def _align(audio: Audio, stretches: list[tuple[float, float]], travel: np.ndarray, search: float) -> Clocks:
-    count, frame = len(travel), _hop(audio) / audio.sample_rate
-    nearest = np.argsort(travel, 1, kind="stable")[:, 1 : NEIGHBOURS + 1]
+def _align(recording: _Recording, stretches: list[tuple[float, float]], travel: np.ndarray, search: float) -> Clocks:
+    count, frame = len(travel), 1 / recording.spectrogram.rate
+    nearest = np.argsort(travel, 1, kind="stable")[:, 1:NEAREST]
     pairs = torch.tensor(sorted({(min(i, j), max(i, j)) for i in range(count) for j in nearest[i].tolist()}))
     delays = torch.full((len(stretches), len(pairs)), torch.nan, dtype=torch.float64)
     for row, (start, end) in zip(delays, stretches, strict=True):
-        maps = torch.stack([_loudness(audio, sensor, start, end) for sensor in range(count)]).log1p()
-        frames = maps.shape[2]
-        lags, size = min(round((search + travel.max()) / frame), frames * 3 // 4), 2 * frames
         # Changes in loudness give a sharp peak, where loudness itself gives one as wide as the sounds are long.
-        spectra = torch.fft.rfft((maps - _smoothed(maps, 17)).nan_to_num(), size)
+        rises = recording.cells(np.full(count, start), end - start).rise
+        frames, recorded = rises.shape[2], rises.any(1, keepdim=True)
+        rises = (rises - rises.sum(2, keepdim=True) / recorded.sum(2, keepdim=True).clamp(min=1)) * recorded
+        lags, size = min(round((search + travel.max()) / frame), frames * 3 // 4), 2 * frames
+        spectra = torch.fft.rfft(rises, size)
         cross = torch.stack([(spectra[i] * spectra[j].conj()).sum(0) for i, j in pairs.tolist()])
         scores = torch.fft.irfft(cross, size).roll(lags, 1)[:, : 2 * lags + 1]
         peak, lag = scores.max(1)
         apart = (torch.arange(2 * lags + 1) - lag.unsqueeze(1)).abs() * frame > 2 * travel.max() + 4 * frame
-        clear = (peak > ALIGNED * scores.abs().median(1).values * 1.48) & (peak > 1.2 * (scores * apart).amax(1))
+        clear = (peak > ALIGNED * scores.abs().median(1).values / MEDIAN_DEVIATE) & (
+            peak > SLACK * (scores * apart).amax(1)
+        )
         row[clear] = (lag[clear] - lags).double() * frame
     late = arrivals_from_pairs(delays, pairs, count).numpy()
     event, sensor = np.nonzero(np.isfinite(late) & (np.isfinite(late).sum(1, keepdims=True) > 1))
@@ -144,29 +163,23 @@ def _align(audio: Audio, stretches: list[tuple[float, float]], travel: np.ndarra
     off = np.ma.masked_invalid(late - lines(sensors, middles))
     off = (off - np.ma.median(off, 1)[:, None]).filled(0)
     times = np.ravel(stretches)[:, None]
-    offsets = np.nan_to_num(lines(sensors, times)) + np.where(np.abs(off) > travel.max() + 2 * frame, off, 0).repeat(
-        2, 0
-    )
+    offsets = np.nan_to_num(lines(sensors, times)) + (off * (np.abs(off) > travel.max() + 2 * frame)).repeat(2, 0)
     return Clocks.of(sensor=sensors, time=times, offset=offsets)
 
 
-def _smoothed(maps: Tensor, frames: int) -> Tensor:
-    """The running mean along the last axis, over an odd number of ``frames``, without the NaNs."""
-    pool = torch.nn.AvgPool1d(frames, 1, frames // 2)
-    return pool(maps.nan_to_num()) / pool(maps.isfinite().to(maps.dtype))
-
-
 def _find_sounds(
-    audio: Audio, stretches: list[tuple[float, float]], clocks: Clocks, known: Sequence[KnownSound], travel: np.ndarray
+    recording: _Recording,
+    stretches: list[tuple[float, float]],
+    clocks: Clocks,
+    known: Sequence[KnownSound],
+    travel: np.ndarray,
 ) -> list[_Sound]:
     """The known sounds, and the strongest others at each sensor and time. If those are few, a steady noise serves."""
-    count, frame = len(travel), _hop(audio) / audio.sample_rate
+    count, spectrogram, frame = len(travel), recording.spectrogram, 1 / recording.spectrogram.rate
     width = max(round(_window(stretches) / frame), 2)
 
     def maps(start: float, end: float) -> Tensor:
-        starts = start + clocks.offset(np.arange(count), start)
-        each = [_loudness(audio, sensor, first, first + end - start + frame / 2) for sensor, first in enumerate(starts)]
-        return torch.stack([one[:, : min(other.shape[1] for other in each)] for one in each]).nan_to_num()
+        return recording.cells(start + clocks.offset(np.arange(count), start), end - start).level.expm1()
 
     sounds = []
     for sound in known:
@@ -174,13 +187,13 @@ def _find_sounds(
         first, last = (round((context + seconds) / frame) for seconds in (-ROUGH, sound.end - sound.start + ROUGH))
         power = maps(sound.start - context, sound.end + context)[..., first:last]
         loudest = _loudest(power, min(round(2 * WINDOW / frame), max(round((sound.end - sound.start) / frame), width)))
-        sounds.append(_sound(audio, sound.start - ROUGH, *loudest)._replace(known=sound))
+        sounds.append(_sound(spectrogram, sound.start - ROUGH, *loudest)._replace(known=sound))
 
     others: list[_Sound] = []
     for start, end in stretches:
         power = maps(start, end)
         for first in range(0, power.shape[2] - width + 1, width):
-            others += _window_sounds(audio, start + first * frame, power[..., first : first + width], travel)
+            others += _window_sounds(spectrogram, start + first * frame, power[..., first : first + width], travel)
     margin = travel.max()
     others = [
         one for one in others if not any(one.start < s.end + margin and one.end > s.start - margin for s in sounds)
@@ -188,20 +201,20 @@ def _find_sounds(
     if len(loud := [one for one in others if one.band]) >= FEWEST_WINDOWS / 2:
         others = loud  # a window with nothing loud is mostly the recorder's own noise
     # The strongest are taken from each stretch of time in turn, so that a loud hour does not crowd out the rest.
-    most, size = SOUNDS_A_SENSOR * max(count, NEIGHBOURS + 1), 10
+    most, size = SOUNDS_A_SENSOR * max(count, NEAREST), 10
     groups = np.array_split(np.arange(len(others)), most // size)
     return sounds + [
         others[i] for group in groups for i in sorted(sorted(group, key=lambda i: -others[i].strength)[:size])
     ]
 
 
-def _window_sounds(audio: Audio, start: float, power: Tensor, travel: np.ndarray) -> Iterator[_Sound]:
+def _window_sounds(spectrogram: Spectrogram, start: float, power: Tensor, travel: np.ndarray) -> Iterator[_Sound]:
     """The loudest sound of a window and, in a network wider than it is looked for in, the loudest elsewhere."""
     power = power.clone()
     while power.any():
-        sound = _sound(audio, start, *_loudest(power, power.shape[2]))
+        sound = _sound(spectrogram, start, *_loudest(power, power.shape[2]))
         yield sound
-        power[np.argsort(travel[sound.sensor], kind="stable")[: NEIGHBOURS + 1]] = 0
+        power[np.argsort(travel[sound.sensor], kind="stable")[:NEAREST]] = 0
 
 
 def _loudest(power: Tensor, width: int) -> tuple[int, int, Tensor]:
@@ -211,65 +224,58 @@ def _loudest(power: Tensor, width: int) -> tuple[int, int, Tensor]:
     return sensor, first, power[sensor, :, first : first + width]
 
 
-def _sound(audio: Audio, start: float, sensor: int, first: int, power: Tensor) -> _Sound:
+def _sound(spectrogram: Spectrogram, start: float, sensor: int, first: int, power: Tensor) -> _Sound:
     """Cut down to the bands and frames that hold most of it, unless it is no louder than usual."""
-    frame, bands = _hop(audio) / audio.sample_rate, power.mean(1)
+    frame, bands = 1 / spectrogram.rate, power.mean(1)
     start, strength = start + first * frame, float(bands.max())
     if strength < LOUD:
         return _Sound(start, start + power.shape[1] * frame, sensor, None, strength)
-    loud = (bands >= max(LOUD, strength / 30)).nonzero()[:, 0]
+    loud = (bands >= max(LOUD, strength / FAINTEST)).nonzero()[:, 0]
     low, high = int(loud[0]), int(loud[-1]) + 1
     level = power[low:high].mean(0)
-    frames = (level > level.max() / 30).nonzero()[:, 0]
-    step = audio.sample_rate / 2 / BANDS
-    band = max(low - 0.5, 0) * step, min(high + 0.5, BANDS) * step
+    frames = (level > level.max() / FAINTEST).nonzero()[:, 0]
+    band = spectrogram.edges(max(low - 1, 0), high)
     return _Sound(start + (int(frames[0]) - 1) * frame, start + (int(frames[-1]) + 2) * frame, sensor, band, strength)
 
 
-def _measure(audio: Audio, sounds: list[_Sound], clocks: Clocks, limits: np.ndarray) -> np.ndarray:
-    """``(sounds, sensors)``: what each clock read as the middle of each sound arrived, less the sound's ``start``."""
-    rate, arrivals = audio.sample_rate, np.full((len(sounds), len(limits)), np.nan)
+def _measure(recording: _Recording, sounds: list[_Sound], clocks: Clocks, limits: np.ndarray) -> EventTable:
+    """What each clock read as the middle of each sound arrived."""
+    rate, arrivals = recording.audio.sample_rate, np.full((len(sounds), len(limits)), np.nan)
     for row, sound in zip(arrivals, sounds, strict=True):
         near = np.argsort(limits[sound.sensor], kind="stable")
-        near = near[near != sound.sensor][: None if sound.known else NEIGHBOURS]
+        near = near[near != sound.sensor][: None if sound.known else NEAREST - 1]
         sensors, margin = [sound.sensor, *near.tolist()], math.ceil(limits[sound.sensor, near].max() * rate)
         length, starts = round((sound.end - sound.start) * rate), sound.start + clocks.offset(sensors, sound.start)
-        cuts = [audio.cut(*place, length + 2 * margin) for place in zip(sensors, starts - margin / rate, strict=True)]
-        signals = torch.stack([signal for signal, _ in cuts])
-        signals[0] *= _taper(length, margin)
-        pairs = [(index, 0) for index in range(1, len(sensors))]
+        signals, firsts = recording.cut(sensors, starts - margin / rate, length + 2 * margin)
+        signals[0] *= torch.nn.functional.pad(dsp.taper(length, max(length / 16, 1), signals), (margin, margin))
+        method, pairs = "phat" if sound.band else "ml", [(index, 0) for index in range(1, len(sensors))]
         delays = estimate_delays(
-            signals,
-            rate,
-            method="phat" if sound.band else "ml",
-            pairs=pairs,
-            band=sound.band,
-            max_delay=limits[sound.sensor, near],
+            signals, rate, method=method, pairs=pairs, band=sound.band, max_delay=limits[sound.sensor, near]
         )
         late = np.append(0, delays.delay.double().where(delays.valid, torch.nan).numpy())
-        row[sensors] = late + [first - sound.start for _, first in cuts] + (margin + length / 2) / rate
-    return arrivals
+        row[sensors] = late + firsts - sound.start + (margin + length / 2) / rate
+    return EventTable.of(recording.deployment, arrivals=arrivals, times=[sound.start for sound in sounds])
 
 
-def _taper(length: int, margin: int) -> Tensor:
-    edge = torch.minimum(torch.arange(length), torch.arange(length).flip(0)) / max(length / 16, 1)
-    return torch.nn.functional.pad(edge.clamp(max=1), (margin, margin))
+def _transmissions(audio: Audio, deployment: Deployment, known: Sequence[KnownSound]) -> EventTable:
+    """A transmitter is steady, so its delays are measured over the whole of each known stretch."""
+    rate, everyone, measured = audio.sample_rate, range(deployment.count), []
+    for sound in known:
+        signals = audio.samples(round(sound.start * rate), round(sound.end * rate), everyone)
+        found = estimate_delays(signals, rate, centre_frequency=audio.centre_frequency)
+        measured.append(torch.stack([found.delay.where(found.valid, math.nan), found.std.clamp(min=1e-30)]))
+    delays, std = torch.stack(measured, 1)
+    return EventTable.of(deployment, delays=delays, std=std, times=[(one.start + one.end) / 2 for one in known])
 
 
-def _calibrate(arrivals: np.ndarray, sounds: list[_Sound], deployment: Deployment, **options: Any) -> Calibration:
-    for row, sound in zip(arrivals, sounds, strict=True):
-        if sound.known and np.isfinite(row).sum() < 2:
+def _calibrate(table: EventTable, known: Sequence[KnownSound | None], **options: Any) -> Calibration:
+    for values, sound in zip(table.values, known, strict=True):
+        if sound and values.isfinite().sum() < 1 + (table.pairs is None):
             raise ValueError(
-                f"No sound that two recorders heard lies between {sound.known.start:g} and {sound.known.end:g} s, "
-                "where --known has one. Correct those times, or remove the row."
+                f"No sound that two recorders heard lies between {sound.start:g} and {sound.end:g} s, where --known "
+                "has one. Correct those times, or remove the row."
             )
-    unknown = KnownSound(0, 0, np.full(deployment.dims, np.nan))
-    places: Any = [sound.known or unknown for sound in sounds]
-    return calibrate(
-        deployment,
-        arrivals=arrivals,
-        times=np.array([sound.start for sound in sounds]),
-        sources=np.array([place.position for place in places]).reshape(-1, deployment.dims),
-        on_sensor=np.array([place.sensor for place in places], np.int64),
-        **options,
-    )
+    dims = table.deployment.dims
+    sources = np.reshape([sound.position if sound else np.full(dims, np.nan) for sound in known], (-1, dims))
+    on_sensor = np.array([sound.sensor if sound else -1 for sound in known], np.int64)
+    return calibrate(table, sources=sources, on_sensor=on_sensor, **options)

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdoanet.calibration.fit import CalibrationFit
 from tdoanet.calibration.knots import Jump, Narrow, fitted_clocks
-from tdoanet.calibration.network import Network
 from tdoanet.model import Clocks, Deployment
-from tdoanet.solvers.joint.table import SPOT
+from tdoanet.solvers.events import SPOT
 
 INLIER = 4.0  # standard deviations
 LEAST_INLIERS = 0.4  # of a sensor's arrivals: with fewer, no clock or position explains what it heard
@@ -121,7 +121,7 @@ def _span(jump: Jump, start: float) -> str:
     return " to ".join(dict.fromkeys(f"{time - start:.1f}" for time in (jump.earliest, jump.latest))) + " s"
 
 
-def report(network: Network, given: Deployment, reference: int | None, narrow: Narrow | None) -> Calibration:
+def report(network: CalibrationFit, given: Deployment, reference: int | None, narrow: Narrow | None) -> Calibration:
     surveyed = bool(given.sensors.isfinite().any())
     fit, beliefs, count = network.fit, network.beliefs, network.table.sensors
     covariance, after = fit.normal().covariance(), fit.arrivals.residuals(fit.state)
@@ -149,10 +149,10 @@ def report(network: Network, given: Deployment, reference: int | None, narrow: N
     survey_std = given.survey_std
     if surveyed and position_std.any():
         survey_std = _shared_std(network, covariance, ~untied).hypot(
-            torch.zeros(()) if survey_std is None else survey_std.cpu()
+            torch.zeros(()) if survey_std is None else survey_std
         )
     factor = 1 / (1 + float(fit.state.shared[0])) if beliefs.speed_std else 1.0
-    speed = given.speed.mean().cpu() * factor
+    speed = given.speed.mean() * factor
     deployment = replace(
         given,
         sensors=network.positions().where(((position_std > 0) & ~untied).unsqueeze(1), beliefs.survey),
@@ -179,7 +179,7 @@ def report(network: Network, given: Deployment, reference: int | None, narrow: N
     )
 
 
-def _whole_motions(network: Network) -> Tensor:
+def _whole_motions(network: CalibrationFit) -> Tensor:
     """The projection of the sensors' moves onto shifts, turns and stretches of the whole array."""
     points, axes = (
         torch.nn.functional.pad(network.positions(), (0, 3 - network.dims)),
@@ -192,20 +192,20 @@ def _whole_motions(network: Network) -> Tensor:
     return torch.linalg.pinv(motions) @ motions
 
 
-def _shared_std(network: Network, covariance: Tensor, tied: Tensor) -> Tensor:
+def _shared_std(network: CalibrationFit, covariance: Tensor, tied: Tensor) -> Tensor:
     """The horizontal error of the array as a whole. It moves every source with it, however many sensors hear one."""
-    columns, whole = network.moves[: len(tied)].flatten(), _whole_motions(network)
+    columns, whole = network.fit.moves[: len(tied)].flatten(), _whole_motions(network)
     variances = ((whole @ covariance[columns][:, columns]) * whole).sum(1).view(len(tied), -1)
     return variances[tied, :2].mean().clamp(min=0).sqrt()
 
 
-def _position_std(network: Network, covariance: Tensor, inliers: Tensor, rigid: bool) -> Tensor:
+def _position_std(network: CalibrationFit, covariance: Tensor, inliers: Tensor, rigid: bool) -> Tensor:
     """Each sensor's error along the lines to its sources, which is the part of it that reaches a fix.
 
     With ``rigid``, a motion of the whole array is no error, since nothing fixes the frame.
     """
     count, dims, fit = network.table.sensors, network.dims, network.fit
-    columns = network.moves[:count].flatten()
+    columns = network.fit.moves[:count].flatten()
     own = covariance[columns][:, columns]
     if rigid:
         rest = torch.eye(len(columns)) - _whole_motions(network)

@@ -7,15 +7,14 @@
 3. Where the classical peak stands, or the network hears no echoes and agrees, it is polished to the Cramér-Rao bound.
 """
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from tdoanet.estimators import gcc, neural
-from tdoanet.estimators.blend import blend, merge
 from tdoanet.estimators.polish import polish
-from tdoanet.estimators.response import Job, Peak, Response
+from tdoanet.estimators.response import Amended, Job, Peak, Response, merge
 
 # A pair is coherent if one delay explains the weighted phases this well, with this much of -K · log(1 - ρ²). Echoes
 # that could move the peak far would lower the first; a few harmonics can meet it at a wrong delay, but not the second.
@@ -28,33 +27,9 @@ SHARP_STD = 0.15  # samples: a wider peak holds echoes, or doubt between a carri
 VAGUE_STD = 0.8  # samples: a peak this wide spans several cycles of a carrier
 
 
-@dataclass(frozen=True)
-class Polished:
-    """A response whose best peaks have been polished where ``polished`` is true."""
-
-    response: Response
-    peak: Peak
-    polished: Tensor
-
-    @property
-    def step(self) -> float:
-        return self.response.step
-
-    def best(self) -> Peak:
-        return self.peak
-
-    def near(self, guess: Tensor) -> tuple[Tensor, Tensor]:
-        delay, std = self.response.near(guess)
-        same = self.polished & ((delay - self.peak.delay).abs() < 0.5)
-        return self.peak.delay.where(same, delay), self.peak.std.where(same, std)
-
-    def curves(self) -> tuple[Tensor, Tensor]:
-        return self.response.curves()
-
-
 def choose_method(job: Job) -> Response:
     classical = gcc.correlate(job, gcc.WEIGHTINGS["ml"])
-    peak = classical.best()
+    answer = Amended(classical, peak := classical.best())
     height, bins = classical.height_at(peak.delay), classical.statistics.bins[..., 0]
     nats = -bins * (1 - height.square()).clamp(min=1e-3).log()
     sure = peak.valid & (peak.confidence > neural.SURE)
@@ -63,16 +38,16 @@ def choose_method(job: Job) -> Response:
     at_zero = _may_be_common_noise(job, peak)
     rows = (at_zero | ~clean).any(-1).nonzero()[:, 0]
     if not len(rows) or not neural.is_readable(job):
-        return _polished(job, classical, peak, peak, peak.valid)
+        return _polished(job, answer, peak, peak.valid)
 
     network = neural.run_shipped(job.select(rows))
     other = network.best()
     gap = (other.delay - peak.delay[rows]).abs() - 3 * peak.std[rows]
     stands = clean[rows] | (sure[rows] & ~other.valid) | (coherent[rows] & (other.std > VAGUE_STD))
     agrees = (gap < other.std) & (other.polarity == peak.polarity[rows])
-    both = blend(classical, peak, network, other, rows, ~stands | (at_zero[rows] & ~(other.valid & agrees)))
-    sharp = other.std < SHARP_STD * neural.shipped_step(job)
-    return _polished(job, both, both.peak, peak, peak.valid & merge(peak.valid, sharp & agrees, rows, both.wins))
+    wins, sharp = ~stands | (at_zero[rows] & ~(other.valid & agrees)), other.std < SHARP_STD * neural.shipped_step(job)
+    wanted = peak.valid & merge(peak.valid, sharp & agrees, rows, wins)
+    return _polished(job, answer.blended(network, other, rows, wins), peak, wanted)
 
 
 def _may_be_common_noise(job: Job, peak: Peak) -> Tensor:
@@ -86,13 +61,13 @@ def _may_be_common_noise(job: Job, peak: Peak) -> Tensor:
     return at_zero & (shared < COHERENT_HEIGHT) & (hiss < COMMON_SHARE)
 
 
-def _polished(job: Job, response: Response, best: Peak, classical: Peak, wanted: Tensor) -> Polished:
-    """Where ``wanted``, put the polished ``classical`` peak in the place of ``best``."""
-    wanted = wanted & (classical.std < SHARP_STD)
+def _polished(job: Job, answer: Amended, classical: Peak, wanted: Tensor) -> Amended:
+    """Where ``wanted``, put the polished ``classical`` peak in the place of the best."""
+    best, wanted = answer.peak, wanted & (classical.std < SHARP_STD)
     if wanted.any():
         polished = polish(job, classical.delay, classical.polarity, wanted)
         delay, std = (torch.zeros_like(best.delay).masked_scatter(wanted, values) for values in polished)
         wanted = wanted & ((delay - classical.delay).abs() < 3 * classical.std + 0.05)
         delay = delay.clamp(-job.limits, job.limits)
         best = best._replace(delay=delay.where(wanted, best.delay), std=std.where(wanted, best.std))
-    return Polished(response, best, wanted)
+    return replace(answer, peak=best, polished=wanted)

@@ -17,8 +17,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tdoanet import dsp
+from tdoanet.spectrogram import Spectrogram
 
-FRAME = 512  # samples
+FRAME = 512  # samples: enough bins for one frame to show a click
 FRAMES, BINS = 3, 17  # over which powers are averaged: about 30 independent cells
 BURST_BINS = 65  # over which a burst must stand out: wider than a voice's harmonics or formants
 BURST_RATIO = 2.0  # times the power that the private signals explain
@@ -51,12 +52,8 @@ def cancel(signals: Tensor, signs: Tensor, *, steady: bool, compact: bool, seed:
     if not scale.all():
         return signals
     centred = centred / scale
-    window = torch.hann_window(FRAME, dtype=signals.dtype, device=signals.device)
-
-    def stft(values: Tensor) -> Tensor:
-        return torch.stft(values, FRAME, FRAME // 2, window=window, pad_mode="constant", return_complex=True).mT
-
-    spectra = stft(centred)
+    frames = Spectrogram(1.0, FRAME)
+    spectra = frames.spectra(centred)
     gains, private = _factor(spectra.detach())
     if not gains.min() > 0:  # no cell holds one signal in all of these channels
         return signals
@@ -65,9 +62,9 @@ def cancel(signals: Tensor, signs: Tensor, *, steady: bool, compact: bool, seed:
         shares = (gains / gains[origin]).index_fill(0, origin, 0)
         return signals - shares[:, None] * centred[origin] * scale
     noise = torch.randn(signals.shape[-1], generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
-    part = _interference(spectra, gains[:, None, None], stft(noise.to(signals)) / window.norm(), steady, compact)
-    part = torch.istft(part.mT, FRAME, FRAME // 2, window=window, length=signals.shape[-1])
-    return signals - recorded * part * scale
+    filling = frames.spectra(noise.to(signals)) / frames.window(signals).norm()
+    part = _interference(spectra, gains[:, None, None], filling, steady, compact)
+    return signals - recorded * frames.signals(part, signals.shape[-1]) * scale
 
 
 def _smooth(values: Tensor, frames: int = FRAMES, bins: int = BINS) -> Tensor:

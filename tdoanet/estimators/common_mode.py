@@ -18,13 +18,13 @@ from torch import Tensor
 
 from tdoanet import dsp
 from tdoanet.estimators import gcc
-from tdoanet.estimators.cancellation import cancel
+from tdoanet.estimators.cancellation import FRAME, cancel
 from tdoanet.estimators.checks import condition
 from tdoanet.estimators.correlation import OVERSAMPLING
 from tdoanet.estimators.response import Job
 from tdoanet.geometry import all_pairs
+from tdoanet.spectrogram import short_time_spectra
 
-FRAME = 512  # samples: enough bins for one frame to show a click
 RAMP = FRAME // 8  # samples of taper at each end of a frame, by which the frames overlap
 HOP = FRAME - RAMP
 SAMPLES_AT_ONCE = 2**18  # about a CPU's cache
@@ -95,8 +95,9 @@ def remove_common_mode(
 def _zero_lag(signals: Tensor, crossing: Tensor) -> ZeroLag:
     """From short-time spectra of unit magnitude, so that a pause or an empty band shows what a loud sound covers."""
     slopes = (signals if signals.is_floating_point() else signals.double()).diff().float()
-    frames = torch.cat([slopes.unfold(-1, FRAME, HOP), slopes[..., None, -FRAME:]], -2).transpose(1, 2)
-    spectra = torch.fft.rfft(frames.contiguous().mul_(dsp.taper(FRAME, RAMP, frames)))
+    window = dsp.taper(FRAME, RAMP, slopes)
+    parts = [short_time_spectra(part, window, HOP).transpose(1, 2) for part in (slopes, slopes[..., -FRAME:])]
+    spectra = torch.cat(parts, 1)
     power = dsp.power(spectra)
     angular = torch.linspace(0, math.pi, power.shape[-1], dtype=power.dtype, device=power.device)
     # Any sound is nearly common to sensors within a wavelength of each other, so such bins show nothing.
@@ -104,7 +105,7 @@ def _zero_lag(signals: Tensor, crossing: Tensor) -> ZeroLag:
     power.add_(power.mean(-1, keepdim=True), alpha=DYNAMIC_RANGE).rsqrt_().nan_to_num_(0, 0)
     phasors = spectra.mul_(power.mul_(telling))
     agreement = _gram(phasors, phasors).triu_(1) / math.sqrt(FRAME / 4)  # in standard deviations
-    significant = _significant(torch.cat([agreement.sum(1, keepdim=True) / math.sqrt(frames.shape[1]), agreement], 1))
+    significant = _significant(torch.cat([agreement.sum(1, keepdim=True) / math.sqrt(spectra.shape[1]), agreement], 1))
     batch, sensors, _ = signals.shape
     found = ZeroLag(agreement.new_zeros(batch, 2, sensors, sensors), agreement.new_zeros(agreement.shape[:2]))
     rows = significant.flatten(1).any(-1).nonzero()[:, 0]

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tdoanet.dsp import argmax, cosine_peak, largest
-from tdoanet.estimators.response import INVERTED_LOG_ODDS, LONE_PEAK, Peak
+from tdoanet.estimators.response import INVERTED_LOG_ODDS, Peak
 
 OVERSAMPLING = 2  # values a sample: enough that no peak hides between two of them
 MARGIN = 2  # samples past the largest lag, for interpolating a peak that lies on the limit
@@ -101,7 +101,7 @@ class Correlation:
         if self.step != 1:
             delay, std = delay * self.step, std * self.step
         sign, alone = sign.squeeze(-1), alone.squeeze(-1)
-        peak = Peak(delay.squeeze(-1), std.squeeze(-1), torch.full_like(sign, LONE_PEAK), sign, alone)
+        peak = Peak(delay.squeeze(-1), std.squeeze(-1), torch.ones_like(sign), sign, alone, alone)
         if alone.all():
             return peak
         if not alone.any():
@@ -158,7 +158,7 @@ class Correlation:
             -1,
         )
         delay, std, confidence, polarity, lead = fields.unbind(-1)
-        return Peak(delay, std, confidence, polarity, lead > -math.log(FALSE_ALARM))
+        return Peak(delay, std, confidence, polarity, lead > -math.log(FALSE_ALARM), torch.zeros_like(lead).bool())
 
     def _widened(self, variance: Tensor, delay: Tensor, height: Tensor, sign: Tensor) -> Tensor:
         """``variance``, raised where the peak is blunter than the weights imply: the source fills part of their band.

@@ -12,8 +12,8 @@ from tdoanet import dsp
 from tdoanet.estimators import aed, auto, checks, gcc, neural, validity
 from tdoanet.estimators.common_mode import remove_common_mode
 from tdoanet.estimators.delays import Delays
-from tdoanet.estimators.envelope import correlate_onsets
-from tdoanet.estimators.response import Capped, Job, Peak, Response
+from tdoanet.estimators.onset import correlate_onsets
+from tdoanet.estimators.response import Amended, Job, Peak, Response
 from tdoanet.estimators.tuning import AMBIGUOUS, Tuning, retune
 from tdoanet.geometry import all_pairs
 from tdoanet.inputs import Array, as_pairs, choose, needs_graph, positive
@@ -21,7 +21,7 @@ from tdoanet.inputs import Array, as_pairs, choose, needs_graph, positive
 PART_SAMPLES = 2**21  # of signals conditioned at once
 PART_LAGS = 2**18  # of responses searched at once
 GPU_PARTS = 16  # a GPU takes this many times more at once
-DEAD = (math.nan, math.inf, 0, 1, False)  # the peak of a pair with a dead channel
+DEAD = (math.nan, math.inf, 0, 1, False, False)  # the peak of a pair with a dead channel
 
 METHODS: dict[str, Callable[[Job], Response]] = {
     "auto": auto.choose_method,
@@ -101,14 +101,14 @@ def estimate_delays(
             peak, ceiling = _judged(job, part, alive, tuning, method == "onset", strict)
             peaks.append(peak)
             if response:
-                responses.append(part if ceiling is None else Capped(part, ceiling))
+                responses.append(part if ceiling is None else Amended(part, peak, ceiling=ceiling))
             if tuning is not None:  # a peak with no correction shows an offset too small to matter
                 offsets.append(tuning.offset.masked_fill(tuning.offset.isnan() & peak.valid, 0))
         if len(peaks) > 1:
             peak = Peak(*(_join(field, limits.shape) for field in zip(*peaks, strict=True)))
         if strict and pairs.shape[0] > 2:
             peak = peak._replace(valid=validity.closes_loops(peak, pairs, sensors, part.step))
-    delay, std, confidence, polarity, valid = peak if limits.shape == shape else (field.view(shape) for field in peak)
+    delay, std, confidence, polarity, valid, _ = peak if limits.shape == shape else (one.view(shape) for one in peak)
     delays = Delays(
         delay=delay / sample_rate,
         std=std / sample_rate,

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from tdoanet.estimators import gcc
-from tdoanet.estimators.blend import blend
 from tdoanet.estimators.probability import Probability
-from tdoanet.estimators.response import Job, Response
+from tdoanet.estimators.response import Amended, Job, Response
 from tdoanet.networks import DelayNetwork, load
 from tdoanet.networks.base import LONGEST, like_weights
 from tdoanet.networks.contract import as_network, evaluating, unwrap
@@ -65,7 +64,8 @@ def _both_bands(job: Job, model: DelayNetwork) -> Response:
         if len(rows):
             whole = read(replace(job.select(rows), band=(0, 0.5)), model)
             other = whole.best()
-            return blend(audible, peak, whole, other, rows, wanted & (other.confidence > peak.confidence[rows]))
+            wins = wanted & (other.confidence > peak.confidence[rows])
+            return Amended(audible, peak).blended(whole, other, rows, wins)
     return audible
 
 

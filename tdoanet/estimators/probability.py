@@ -51,6 +51,7 @@ class Probability:
             share * (total - VALID_ODDS).sigmoid(),
             1.0 - 2 * likelier.double(),
             total + share.log() > VALID_ODDS,
+            torch.zeros_like(total, dtype=torch.bool),
         )
 
     def near(self, guess: Tensor) -> tuple[Tensor, Tensor]:

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from tdoanet import dsp
 from tdoanet.estimators.correlation import LOBE, OVERSAMPLING
-from tdoanet.estimators.response import LONE_PEAK, Job, Peak
+from tdoanet.estimators.response import Job, Peak
 from tdoanet.estimators.transform import make_transform
 
 LEAST_SAMPLES = 256  # a shorter window has no parts to compare
@@ -73,7 +73,7 @@ def examine(job: Job, peak: Peak, step: float, *, onsets: bool, drift: bool) -> 
         onsets: Whether it matched onsets, and so takes waveforms that differ for one sound.
         drift: Whether to test for drift as well as for transients.
     """
-    wanted = peak.confidence.ne(LONE_PEAK).logical_and_(peak.valid)
+    wanted = peak.valid > peak.settled
     if job.signals.shape[-1] < LEAST_SAMPLES or not wanted.any():
         return None
     return _examined(job, peak, wanted, step, onsets, drift)

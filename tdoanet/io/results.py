@@ -1,17 +1,16 @@
 """A `Fix` as rows of a table, in the sensors' own coordinates."""
 
-import math
-
 import numpy as np
 import polars as pl
 
 from tdoanet.io.frames import Frame
 from tdoanet.io.units import METRES
 from tdoanet.solvers import Fix, Reason, Status
+from tdoanet.solvers.noise import ELLIPSE_SCALE
 
-ELLIPSE_SCALE = math.sqrt(-2 * math.log(1 - 0.95))  # standard deviations along each axis of a 95% ellipse
 STATUS_NAMES = pl.Enum([status.name.lower() for status in sorted(Status)])
 REASON_NAMES = pl.Enum([reason.name.lower() for reason in sorted(Reason)])
+FINE_PLACES = 6
 PLACES = {"latitude": 11, "longitude": 11}  # decimal places: a micrometre, like the six of metres
 
 
@@ -35,7 +34,7 @@ def fix_rows(fix: Fix, frame: Frame, names: list[str], slots: np.ndarray | None 
             **position_columns(position, frame),
             **spread_columns(covariance),
             "status": pl.Series(STATUS_NAMES.categories, dtype=STATUS_NAMES).gather(fix.status.cpu().numpy().ravel()),
-            "rejected": _name_lists(rejected, names, slots),
+            "rejected": name_lists(rejected, names, slots),
             "azimuth": _angles(azimuth, 360),
             "elevation": _known(np.degrees(np.arcsin(_in_three(direction)[2].clip(-1, 1)))).round(3),
             **({"bearing": _angles(90 - azimuth, 360)} if frame.is_map else {}),
@@ -66,14 +65,16 @@ def in_own_units(rows: pl.DataFrame, frame: Frame | None) -> pl.DataFrame:
 
     def converted(name: str) -> pl.Expr:
         values = pl.col(name) / METRES[units[name].removesuffix("/s")]
-        return values.round(6) if name.removeprefix("alternative_") in frame.axes else values.round_sig_figs(5)
+        return (
+            values.round(FINE_PLACES) if name.removeprefix("alternative_") in frame.axes else values.round_sig_figs(5)
+        )
 
     return rows.with_columns(map(converted, units)).rename({name: f"{name} ({unit})" for name, unit in units.items()})
 
 
 def position_columns(points: np.ndarray, frame: Frame, prefix: str = "") -> dict[str, pl.Series]:
     own = zip(frame.axes, _in_three(frame.from_local(points)), strict=True)
-    return {prefix + axis: _known(values).round(PLACES.get(axis, 6)) for axis, values in own}
+    return {prefix + axis: _known(values).round(PLACES.get(axis, FINE_PLACES)) for axis, values in own}
 
 
 def spread_columns(covariance: np.ndarray) -> dict[str, pl.Series]:
@@ -89,7 +90,7 @@ def _ellipses(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
     return ELLIPSE_SCALE * np.sqrt(mean + gap), ELLIPSE_SCALE * np.sqrt((mean - gap).clip(0)), turn
 
 
-def _name_lists(chosen: np.ndarray, names: list[str], slots: np.ndarray | None) -> pl.Series:
+def name_lists(chosen: np.ndarray, names: list[str], slots: np.ndarray | None) -> pl.Series:
     rows, columns = np.nonzero(chosen)
     mentions = pl.DataFrame({"row": rows, "name": pl.Series(names).gather(columns if slots is None else slots[chosen])})
     joined = mentions.group_by("row").agg(pl.col("name").str.join(";")).sort("row")
@@ -107,3 +108,20 @@ def _angles(degrees: np.ndarray, period: int) -> pl.Series:
 
 def _known(values: np.ndarray) -> pl.Series:
     return pl.Series(np.where(np.isfinite(values), values, np.nan), nan_to_null=True)
+
+
+def with_columns(rows: pl.DataFrame, columns: pl.DataFrame, indices: np.ndarray) -> pl.DataFrame:
+    """``rows``, each followed by its own row of an event table's other columns."""
+    if not columns.width:
+        return rows
+    others = columns[indices]
+    # GIS programs do not tell Elevation from elevation, and GeoJSON output has a property called feature.
+    taken = {"feature", *rows.columns}
+    names = {name: f"event_{name}" for name in others.columns if name.lower() in taken}
+    others = others.drop(set(names.values()), strict=False).rename(names)
+    return rows.hstack(others)
+
+
+def fine_column(values: np.ndarray) -> pl.Series:
+    """To six places, the microsecond or the micrometre."""
+    return _known(values).round(FINE_PLACES)

@@ -1,7 +1,7 @@
 """Data association: from a rough position to each sensor's arrival time.
 
 The position says where each pair's peak should be. Each pair takes its best peak near there, the arrivals are the
-weighted least-squares fit to those peaks, and the pairs then choose again, nearer to the arrivals' differences.
+robust fit to those peaks, and the pairs then choose again, nearer to the arrivals' differences.
 Whatever bends a path or shifts a clock belongs to a sensor, so true peaks agree with one set of arrivals exactly.
 """
 
@@ -14,11 +14,10 @@ from torch import Tensor
 from tdoanet.estimators import Delays
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.likelihood import Likelihoods
-from tdoanet.solvers.pairs import Graph
+from tdoanet.solvers.pairs import Graph, robust_arrivals
 
 WINDOW = 6.0  # tolerances either side of the expected delay in which a pair looks for its peak
 AGREEMENT = 2.0  # steps between lags: how closely the peaks of one arrival agree
-REWEIGHTINGS = 3
 FAVOUR = 30.0  # odds for the cycle of a narrow band that a pair is sure of on its own
 SUPPORT = 0.25  # of the best sensor's summed log-likelihood: a sensor with less fits by chance
 HEARD = 1.7  # log odds, summed over a sensor's pairs and over the root of their number, for it to have heard the source
@@ -42,13 +41,12 @@ def associate(delays: Delays, likelihoods: Likelihoods, geometry: Geometry, posi
     anchor, predicted = 1e-9 * incidence.new_ones(graph.sensors).diag(), expected @ incidence.T
     tolerance = (geometry.stated_variances / 2 + geometry.path_error[:, None].square()).sqrt() + step
 
-    times = expected
+    shifts = torch.zeros_like(expected)
     for spread in (tolerance, tolerance / 4 + step):
-        peaks = _best_peaks(delays, likelihoods, times @ incidence.T, spread, WINDOW * tolerance)
+        peaks = _best_peaks(delays, likelihoods, predicted + shifts @ incidence.T, spread, WINDOW * tolerance)
         trust = torch.sigmoid(likelihoods.at(peaks).double()).square()
-        for scale in torch.linspace(1, 0, REWEIGHTINGS).tolist():
-            misfit = (peaks - times @ incidence.T) / (scale * spread + AGREEMENT * step)
-            times = expected + graph.arrivals(peaks - predicted, trust / (1 + misfit.square()).square(), anchor)
+        narrowing = [(share * spread + AGREEMENT * step).square() for share in (1, 0.5, 0)]
+        shifts = robust_arrivals(graph, peaks - predicted, trust, anchor, shifts, narrowing)[0]
 
     refined, std = delays.near(peaks)
     usable = refined.isfinite() & std.isfinite()
@@ -56,11 +54,10 @@ def associate(delays: Delays, likelihoods: Likelihoods, geometry: Geometry, posi
     # A pair's own std also covers its doubt between the cycles of a narrow band.
     own = (refined - delays.delay).detach().abs() < AGREEMENT * delays.std.detach() + step
     std = std.maximum(delays.std.detach().where(own, 0))
-    for _ in range(REWEIGHTINGS):
-        misfit = refined.detach() - times.detach() @ incidence.T
-        agreeing = usable / (1 + misfit.square() / (std.square() + (AGREEMENT * step) ** 2)).square()
-        weights = trust * agreeing / (1 + (std / step).square())
-        times = expected + graph.arrivals(refined - predicted, weights, anchor)
+    trust, variances = trust * usable / (1 + (std / step).square()), [std.square() + (AGREEMENT * step) ** 2] * 3
+    shifts, agreeing = robust_arrivals(graph, refined - predicted, trust, anchor, shifts, variances)
+    times, agreeing, weights = expected + shifts, agreeing * usable, trust * agreeing
+    misfit = (refined - times @ incidence.T).detach()
 
     ends = incidence.abs()
     # A pair's variance is the sum of its two sensors', which closes round loops, and a part of its own, which does not.

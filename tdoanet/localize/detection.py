@@ -16,11 +16,12 @@ import numpy as np
 from torch import Tensor
 
 from tdoanet.localize import sounds
-from tdoanet.localize.neighbours import NEAREST, Neighbours, Network
+from tdoanet.localize.cells import moving_sum, runs, spread
+from tdoanet.localize.neighbours import NEAREST, Neighbourhoods, Neighbours
 from tdoanet.localize.sounds import BROAD, ECHO_TIME, FADED, FAINTEST, GAP, LONGEST, NOTE, STRONG, Sound
-from tdoanet.localize.spectrogram import Analysis, moving_sum, runs, spread
 from tdoanet.localize.template import HEARD, SURE, Match, confirmed, lags_from, match, matched_filter, rematch
 from tdoanet.model import Deployment
+from tdoanet.spectrogram import Spectrogram
 
 WITNESSES = 3  # sensors that must surely hear a sound; an array of two or three may do with one fewer
 HELD = 2.0  # nats, 9 dB: a held note stays within this of its peak for as long as GAP
@@ -47,19 +48,24 @@ class Pursuit:
     """The cells of one stretch, from which `sounds` takes one sound after another."""
 
     def __init__(
-        self, channels: Iterable[tuple[int, Tensor]], samples: int, analysis: Analysis, deployment: Deployment
+        self, channels: Iterable[tuple[int, Tensor]], samples: int, spectrogram: Spectrogram, deployment: Deployment
     ) -> None:
         """``channels`` are sensors' indices with their signals. A sensor that is not among them heard nothing."""
-        shape = deployment.count, -(-samples // analysis.hop) + 1, analysis.members.shape[1]
+        shape = deployment.count, -(-samples // spectrogram.hop) + 1, spectrogram.members.shape[1]
         self.level, self.onset = np.zeros((2, *shape), np.uint8)
         self.untried = np.zeros(shape[:2], np.float32)  # each frame's priority as a seed
         working = []
         for sensor, channel in channels:
-            for stored, cells in zip((self.level, self.onset), analysis.cells(channel), strict=True):
-                stored[sensor] = cells / STEP + 0.5
+            level, _, onset, _ = spectrogram.cells(channel)
+            self.level[sensor], self.onset[sensor] = (
+                (nats / STEP + 0.5).byte().cpu().numpy() for nats in (level, onset)
+            )
             self.untried[sensor] = _priority(self.onset[sensor], self.level[sensor])
             working += [sensor] * bool(self.level[sensor].any())
-        self.analysis, self.network = analysis, Network(deployment, np.array(working, int), analysis.rate)
+        self.spectrogram, self.network = (
+            spectrogram,
+            Neighbourhoods(deployment, np.array(working, int), spectrogram.rate),
+        )
         self.witnesses = max(2, min(WITNESSES, len(working) - 1))
         self.found: list[Sound] = []
 
@@ -75,13 +81,13 @@ class Pursuit:
             sound
             for sound in self.found
             if not any(
-                sounds.is_echo(sound, *impulse, self.analysis) for impulse in impulses if impulse[0] is not sound
+                sounds.is_echo(sound, *impulse, self.spectrogram) for impulse in impulses if impulse[0] is not sound
             )
         ]
 
     def _explain(self, sensor: int, frame: int) -> None:
         """Find the sound that has an onset at this frame, and any impulses nearby from the same place."""
-        seed, note = self._seed(sensor, frame), self.analysis.frames(NOTE)
+        seed, note = self._seed(sensor, frame), self.spectrogram.frames(NOTE)
         near, frames = seed.near, np.arange(len(seed.level))
         held = self._held_note(seed)
         template = self._notes(seed) if held is None else held
@@ -93,7 +99,7 @@ class Pursuit:
         tried = at_seed if held is None else at_seed | held.any(1)
 
         while template[at_seed].any():
-            found = match(self._emphasis(seed, template) * template, theirs, near, self.witnesses, self.analysis)
+            found = match(self._emphasis(seed, template) * template, theirs, near, self.witnesses, self.spectrogram)
             if found is None:
                 tried = tried | template.any(1) & self._song(seed, template)
                 break
@@ -110,7 +116,7 @@ class Pursuit:
 
     def _seed(self, sensor: int, frame: int) -> Seed:
         """The frames reach as far as onsets keep coming, so that a train of like clicks has only one way to fit."""
-        frames = self.analysis.frames
+        frames = self.spectrogram.frames
         start = max(0, frame - frames(LONGEST))
         active = runs(self.untried[sensor, start : frame + frames(LONGEST)] > 0, frames(ECHO_TIME))
         first, stop = next((start + first, start + stop) for first, stop in active if start + stop > frame)
@@ -120,7 +126,7 @@ class Pursuit:
 
     def _notes(self, seed: Seed) -> np.ndarray:
         """The onsets round a seed, without specks of noise, and without held notes, which would fit at any lag."""
-        half, level = self.analysis.frames(GAP / 2), spread(seed.level, 1, 1, -1)
+        half, level = self.spectrogram.frames(GAP / 2), spread(seed.level, 1, 1, -1)
         is_weak = level < np.maximum(spread(level, 2 * half, 2 * half), FADED) - HELD
         is_held = spread(spread(~spread(is_weak, half, half), 2 * half, 2 * half), 1, 1, -1)
         onsets = seed.onset * (moving_sum(moving_sum(seed.onset, 1), 1, -1) > STRONG / 4)
@@ -134,15 +140,15 @@ class Pursuit:
         start, stop = next(run for run in runs(level >= level[seed.frame] - HELD, 1) if run[1] > seed.frame)
         spectrum = seed.level[start:stop].mean(0)
         is_broad = (spectrum > max(spectrum.max() - FADED, 1)).sum() >= BROAD
-        if stop - start < self.analysis.frames(GAP) or is_broad:
+        if stop - start < self.spectrogram.frames(GAP) or is_broad:
             return None
         begun = (seed.onset > 0) & (seed.level > level[start:stop].max() - FADED)
-        begun[: max(0, start - self.analysis.frames(GAP / 2))] = begun[stop:] = False
-        return (sounds.sustained(begun, seed.level, seed.onset, self.analysis) - 1).clip(0)
+        begun[: max(0, start - self.spectrogram.frames(GAP / 2))] = begun[stop:] = False
+        return (sounds.sustained(begun, seed.level, seed.onset, self.spectrogram) - 1).clip(0)
 
     def _song(self, seed: Seed, template: np.ndarray) -> np.ndarray:
         """Which frames are joined to the seed by notes with short pauses."""
-        notes, reach = moving_sum(template.sum(1), 1, 0) > STRONG, self.analysis.frames(GAP / 2)
+        notes, reach = moving_sum(template.sum(1), 1, 0) > STRONG, self.spectrogram.frames(GAP / 2)
         notes[seed.frame] = True
         songs = np.cumsum(~spread(notes, reach, reach, 0))
         return songs == songs[seed.frame]
@@ -150,19 +156,19 @@ class Pursuit:
     def _emphasis(self, seed: Seed, template: np.ndarray) -> np.ndarray:
         """Weights for the cells. Only loud ones carry far, and those far from the seed may be another sound's."""
         away = np.abs(np.arange(len(template), dtype=np.float32) - seed.frame)[:, None]
-        loudest = spread(seed.level.max(1, keepdims=True), *[self.analysis.frames(NOTE)] * 2)
-        emphasis = np.exp((seed.level - loudest) / 4) / (1 + away / self.analysis.frames(GAP))
+        loudest = spread(seed.level.max(1, keepdims=True), *[self.spectrogram.frames(NOTE)] * 2)
+        emphasis = np.exp((seed.level - loudest) / 4) / (1 + away / self.spectrogram.frames(GAP))
         mass, song = (emphasis * template).sum(1), self._song(seed, template)
         emphasis[~song] *= min(1, mass[song].sum() / 2 / (mass[~song].sum() + 1e-9))  # they only break ties
         return emphasis
 
     def _divide(self, seed: Seed, own: np.ndarray, found: Match) -> Iterator[Sound]:
         """The song at the seed, and the impulses, among the template's ``own`` cells."""
-        note = self.analysis.frames(NOTE)
-        pattern = sounds.sustained(own > 0, seed.level, seed.onset, self.analysis)
+        note = self.spectrogram.frames(NOTE)
+        pattern = sounds.sustained(own > 0, seed.level, seed.onset, self.spectrogram)
         loudest = spread(pattern.max(1, keepdims=True), note, note)
         pattern *= loudest > loudest[seed.frame] - FAINTEST
-        for start, stop, is_impulse in sounds.divide(own, pattern, self.analysis):
+        for start, stop, is_impulse in sounds.divide(own, pattern, self.spectrogram):
             cells = own[start : min(stop, start + note) if is_impulse else stop]
             has_seed = start - note <= seed.frame < stop
             if not (cells.any() and pattern[start:stop].any() and (has_seed or is_impulse)):
@@ -192,7 +198,7 @@ class Pursuit:
 
     def _keep(self, sound: Sound) -> None:
         for index, other in enumerate(self.found):
-            if song := sounds.joined(other, sound, self.analysis):
+            if song := sounds.joined(other, sound, self.spectrogram):
                 self.found[index] = song
                 return
         self.found.append(sound)
@@ -208,7 +214,7 @@ class Pursuit:
             deployment = self.network.deployment.take([sound.sensors[0], *ring])
             # The place is known only from the nearest sensors, and its error grows with the range.
             reach = sound.blur + round(3 * self.network[sound.sensors[0]].tolerance * np.sqrt(1 + index / NEAREST))
-            lags = lags_from(place, deployment, self.analysis.rate)[1:].round().astype(int) - reach
+            lags = lags_from(place, deployment, self.spectrogram.rate)[1:].round().astype(int) - reach
             scores = matched_filter(
                 sound.pattern, _cut(self.onset, ring, sound.first + lags, len(sound.pattern) + 2 * reach)
             )
@@ -220,7 +226,7 @@ class Pursuit:
 
     def _erase(self, sound: Sound, sensors: np.ndarray, lags: np.ndarray, levels: np.ndarray) -> None:
         """Erase the onsets in a sound's cells, but for those of a far louder one."""
-        slack = max(self.analysis.frames(NOTE / 2), sound.blur)
+        slack = max(self.spectrogram.frames(NOTE / 2), sound.blur)
         bound = spread(spread(np.pad(sound.pattern, ((slack, slack), (0, 0))), slack, slack), 1, 1, -1)
         bound = np.where(bound > 0, (bound - sound.levels[0] + FADED) / STEP, -np.inf)
         for sensor, first, gain in zip(sensors, sound.first + lags - slack, levels / STEP, strict=True):

@@ -9,30 +9,26 @@ from typing import Unpack
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tdoanet import dsp
 from tdoanet.estimators.checks import as_signals, relative_band
-from tdoanet.estimators.common_mode import remove_common_mode
 from tdoanet.inputs import Array, Band, as_tensor, positive
+from tdoanet.localize.cells import spread
+from tdoanet.localize.conditioning import Audio
 from tdoanet.localize.detection import Pursuit
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.neighbours import is_large, nearest_sensors
 from tdoanet.localize.sounds import FAINTEST, LONGEST, NOTE, Sound
-from tdoanet.localize.spectrogram import Analysis, spread
 from tdoanet.model import Deployment, Knowledge
+from tdoanet.spectrogram import ONSET_FRAME, Spectrogram, noise_floor
 
 PIECE = 60.0  # s examined at once, besides the overlap; noise floors follow the recording at this pace
 PIECE_SECONDS = 16_000.0  # over all sensors, for a network so large that a piece must be shorter: 500 MB of cells
-READ_SAMPLES = 2**25  # over the channels that are read at once: 128 MB
 MARGIN = 0.15  # s kept before and after a sound: its onset is judged against what came before
 FADE = 0.005  # s over which `Event.isolate` opens and closes a channel
 SMALL = 0.05  # s to cross an array whose sensors all hear every sound, and are cheap to search together
 LEAD = 1.5  # frames from the first that holds some of a sound to its start, as a cell spans three
 FEWEST = 6  # sensors that an event gets, whether or not each was seen to hear it: its waveform may yet be found there
-
-# From the first sample, the stop and some sensors to their ``(sensors, samples)``.
-Read = Callable[[int, int, Sequence[int]], Array]
 
 
 @dataclass(frozen=True)
@@ -61,7 +57,7 @@ class Event:
     is_impulse: bool
     pattern: np.ndarray = field(repr=False)
     blur: int = field(repr=False)
-    analysis: Analysis = field(repr=False)
+    spectrogram: Spectrogram = field(repr=False)
 
     @property
     def start(self) -> float:
@@ -79,7 +75,7 @@ class Event:
     @property
     def duration(self) -> float:
         """Of the sound itself."""
-        return len(self.pattern) / self.analysis.rate
+        return len(self.pattern) / self.spectrogram.rate
 
     def at_best(self, count: int) -> "Event":
         """The same for signals that hold only the first ``count`` of ``sensors``, in the recording's order."""
@@ -112,26 +108,22 @@ class Event:
 
     def _without_others(self, signals: Tensor, sample_rate: float) -> Tensor:
         """Turn down the loud cells outside the pattern. The noise stays as it is, or it would take on the pattern."""
-        analysis, samples = self.analysis, signals.shape[-1]
-        hop = analysis.hop
-        window = torch.hann_window(2 * hop, dtype=signals.real.dtype, device=signals.device).sqrt()
-        frames = functional.pad(signals, (hop, hop + -samples % hop)).unfold(-1, 2 * hop, hop)
-        spectra = dsp.spectrum(frames * window, 2 * hop)
-        power, reach = dsp.power(spectra), analysis.frames(NOTE / 2) + self.blur
+        spectrogram, samples = self.spectrogram, signals.shape[-1]
+        hop = spectrogram.hop
+        window = spectrogram.window(signals).sqrt()
+        spectra = spectrogram.spectra(signals, window)
+        power, reach = dsp.power(spectra), spectrogram.frames(NOTE / 2) + self.blur
         pattern = spread(spread(np.pad(self.pattern > 0, ((reach, reach), (0, 0))), reach, reach), 1, 1, -1)
         own = np.zeros(power.shape, bool)
-        cells = pattern @ analysis.members.T > 0
+        cells = pattern @ spectrogram.members.T > 0
         for mask, onset in zip(own, self.onsets[: self.heard], strict=True):
             first = round((onset - self.start) * sample_rate / hop - LEAD + 0.5) - reach
             part = mask[max(0, first) : max(0, first + len(cells))]
             part[:] = cells[max(0, -first) :][: len(part)]
-        some = power[:, :: max(1, power.shape[1] // 64)]
-        floor = some.where(some > 0, math.nan).nanmedian(1, keepdim=True).values.nan_to_num()
+        floor = noise_floor(power, power.amax(-1, keepdim=True) > 0, min(power.shape[1], spectrogram.frames(2 * NOTE)))
         gains = (2 * floor / power.clamp(min=1e-30)).clamp(max=1)
         gains = gains.masked_fill(torch.from_numpy(own).to(gains.device), 1)
-        inverse = torch.fft.ifft if signals.is_complex() else torch.fft.irfft
-        halves = (inverse(spectra * gains) * window).unflatten(-1, (2, hop))
-        return (halves[:, :-1, 1] + halves[:, 1:, 0]).flatten(1)[:, :samples]
+        return spectrogram.signals(spectra * gains, samples, window)
 
 
 @dataclass(frozen=True)
@@ -139,7 +131,7 @@ class Detector:
     """Finds the sounds of one piece of a recording at a time. No piece needs anything of another."""
 
     deployment: Deployment
-    analysis: Analysis
+    spectrogram: Spectrogram
     nearest: np.ndarray  # (sensors, a few): those at which a sound is sought that each hears best
     is_small: bool  # whether every sensor serves every sound
     overlap: int  # samples on each side of a piece
@@ -148,72 +140,54 @@ class Detector:
     @classmethod
     def of(cls, deployment: Deployment, sample_rate: float, band: Band, is_complex: bool) -> "Detector":
         relative_band(band, sample_rate, is_complex)
-        analysis, nearest = Analysis(sample_rate, band, is_complex), nearest_sensors(deployment)
+        spectrogram = Spectrogram.lasting(ONSET_FRAME, sample_rate, band, is_complex)
+        nearest = nearest_sensors(deployment)
         places, speed = deployment.sensors.detach().cpu(), float(deployment.speed.detach())
         late = 0 if deployment.offsets is None else float(deployment.offsets.max() - deployment.offsets.min())
         travel = float((places[nearest] - places[:, None]).norm(dim=-1).max()) / speed + late
         seconds = max(min(PIECE, max(PIECE_SECONDS / len(places) - 2 * LONGEST, 2 * LONGEST)), 4 * travel)
-        overlap, length = (analysis.frames(time) * analysis.hop for time in (LONGEST + travel, seconds))
+        overlap, length = (spectrogram.frames(time) * spectrogram.hop for time in (LONGEST + travel, seconds))
         is_small = not is_large(deployment) and float(torch.pdist(places).max()) / speed + late < SMALL
-        return cls(deployment, analysis, nearest, is_small, overlap, length)
+        return cls(deployment, spectrogram, nearest, is_small, overlap, length)
 
     def events(
-        self,
-        read: Read,
-        start: int,
-        stop: int,
-        limits: tuple[int, int],
-        sensors: Sequence[int] | None = None,
-        together: int = 1,
+        self, audio: Audio, start: int, stop: int, limits: tuple[int, int], sensors: Sequence[int] | None = None
     ) -> list[Event]:
         """The sounds from sample ``start`` to ``stop`` and in the overlap, at all or some sensors, in order of onset.
 
-        The recording runs between the ``limits``, and is best read so many channels ``together``.
+        The recording runs between the ``limits``.
         """
         first, last = max(limits[0], start - self.overlap), min(limits[1], stop + self.overlap)
-        first -= (first - limits[0]) % self.analysis.hop  # so that neighbouring pieces have the same frames
+        first -= (first - limits[0]) % self.spectrogram.hop  # so that neighbouring pieces have the same frames
         sensors = range(self.deployment.count) if sensors is None else sensors
-        step = max(1, min(together, READ_SAMPLES // (last - first)))
-        channels = (
-            pair
-            for group in (sensors[index : index + step] for index in range(0, len(sensors), step))
-            for pair in zip(group, self._sound(read(first, last, group), group), strict=True)
-        )
-        sounds = Pursuit(channels, last - first, self.analysis, self.deployment).sounds()
+        channels = audio.channels(self.deployment, sensors, first, last - first)
+        sounds = Pursuit(channels, last - first, self.spectrogram, self.deployment).sounds()
         return sorted((self._event(sound, first, limits) for sound in sounds), key=lambda event: event.onset)
 
-    def _sound(self, signals: Array, sensors: Sequence[int]) -> Tensor:
-        """Channels that were recorded together, without what reached them by wire."""
-        signals = as_tensor(signals, "signals")
-        if len(sensors) < 3:
-            return signals
-        geometry = Geometry(self.deployment.take(sensors).flatten((), signals.device), 1)
-        return remove_common_mode(signals[None], self.analysis.sample_rate, geometry.crossing, geometry.broadside)[0]
-
     def _event(self, sound: Sound, first: int, limits: tuple[int, int]) -> Event:
-        analysis, count = self.analysis, self.deployment.count
+        spectrogram, count = self.spectrogram, self.deployment.count
         used, blur = count if self.is_small else max(sound.heard, FEWEST), sound.blur
         sensors, lags, levels = sound.sensors[:used], sound.lags[:used], sound.levels[:used]
         if self.is_small and len(others := np.setdiff1d(np.arange(count), sensors)):
-            sensors, blur = np.r_[sensors, others], blur + analysis.frames(SMALL)
+            sensors, blur = np.r_[sensors, others], blur + spectrogram.frames(SMALL)
             lags, levels = (np.pad(values, (0, len(others))) for values in (lags, levels))
-        onsets = first / analysis.sample_rate + (sound.first + lags + LEAD) / analysis.rate
+        onsets = first / spectrogram.sample_rate + (sound.first + lags + LEAD) / spectrogram.rate
         spans = np.full((count, 2), onsets.min())
-        spans[sensors] = onsets[:, None] + [-MARGIN, len(sound.pattern) / analysis.rate + MARGIN]
+        spans[sensors] = onsets[:, None] + [-MARGIN, len(sound.pattern) / spectrogram.rate + MARGIN]
         # A sensor that was not seen to hear it gets no hint of when it should have, or it would confirm any place.
         spans[sensors[sound.heard :]] = spans.min(), spans.max()
         loud = np.flatnonzero(sound.pattern.max(0) > max(0, sound.pattern.max() - FAINTEST))
         return Event(
-            torch.from_numpy(spans.clip(*np.divide(limits, analysis.sample_rate))),
+            torch.from_numpy(spans.clip(*np.divide(limits, spectrogram.sample_rate))),
             tuple(sensors.tolist()),
             sound.heard,
             onsets,
             levels * (10 / math.log(10)),
-            analysis.edges(loud[0], loud[-1]),
+            spectrogram.edges(loud[0], loud[-1]),
             sound.is_impulse,
             sound.pattern,
             blur,
-            analysis,
+            spectrogram,
         )
 
 
@@ -257,11 +231,13 @@ def scan_events(
         )
     detector = Detector.of(deployment.at(None), sample_rate, band, opening.is_complex())
     stretch = lru_cache(1)(lambda first, stop: as_signals(read(first, stop)).detach())
-
-    def read_some(first: int, stop: int, sensors: Sequence[int]) -> Tensor:
-        return stretch(first, stop)[sensors[0] : sensors[-1] + 1]
-
+    audio = Audio(
+        lambda first, stop, sensors: stretch(first, stop)[sensors[0] : sensors[-1] + 1],
+        sample_rate,
+        [(0, samples / sample_rate)],
+        [0] * deployment.count,
+    )
     for start in range(0, samples, detector.length):
         stop = start + detector.length
-        events = detector.events(read_some, start, stop, (0, samples), together=deployment.count)
+        events = detector.events(audio, start, stop, (0, samples))
         yield from (event for event in events if start <= round(event.onset * sample_rate) < stop)

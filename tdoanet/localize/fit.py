@@ -6,7 +6,8 @@ other peaks point elsewhere, and whether unrelated arrivals would have fitted as
 """
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -16,22 +17,32 @@ from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.measurement import Measurement
 from tdoanet.model import Deployment
 from tdoanet.solvers import Fix, Status, solve
-from tdoanet.solvers.noise import DECISIVE
-from tdoanet.solvers.status import SearchTests, decide, has_position
+from tdoanet.solvers.fix import FixRows
+from tdoanet.solvers.noise import DECISIVE, RISK
+from tdoanet.solvers.status import decide, has_position, status_of
 
-RISK = 0.05  # the probability of another explanation from which a 95% ellipse cannot stand for the answer
 PRESENT = 5.0  # log odds of a source against unrelated channels, below which a window is empty
 IMPRECISE = 0.1  # of the array's size or the range: a standard deviation at which two far-apart places fit
 HANDHELD = 0.3  # m: an array this small seldom has a source among its sensors
 UNRELATED = 0.3  # of the time to cross the array: the residual of an arrival that has nothing to do with the others
 MISTIMED = 0.01  # the probability that a synchronised sensor hears the sound clearly, but at the wrong time
 MISSED = 0.3  # the probability that a working sensor does not hear it
-ECHO_ERROR = (
-    1 / 3
-)  # of the worst path error, so a typical one: the least noise of a peak that may not be the direct path's
+# The least noise of a peak that may not be the direct path's is this share of the worst path error: a typical one.
+ECHO_ERROR = 1 / 3
 
 
-def fit_arrivals(measured: Measurement, geometry: Geometry, wired: Tensor) -> Fix:
+Fixes = TypeVar("Fixes", bound=Fix)
+
+
+@dataclass(frozen=True)
+class Located(FixRows):
+    """With the ``(rows, sensors)`` arrivals that each fix kept and their least errors, in seconds."""
+
+    arrivals: Tensor
+    std: Tensor
+
+
+def fit_arrivals(measured: Measurement, geometry: Geometry, wired: Tensor) -> Located:
     """``wired`` marks the arrivals that may be what is left of a signal that reached the channels by wire."""
     no_signal, deployment = ~(measured.log_odds > PRESENT), geometry.deployment
     times = measured.times.masked_fill((no_signal | wired)[:, None], math.nan)
@@ -49,14 +60,22 @@ def fit_arrivals(measured: Measurement, geometry: Geometry, wired: Tensor) -> Fi
 
     other_peaks, (imprecise, further) = measured.other_probability > RISK, _imprecise(fix, geometry)
     chance_fit = _chance_fit(fix, measured, std, geometry, one_sound)
-    tests = SearchTests(imprecise, (fix.spare == 0) & ~checked, grounded, other_peaks, chance_fit, wired, no_signal)
-    status, reason = decide(tests, fix.reason)
+    reason = decide(
+        fix.reason,
+        imprecise=imprecise,
+        unchecked=(fix.spare == 0) & ~checked,
+        second_position=grounded,
+        other_peaks=other_peaks,
+        chance_fit=chance_fit,
+        common_mode=wired,
+        no_signal=no_signal,
+    )
+    status = status_of(reason)
     alternative = measured.second_mode.where(other_peaks[:, None], further.where(imprecise[:, None], math.nan))
     alternative = fix.alternative.where(fix.alternative.isfinite(), alternative)
     return replace(
-        fix,
+        Located(**fix.tensors, arrivals=times.detach().where(fix.inliers, math.nan), std=std.detach()),
         position=measured.position.where(has_position(status)[:, None] & fix.position.isnan(), fix.position),
-        status=status,
         reason=reason,
         alternative=alternative.where((status == Status.AMBIGUOUS)[:, None], math.nan),
         rejected=~fix.inliers & (status != Status.UNDERDETERMINED)[:, None],
@@ -103,26 +122,18 @@ def _above_the_plane(fix: Fix, times: Tensor, std: Tensor, geometry: Geometry) -
     rows = (handheld | misfit).nonzero()[:, 0]
     if not len(rows):
         return fix
-    some, everywhere = deployment[rows], times.new_full((1, 2), math.inf)
-    low, high = (-everywhere, everywhere) if some.low is None or some.high is None else (some.low, some.high)
-    low, high = functional.pad(low, (0, 1), value=0.0), functional.pad(high, (0, 1), value=math.inf)
-    raised = _solve(
-        replace(some, sensors=functional.pad(some.sensors, (0, 1)), low=low, high=high), times[rows], std[rows]
-    )
-    raised = replace(
-        raised,
-        position=raised.position[:, :2],
-        covariance=raised.covariance[:, :2, :2],
-        direction=functional.normalize(raised.direction[:, :2], dim=-1),
-        alternative=raised.alternative[:, :2],
-        elevation_std=torch.full_like(raised.elevation_std, math.nan),
-    )
+    above = deployment[rows].in_three_dimensions()
+    low, high = above.low, above.high
+    if low is None or high is None:
+        low, high = (times.new_full((1, 3), side) for side in (-math.inf, math.inf))
+    raised = _solve(replace(above, low=functional.pad(low[:, :2], (0, 1)), high=high), times[rows], std[rows])
+    raised = raised.in_the_plane()
     variances = [each.diagonal(0, 1, 2).sum(-1) for each in (raised.covariance, fix.covariance[rows])]
     better = raised.ok & ~(fix.ok[rows] & (variances[1] <= variances[0]))
     return replaced(fix, rows, raised, (raised.status == Status.DIRECTION_ONLY).where(handheld[rows], better))
 
 
-def replaced(fix: Fix, rows: Tensor, other: Fix, chosen: Tensor) -> Fix:
+def replaced(fix: Fixes, rows: Tensor, other: Fixes, chosen: Tensor) -> Fixes:
     """``fix`` with the ``chosen`` of its ``rows`` taken from ``other``, which holds only those rows."""
     return fix.map(lambda old, new: old.index_copy(0, rows[chosen], new[chosen]), other)
 

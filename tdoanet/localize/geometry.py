@@ -143,7 +143,5 @@ class Geometry:
 
     def arrivals(self, position: Tensor) -> Tensor:
         """When a source at ``(batch, dims)`` reaches each sensor, by its clock, less the mean of those times."""
-        times = self.deployment.travel_times(position).detach()
-        if self.deployment.offsets is not None:
-            times = times + self.deployment.offsets.detach()
+        times = self.deployment.arrivals(position).detach()
         return times - times.mean(-1, keepdim=True)

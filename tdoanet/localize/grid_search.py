@@ -17,7 +17,6 @@ from torch.nn import functional
 from tdoanet import dsp
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.likelihood import BINS, Likelihoods
-from tdoanet.model.propagation import rays
 
 SCALE = 0.7  # puts the outermost sensors about half-way to the ball's edge
 EDGE = 0.998  # of the ball: 175 array sizes away, where every wavefront is flat
@@ -46,16 +45,13 @@ def cell_scores(likelihoods: Likelihoods, bins: Tensor, widths: Tensor) -> Tenso
 class DelayBins:
     """Gives fractional bins ``(batch, pairs, cells)`` for points ``(batch, dims, cells)``, in sizes from the centre."""
 
-    def __init__(self, likelihoods: Likelihoods, geometry: Geometry, dtype: torch.dtype) -> None:
-        self.sensors = ((geometry.sensors - geometry.centre[:, None]) / geometry.size[:, None, None])[..., None].to(
-            dtype
-        )
-        per_second, late = BINS / 2 / likelihoods.reach, geometry.lateness
-        self.matrix = ((geometry.crossing[:, None] * per_second)[..., None] * geometry.incidence).to(dtype)
-        self.zero = (BINS / 2 + per_second * (0 if late is None else late @ geometry.incidence.T))[..., None].to(dtype)
+    def __init__(self, likelihoods: Likelihoods, geometry: Geometry) -> None:
+        self.geometry, self.matrix = geometry, (BINS / 2 / likelihoods.reach[..., None] * geometry.incidence).float()
 
     def __call__(self, points: Tensor) -> Tensor:
-        return torch.baddbmm(self.zero, self.matrix, rays(points[:, None], self.sensors, 2)[1]).float()
+        points = torch.addcmul(self.geometry.centre[..., None], self.geometry.size[:, None, None], points.double())
+        arrivals = self.geometry.arrivals(points.permute(2, 0, 1)).permute(1, 2, 0)
+        return (self.matrix @ arrivals.float()).add_(BINS / 2)
 
 
 class _Level(NamedTuple):
@@ -72,7 +68,7 @@ def grid_search(likelihoods: Likelihoods, geometry: Geometry) -> Maximum:
     batch, free = likelihoods.density.shape[0], geometry.unknowns - 1
     parents, corners = _first_cells(free, likelihoods.density.device)
     parents, half = parents.expand(batch, -1, -1), 1 / FIRST_CELLS[free]
-    box, delay_bins = _box(geometry), DelayBins(likelihoods, geometry, torch.float32)
+    box, delay_bins = _box(geometry), DelayBins(likelihoods, geometry)
     ground = geometry.deployment.ground
     ground = ground if ground is not None and ground.scale.isfinite().any() else None
     # N sensors have only N - 1 free delays, so their N (N - 1) / 2 likelihoods overstate the case.
@@ -172,7 +168,7 @@ def score_points(points: Tensor, likelihoods: Likelihoods, geometry: Geometry) -
     """One window's scores ``(...)`` for a grid ``(..., dims)``, each point covering the step to its neighbours."""
     points = (points - geometry.centre[0]) / geometry.size
     steps = [torch.gradient(points, dim=axis)[0] for axis in range(points.ndim - 1) if points.shape[axis] > 1]
-    scores, delay_bins = [], DelayBins(likelihoods, geometry, points.dtype)
+    scores, delay_bins = [], DelayBins(likelihoods, geometry)
     for centres, *sides in zip(
         *(grid.flatten(0, -2).T[None].split(POINTS, -1) for grid in (points, *steps)), strict=True
     ):

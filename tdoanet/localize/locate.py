@@ -1,6 +1,6 @@
 """`locate` and `likelihood_map`: check the call, measure each source's arrivals, and fit them."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from numbers import Integral
 from typing import Unpack
 
@@ -9,12 +9,12 @@ from torch import Tensor
 
 from tdoanet import dsp
 from tdoanet.estimators.checks import as_signals, condition
-from tdoanet.estimators.common_mode import remove_common_mode
 from tdoanet.inputs import Array, Band, as_tensor, needs_graph, positive
-from tdoanet.localize.fit import fit_arrivals, is_beyond_chance, replaced
+from tdoanet.localize.conditioning import condition_channels, is_at_once
+from tdoanet.localize.fit import Located, fit_arrivals, is_beyond_chance, replaced
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.grid_search import score_points
-from tdoanet.localize.measurement import Estimator, Measurement, alike
+from tdoanet.localize.measurement import Estimator, Measurement
 from tdoanet.localize.policy import checked_lags, measure_sources
 from tdoanet.model import Deployment, Knowledge
 from tdoanet.solvers import Fix, solve
@@ -59,17 +59,29 @@ def locate(
     (True, True)
     """
     estimator = Estimator(positive(sample_rate, "sample_rate", "hertz"), method, band, centre_frequency, max_offset)
-    if sources is not None and not (isinstance(sources, Integral) and 1 <= sources <= MOST_SOURCES):
-        raise ValueError(f"sources must be a whole number from 1 to {MOST_SOURCES}, or None, got {sources!r}.")
-    signals, deployment = as_signals(signals), Deployment.of(sensors, **known)
-    with torch.inference_mode(not needs_graph(signals, method, *deployment.tensors.values())):
-        signals, geometry, batch = _windows(signals, estimator.sample_rate, deployment)
-        fix = _without_common_mode(signals, estimator, geometry, int(sources or 1))
+    located, batch = locate_windows(signals, estimator, Deployment.of(sensors, **known), checked_sources(sources) or 1)
     shape = (*batch, *([] if sources is None else [int(sources)]))
-    return fix.map(lambda field: field.reshape(shape + field.shape[1:]).clone())  # copies are ordinary tensors
+    fix = Fix(**{one.name: getattr(located, one.name) for one in fields(Fix) if one.init})
+    return fix.map(lambda field: field.reshape(shape + field.shape[1:]))
 
 
-@torch.no_grad()
+def checked_sources(sources: int | None, most: float = MOST_SOURCES) -> int | None:
+    if sources is not None and not (isinstance(sources, Integral) and 1 <= sources <= most):
+        raise ValueError(f"sources must be a whole number from 1 to {most}, or None, got {sources!r}.")
+    return sources and int(sources)
+
+
+def locate_windows(
+    signals: Array, estimator: Estimator, deployment: Deployment, count: int
+) -> tuple[Located, tuple[int, ...]]:
+    """`locate`, with a row for each of ``count`` sources in each window. Also returns the batch's shape."""
+    signals = as_signals(signals)
+    with torch.inference_mode(not needs_graph(signals, estimator.method, *deployment.tensors.values())):
+        signals, geometry, batch = _windows(signals, estimator.sample_rate, deployment)
+        located = _conditioned_and_located(signals, estimator, geometry, count)
+    return located.map(Tensor.clone), batch  # copies are ordinary tensors
+
+
 def likelihood_map(
     signals: Array,
     sample_rate: float,
@@ -97,16 +109,21 @@ def likelihood_map(
     True
     """
     estimator = Estimator(positive(sample_rate, "sample_rate", "hertz"), method, band, centre_frequency, max_offset)
-    deployment = Deployment.of(sensors, **known)
+    return map_window(signals, estimator, Deployment.of(sensors, **known), points)
+
+
+@torch.no_grad()
+def map_window(signals: Array, estimator: Estimator, deployment: Deployment, points: Array) -> Tensor:
     signals, geometry, batch = _windows(as_signals(signals), estimator.sample_rate, deployment)
     points, dims = as_tensor(points, "points").to(geometry.sensors), geometry.deployment.dims
-    if batch or points.ndim < 2 or points.shape[-1] != dims or not points.isfinite().all():
+    if len(signals) != 1 or points.ndim < 2 or points.shape[-1] != dims or not points.isfinite().all():
         raise ValueError(
             f"likelihood_map takes one window and finite points of shape (..., {dims}), "
             f"got a batch of {batch} and points {tuple(points.shape)}."
         )
-    signals, geometry, _ = _aligned(_cleaned(signals, estimator, geometry), estimator.sample_rate, geometry)
-    if method == "auto" and geometry.outdoors and not signals.is_complex():
+    signals = condition_channels(signals, estimator.sample_rate, geometry)[0]
+    signals, geometry, _ = _aligned(signals, estimator.sample_rate, geometry)
+    if estimator.method == "auto" and geometry.outdoors and not signals.is_complex():
         estimator = estimator.using("onset" if measure_sources(signals, estimator, geometry, 1).onset else "scot")
     return score_points(points, estimator.likelihoods(signals, geometry)[1], geometry)
 
@@ -114,33 +131,28 @@ def likelihood_map(
 def _windows(signals: Tensor, sample_rate: float, deployment: Deployment) -> tuple[Tensor, Geometry, tuple[int, ...]]:
     """Checked ``(windows, sensors, samples)``, their geometry, and the batch's shape."""
     geometry, batch = Geometry.of(deployment, signals)
-    signals, clock_std = signals.expand(*batch, -1, -1).reshape(-1, *signals.shape[-2:]), geometry.deployment.clock_std
+    signals = signals.expand(*batch, -1, -1).reshape(-1, *signals.shape[-2:])
     if len(signals):
         checked_lags(signals, sample_rate, geometry)
-    if clock_std is not None and clock_std.isinf().any():
-        signals = signals * clock_std.isfinite()[..., None]
     return signals, geometry, batch
 
 
-def _without_common_mode(signals: Tensor, estimator: Estimator, geometry: Geometry, count: int) -> Fix:
+def _conditioned_and_located(signals: Tensor, estimator: Estimator, geometry: Geometry, count: int) -> Located:
     if not len(signals):
-        return solve(geometry.deployment, arrivals=geometry.sensors[..., 0])
-    if (cleaned := _cleaned(signals, estimator, geometry)) is signals:
-        return _locate(signals, estimator, geometry, count)
-    changed = (cleaned != signals).flatten(1).any(1)
+        none = solve(geometry.deployment, arrivals=geometry.sensors[..., 0])
+        return Located(**none.tensors, arrivals=none.residuals, std=none.residuals)
+    cleaned, signals, changed = condition_channels(signals, estimator.sample_rate, geometry)
     fix = _locate(cleaned, estimator, geometry, count, changed)
+    if changed is None:
+        return fix
     # A source equally far from some sensors can look like a wire between them, until the others bear it out.
     rows = (changed & ~fix.ok[::count]).nonzero()[:, 0]
     if not len(rows):
         return fix
     raw = _locate(signals[rows], estimator, geometry[rows], count, changed[rows])
     places = (rows[:, None] * count + torch.arange(count, device=rows.device)).flatten()
-    borne_out = is_beyond_chance(raw.map(lambda field: field[::count]), geometry[rows])
+    borne_out = is_beyond_chance(raw[::count], geometry[rows])
     return replaced(fix, places, raw, borne_out.repeat_interleave(count))
-
-
-def _cleaned(signals: Tensor, estimator: Estimator, geometry: Geometry) -> Tensor:
-    return remove_common_mode(signals, estimator.sample_rate, geometry.crossing, geometry.broadside)
 
 
 def _aligned(signals: Tensor, sample_rate: float, geometry: Geometry) -> tuple[Tensor, Geometry, Tensor | float]:
@@ -154,20 +166,20 @@ def _aligned(signals: Tensor, sample_rate: float, geometry: Geometry) -> tuple[T
     return signals, replace(geometry, deployment=replace(geometry.deployment, offsets=offsets - moved)), moved
 
 
-def _locate(signals: Tensor, estimator: Estimator, geometry: Geometry, count: int, wired: Tensor | None = None) -> Fix:
+def _locate(signals: Tensor, estimator: Estimator, geometry: Geometry, count: int, wired: Tensor | None) -> Located:
     """A fix for each of ``count`` sources in each window. ``wired`` marks the windows with a common-mode signal."""
     signals, geometry, moved = _aligned(signals, estimator.sample_rate, geometry)
     measured = measure_sources(signals, estimator, geometry, count)
     window = torch.arange(len(signals), device=signals.device).repeat_interleave(count)
+    recorded = (measured.times.detach().transpose(0, 1) + moved).transpose(0, 1).flatten(0, 1)
     at_once = torch.zeros_like(window, dtype=torch.bool)
-    if wired is not None:  # that signal, or what is left of it, reaches every channel at the same sample
-        recorded = (measured.times.detach().transpose(0, 1) + moved).transpose(0, 1).flatten(0, 1)
-        at_once = alike(recorded, torch.zeros_like(recorded), recorded.new_full((1,), 0.5 / estimator.sample_rate))
-        at_once &= wired[window] & recorded.isfinite().any(-1)
+    if wired is not None:
+        at_once = wired[window] & is_at_once(recorded, estimator.sample_rate)
     measured = Measurement(*(field.flatten(0, 1) for field in measured))
     fix = fit_arrivals(measured, geometry[window] if count > 1 else geometry, at_once)
-    first, sensor = measured.times.detach().where(fix.inliers, torch.inf).min(-1)
-    return replace(fix, time=fix.time - first + _loudest(signals.detach()[window, sensor], estimator))
+    first, sensor = fix.arrivals.nan_to_num(torch.inf).min(-1)
+    later = _loudest(signals.detach()[window, sensor], estimator) - first
+    return replace(fix, time=fix.time + later, arrivals=recorded.where(fix.inliers, torch.nan) + later[:, None])
 
 
 def _loudest(channels: Tensor, estimator: Estimator) -> Tensor:

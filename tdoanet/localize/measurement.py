@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from tdoanet.estimators import Delays, estimate_delays
+from tdoanet.estimators.common_mode import COMPACT
 from tdoanet.inputs import Band
 from tdoanet.localize.association import associate
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.grid_search import APART, grid_search
 from tdoanet.localize.likelihood import Likelihoods, pair_likelihoods, tempered, without
-from tdoanet.localize.separation import COMPACT
 
 MOST_LAGS = 2**26  # over all pairs of one window: about 2 GB to search
 COMPACT_ERROR = 0.1  # samples: echoes that a compact array cannot resolve shift its peaks by this much

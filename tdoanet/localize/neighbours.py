@@ -1,11 +1,9 @@
 """Which sensors are near which, so that a sound costs no more in a large network than in a small one."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from torch.nn import functional
 
 from tdoanet.localize.geometry import Geometry
 from tdoanet.model import Deployment
@@ -23,14 +21,12 @@ class Neighbours(NamedTuple):
     tolerance: float  # frames: the standard deviation of a lag
 
 
-class Network:
+class Neighbourhoods:
     """The `Neighbours` of each sensor, worked out as they are needed. ``rate`` is in frames a second."""
 
     def __init__(self, deployment: Deployment, working: np.ndarray, rate: float) -> None:
         # A source may be above or below sensors that have no heights, and one outside the bounds is still heard.
-        deployment = deployment.on_cpu()
-        sensors = functional.pad(deployment.sensors, (0, 3 - deployment.dims))
-        self.deployment = replace(deployment, sensors=sensors, low=None, high=None, height=None)
+        self.deployment = deployment.on_cpu().unbounded().in_three_dimensions()
         self.working, self.rate = working, rate
         self._known: dict[int, Neighbours] = {}
 
@@ -53,7 +49,7 @@ class Network:
 
 def nearest_sensors(deployment: Deployment) -> np.ndarray:
     """``(sensors, NEAREST or fewer)``: each sensor and those nearest to it."""
-    network = Network(deployment, np.arange(deployment.count), 1)
+    network = Neighbourhoods(deployment, np.arange(deployment.count), 1)
     return np.array([network.by_distance(sensor)[:NEAREST].copy() for sensor in range(deployment.count)])
 
 

@@ -9,11 +9,11 @@ import math
 import torch
 from torch import Tensor
 
-from tdoanet.estimators.onset import FRAME
+from tdoanet.localize.directions import separate
 from tdoanet.localize.fit import PRESENT, RISK
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.measurement import MOST_LAGS, Estimator, Measurement, alike, measure
-from tdoanet.localize.separation import separate
+from tdoanet.spectrogram import ONSET_FRAME
 
 MOST_SENSORS = 128  # 8,128 pairs
 PART_VALUES = 2**21  # pairs times lags or cells, searched at once
@@ -78,7 +78,7 @@ def _best_estimator(signals: Tensor, estimator: Estimator, geometry: Geometry, s
         rows = (suited & ~(trusted & (best.other_probability[:, 0] < RISK))).nonzero()[:, 0]
         if len(rows):
             other = measure(signals[rows], estimator.using(method), geometry[rows], sources)
-            margin = geometry.tolerance[rows] + FRAME * (method == "onset")
+            margin = geometry.tolerance[rows] + ONSET_FRAME * (method == "onset")
             both = _better(Measurement(*(field[rows] for field in best)), other, margin)
             best = Measurement(*(old.index_copy(0, rows, new) for old, new in zip(best, both, strict=True)))
             trusted = trusted.index_fill(0, rows, True)

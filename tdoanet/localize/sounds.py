@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tdoanet.localize.spectrogram import SLOW, Analysis, moving_sum, runs, spread
+from tdoanet.localize.cells import moving_sum, runs, spread
+from tdoanet.spectrogram import SLOW_ONSET, Spectrogram
 
 NOTE = 0.03  # s: the shortest note, and so the scale at which patterns are compared and impulses told apart
 GAP = 0.4  # s: notes closer than this are one song
@@ -46,13 +47,13 @@ class Comparison(NamedTuple):
     same_place: bool
 
 
-def sustained(begun: np.ndarray, level: np.ndarray, onset: np.ndarray, analysis: Analysis) -> np.ndarray:
+def sustained(begun: np.ndarray, level: np.ndarray, onset: np.ndarray, spectrogram: Spectrogram) -> np.ndarray:
     """The ``level`` from each of the ``begun`` cells until its band fades, or a louder sound starts there; else 0."""
     frames = np.arange(len(level))[:, None]
-    peak = spread(spread(level, analysis.frames(2 * NOTE), 0) * begun, 1, 1, -1)
+    peak = spread(spread(level, spectrogram.frames(2 * NOTE), 0) * begun, 1, 1, -1)
     latest = np.maximum.accumulate(frames * (peak > 0))
     peak = np.take_along_axis(peak, latest, 0)
-    over = (level < np.maximum(peak - FADED, 1)) | ((onset > SLOW + 0.5) & (level > peak))
+    over = (level < np.maximum(peak - FADED, 1)) | ((onset > SLOW_ONSET + 0.5) & (level > peak))
     return level * (begun | (latest > np.maximum.accumulate(frames * over)))
 
 
@@ -62,33 +63,35 @@ def breadth(onsets: np.ndarray) -> np.ndarray:
     return spread(bands, 1, 1, 0) >= min(BROAD, 0.75 * onsets.shape[1])
 
 
-def divide(onsets: np.ndarray, pattern: np.ndarray, analysis: Analysis) -> Iterator[tuple[int, int, bool]]:
+def divide(onsets: np.ndarray, pattern: np.ndarray, spectrogram: Spectrogram) -> Iterator[tuple[int, int, bool]]:
     """The first frame and the stop of each sound in one place's pattern, and whether it is an impulse.
 
     An impulse starts in many bands at once, and little else starts between the impulses of a train.
     """
-    note, strength = analysis.frames(NOTE), moving_sum(onsets.sum(1), 1, 0)
+    note, strength = spectrogram.frames(NOTE), moving_sum(onsets.sum(1), 1, 0)
     tops = (strength == spread(strength, 2 * note, 2 * note, 0)) & (strength > STRONG) & breadth(onsets)
     in_impulses = strength * spread(tops, 2, note, 0)
-    for start, stop in runs(pattern.max(1) > 0, analysis.frames(GAP)):
+    for start, stop in runs(pattern.max(1) > 0, spectrogram.frames(GAP)):
         is_impulse = bool(in_impulses[start:stop].sum() > strength[start:stop].sum() / 2)
         if is_impulse:
             cuts = [*(max(start, top - 2) for top, _ in runs(tops, note) if start <= top < stop), stop]
         else:
             cuts = np.linspace(
-                start, stop, math.ceil((stop - start) / analysis.frames(LONGEST)) + 1, dtype=int
+                start, stop, math.ceil((stop - start) / spectrogram.frames(LONGEST)) + 1, dtype=int
             ).tolist()
         yield from ((first, last, is_impulse) for first, last in pairwise(cuts))
 
 
-def joined(song: Sound, sound: Sound, analysis: Analysis) -> Sound | None:
+def joined(song: Sound, sound: Sound, spectrogram: Spectrogram) -> Sound | None:
     """The song with the sound in it, if that is one of its notes or overtones that was found on its own."""
-    if song.is_impulse or not (shared := _compare(sound, song, analysis)) or not shared.same_place:
+    if song.is_impulse or not (shared := _compare(sound, song, spectrogram)) or not shared.same_place:
         return None
     if sound.sensors[0] not in song.sensors[: song.heard] or song.sensors[0] not in sound.sensors[: sound.heard]:
         return None
     start, stop = min(0, shared.later), max(len(song.pattern), shared.later + len(sound.pattern))
-    if stop - start > min(analysis.frames(LONGEST), len(sound.pattern) + len(song.pattern) + analysis.frames(GAP)):
+    if stop - start > min(
+        spectrogram.frames(LONGEST), len(sound.pattern) + len(song.pattern) + spectrogram.frames(GAP)
+    ):
         return None
     pattern = np.pad(song.pattern, ((-start, stop - len(song.pattern)), (0, 0)))
     part = pattern[shared.later - start :][: len(sound.pattern)]
@@ -96,19 +99,19 @@ def joined(song: Sound, sound: Sound, analysis: Analysis) -> Sound | None:
     return replace(song, first=song.first + start, pattern=pattern)
 
 
-def is_echo(sound: Sound, impulse: Sound, travel: int, analysis: Analysis) -> bool:
+def is_echo(sound: Sound, impulse: Sound, travel: int, spectrogram: Spectrogram) -> bool:
     """Whether a sound lies among an impulse's echoes, and is neither loud nor sharp enough to be told from them.
 
     The later an echo, the further it has spread: at the least as a cylinder, between two walls or surface and floor.
     ``travel`` is the frames in which sound crosses the sensors. As far before the impulse, a sensor may have its echo
     while another awaits it.
     """
-    shared = _compare(sound, impulse, analysis)
-    if not shared or not -travel < shared.later < analysis.frames(ECHO_TIME) + 2 * travel:
+    shared = _compare(sound, impulse, spectrogram)
+    if not shared or not -travel < shared.later < spectrogram.frames(ECHO_TIME) + 2 * travel:
         return False
     if sound.pattern[:, spread(impulse.pattern.max(0), BROAD, BROAD, 0) > 0].sum() < sound.pattern.sum() / 2:
         return False
-    spreading = 1 + max(0, shared.later) / max(travel, analysis.frames(GAP))
+    spreading = 1 + max(0, shared.later) / max(travel, spectrogram.frames(GAP))
     # A repeat from the same place is likely, so it takes a greater loss to call that an echo.
     is_repeat = shared.same_place and sound.is_impulse
     share = sound.strength / impulse.strength
@@ -117,9 +120,9 @@ def is_echo(sound: Sound, impulse: Sound, travel: int, analysis: Analysis) -> bo
     return is_blunter or (is_fainter and shared.later > 0 and share < 1.5)
 
 
-def _compare(sound: Sound, other: Sound, analysis: Analysis) -> Comparison | None:
+def _compare(sound: Sound, other: Sound, spectrogram: Spectrogram) -> Comparison | None:
     """None unless several sensors heard both, and they are not far apart in time."""
-    if abs(sound.first - other.first) > analysis.frames(2 * LONGEST):
+    if abs(sound.first - other.first) > spectrogram.frames(2 * LONGEST):
         return None
     ours, theirs = (sound.sensors[: sound.heard, None] == other.sensors[: other.heard]).nonzero()
     if len(ours) < 2:
@@ -127,7 +130,7 @@ def _compare(sound: Sound, other: Sound, analysis: Analysis) -> Comparison | Non
     later = sound.first + sound.lags[ours] - other.first - other.lags[theirs]
     typical = int(np.sort(later)[len(later) // 2])
     apart = int(np.sort(np.abs(later - typical))[2 * len(later) // 3])
-    same_place = apart <= analysis.frames(NOTE / 3) + min(sound.blur, other.blur) // 2
-    bands = sound.pattern[: analysis.frames(NOTE)].any(0)
+    same_place = apart <= spectrogram.frames(NOTE / 3) + min(sound.blur, other.blur) // 2
+    bands = sound.pattern[: spectrogram.frames(NOTE)].any(0)
     louder = (sound.opening[ours] - other.opening[theirs]).mean(0) @ bands / max(1, bands.sum())
     return Comparison(typical, float(louder), same_place)

@@ -13,9 +13,10 @@ import torch
 from torch.nn import functional
 
 from tdoanet import dsp
+from tdoanet.localize.cells import moving_sum, spread
 from tdoanet.localize.neighbours import Neighbours
-from tdoanet.localize.spectrogram import Analysis, moving_sum, spread
 from tdoanet.model import Deployment
+from tdoanet.spectrogram import Spectrogram
 
 SATURATION = 4.0  # nats: a stronger onset is hardly surer, so a loud sound that half fits does not beat a faint copy
 HEARD = 0.5  # nats out of the matched filter: about six standard deviations of Gaussian noise
@@ -40,7 +41,7 @@ class Match(NamedTuple):
 
 
 def match(
-    template: np.ndarray, cells: np.ndarray, near: Neighbours, witnesses: int, analysis: Analysis
+    template: np.ndarray, cells: np.ndarray, near: Neighbours, witnesses: int, spectrogram: Spectrogram
 ) -> Match | None:
     """Find the first sensor's ``(frames, bands)`` in the others' ``cells``, which run on by their reach at each end."""
     scores = matched_filter(template, cells)
@@ -51,7 +52,7 @@ def match(
     scores *= (np.abs(np.arange(-reach, reach + 1)) <= near.reach[:, None]) & (scores > HEARD)
     if (scores[1:].max(1) > SURE).sum() + 1 < witnesses:
         return None
-    place, lags, heights = best_lags(scores, near.deployment, math.hypot(near.tolerance, blur / 2), analysis.rate)
+    place, lags, heights = best_lags(scores, near.deployment, math.hypot(near.tolerance, blur / 2), spectrogram.rate)
     lags, heights[0] = np.r_[0, lags[1:].clip(-reach, reach)], max(scores[0, reach], 2 * SURE)
     aligned = np.stack([own[reach + lag :][: len(template)] for own, lag in zip(cells, lags, strict=True)])
     return Match(place, lags, heights, blur, aligned)
@@ -153,8 +154,7 @@ def best_lags(
 
 def lags_from(points: np.ndarray, deployment: Deployment, rate: float) -> np.ndarray:
     """The frames ``(..., sensors)`` by which each sensor's clock shows a sound from ``points`` after the first's."""
-    times = deployment.travel_times(torch.from_numpy(points))
-    times = times if deployment.offsets is None else times + deployment.offsets
+    times = deployment.arrivals(torch.from_numpy(points))
     return (times - times[..., :1]).numpy() * rate
 
 

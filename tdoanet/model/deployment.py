@@ -9,12 +9,13 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tdoanet.inputs import Array, as_real, batch_shape, flatten_batch, require, resolution
 from tdoanet.model.clocks import Clocks
 from tdoanet.model.ground import Ground
 from tdoanet.model.medium import PathErrors, typical_errors
-from tdoanet.model.propagation import rays, wind_delay
+from tdoanet.model.propagation import ground_rays, level_rays, level_surface, rays, wind_delay
 
 
 class Knowledge(TypedDict, total=False):
@@ -35,6 +36,7 @@ class Knowledge(TypedDict, total=False):
     height: Array | None
     bounds: tuple[Array, Array] | Array | None
     on_ground: bool
+    earth: Array | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +61,9 @@ class Deployment:
         path_std: ``(...)``, the error of each path's length from bending and detours, as a share of that length.
         height: ``(...)``, the source's known z.
         low, high: ``(..., dims)``, the corners of the ``bounds`` that hold the source.
+        earth: ``(..., 2)``, the latitude in degrees and the height of the origin, if x, y and z are east, north and up
+            there on the curved Earth. ``height`` is then that of a level surface, over the origin.
+        along_ground: whether paths follow that curve, as they do between sensors that were given no heights.
         resolution: the relative spacing of the numbers in which the sensors were given.
 
     >>> deployment = Deployment.of([[0, 0], [686, 0]], speed=343, wind=[3.43, 0])
@@ -81,6 +86,8 @@ class Deployment:
     height: Tensor | None = None
     low: Tensor | None = None
     high: Tensor | None = None
+    earth: Tensor | None = None
+    along_ground: bool = False
     resolution: float = 0.0
 
     @classmethod
@@ -115,7 +122,9 @@ class Deployment:
         }
         if factor is not None:
             tensors["speed"] = tensors["speed"] * factor
-        deployment = cls(**tensors, clocks=clocks, resolution=spacing)
+        along_ground = "earth" in tensors and tensors["sensors"].shape[-1:] == (2,)
+        along_ground |= isinstance(sensors, Deployment) and sensors.along_ground
+        deployment = cls(**tensors, clocks=clocks, along_ground=along_ground, resolution=spacing)
         _check(deployment)
         return deployment._with_floor() if on_ground else deployment
 
@@ -140,7 +149,7 @@ class Deployment:
     @cached_property
     def batch(self) -> tuple[int, ...]:
         """The shape to which the leading axes broadcast."""
-        sizes = {"sensors": self.count, "dims": self.dims, "horizontal": 2}
+        sizes = {"sensors": self.count, "dims": self.dims, "two": 2}
         return batch_shape(
             self.tensors, {name: tuple(sizes[axis] for axis in _OWN_AXES[name]) for name in self.tensors}
         )
@@ -166,11 +175,48 @@ class Deployment:
 
     def travel_times(self, points: Tensor) -> Tensor:
         """Seconds ``(..., sensors)`` from sources at ``(..., dims)`` to the sensors, without the offsets."""
-        vectors, lengths = rays(points.unsqueeze(-2), self.sensors)
+        return self._seconds(points, self._rays(points)[1])
+
+    def travel(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """`travel_times`, and their gradient ``(..., sensors, dims)`` in the source's position."""
+        vectors, lengths = self._rays(points)
+        gradient = vectors / (lengths * self.speed[..., None]).unsqueeze(-1)
+        if self.wind is not None:
+            gradient[..., :2] += (self.wind / self.speed[..., None] ** 2).unsqueeze(-2)
+        return self._seconds(points, lengths), gradient
+
+    def arrivals(self, points: Tensor) -> Tensor:
+        """`travel_times` as the sensors' clocks show them: with the offsets."""
+        times = self.travel_times(points)
+        return times if self.offsets is None else times + self.offsets
+
+    def at_height(self, points: Tensor) -> Tensor:
+        """``(..., 2 or 3)`` points with the z that the known height has there, if there is one."""
+        if self.height is None:
+            return points
+        z = self.height if self.earth is None else level_surface(points, self.earth, self.height)[0]
+        return torch.stack(torch.broadcast_tensors(points[..., 0], points[..., 1], z), -1)
+
+    def straightened(self, points: Tensor) -> "Deployment":
+        """With straight rays and a flat Earth, and yet the same `arrivals` from these points."""
+        flat = replace(self, earth=None, along_ground=False)
+        if self.along_ground:
+            return replace(flat, offsets=self.arrivals(points) - flat.travel_times(points))
+        return flat if self.height is None else replace(flat, height=self.at_height(points)[..., 2])
+
+    def _rays(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        points = points.unsqueeze(-2)
+        if self.earth is not None and self.along_ground:
+            return ground_rays(points, self.sensors, self.earth.unsqueeze(-2))
+        if self.earth is not None and self.height is not None:
+            return level_rays(points, self.sensors, self.earth.unsqueeze(-2), self.height.unsqueeze(-1))
+        return rays(points, self.sensors)
+
+    def _seconds(self, points: Tensor, lengths: Tensor) -> Tensor:
         times = lengths / self.speed[..., None]
         if self.wind is None:
             return times
-        return times - wind_delay(vectors, self.speed[..., None], self.wind.unsqueeze(-2))
+        return times + wind_delay(self.sensors - points.unsqueeze(-2), self.speed[..., None], self.wind.unsqueeze(-2))
 
     def lateness(self) -> Tensor | None:
         """Seconds ``(..., sensors)`` by which the offsets and the wind make each sensor late, wherever the source."""
@@ -190,20 +236,23 @@ class Deployment:
             longest = longest.fmin((rays(middle, first)[1] - rays(middle, second)[1]).abs() + diagonal[..., None])
         return longest.detach() / self.speed.detach()[..., None]
 
-    def at(self, readings: Tensor | float | None) -> "Deployment":
-        """With the clocks turned into offsets and errors, as they are when they show ``(..., sensors)`` seconds."""
+    def at(self, readings: Tensor | float | None, ids: Tensor | None = None) -> "Deployment":
+        """As it is when the clocks show ``(..., sensors)`` seconds: with those turned into offsets and errors.
+
+        This is the one place where time enters. With ``ids`` ``(..., slots)``, each event has only those sensors.
+        """
         if self.clocks is None:
-            return self
+            return self if ids is None else self._in_slots(ids)
         if readings is None and not self.clocks.steady:
             raise ValueError("These clocks drift, so their offsets need a time. Pass deployment.at(seconds).")
         times = torch.as_tensor(0.0 if readings is None else readings, dtype=torch.float64).detach().nan_to_num().cpu()
-        sensor = np.arange(self.count)
+        sensor = np.arange(self.count) if ids is None else ids.cpu().numpy()
         ahead = self.clocks.offset_at_reading(sensor, times.numpy())
         late, std = (
             torch.from_numpy(x).to(self.speed) for x in (ahead, self.clocks.std(sensor, times.numpy() - ahead))
         )
-        offsets = late if self.offsets is None else self.offsets + late
-        return replace(self, clocks=None, offsets=offsets).with_clock_errors(std)
+        still = replace(self, clocks=None).at(None, ids)
+        return replace(still, offsets=late if still.offsets is None else still.offsets + late).with_clock_errors(std)
 
     def with_clock_errors(self, std: Tensor | np.ndarray | None) -> "Deployment":
         """With ``(..., sensors)`` seconds of further, independent error in the clocks, if there is any."""
@@ -215,6 +264,9 @@ class Deployment:
     def on_cpu(self) -> "Deployment":
         """With its tensors on the CPU and out of any graph, for work in NumPy."""
         return self._with({name: value.detach().cpu() for name, value in self.tensors.items()})
+
+    def to(self, device: torch.device) -> "Deployment":
+        return self._with({name: value.to(device) for name, value in self.tensors.items()})
 
     def flatten(self, batch: tuple[int, ...], device: torch.device | None = None) -> "Deployment":
         """With the leading axes broadcast to ``batch`` and made one. A field that all members share gets length 1."""
@@ -234,6 +286,26 @@ class Deployment:
             if _OWN_AXES[name] == ("sensors",) and value.shape[-1:] == (self.count,)
         }
         return self._with(each | {"sensors": self.sensors[..., index, :], "clocks": clocks})
+
+    def in_three_dimensions(self) -> "Deployment":
+        """With sensors that have no heights at z = 0. Sources may then be anywhere above or below them."""
+        if self.dims == 3:
+            return self
+        corners = {"low": -math.inf, "high": math.inf, "sensors": 0.0}
+        given = {name: z for name, z in corners.items() if name in self.tensors}
+        return self._with({name: functional.pad(self.tensors[name], (0, 1), value=z) for name, z in given.items()})
+
+    def unbounded(self) -> "Deployment":
+        """For sources anywhere."""
+        return replace(self, low=None, high=None, height=None)
+
+    def _in_slots(self, ids: Tensor) -> "Deployment":
+        def gathered(values: Tensor) -> Tensor:
+            index, shape = ids.to(values.device), np.broadcast_shapes(values.shape[:-1], ids.shape[:-1])
+            return values.expand(*shape, self.count).gather(-1, index.expand(*shape, -1))
+
+        each = {name: gathered(value) for name, value in self.tensors.items() if _OWN_AXES[name] == ("sensors",)}
+        return self._with(each | {"sensors": torch.stack([gathered(axis) for axis in self.sensors.unbind(-1)], -1)})
 
     def _with(self, changes: dict[str, Any]) -> "Deployment":
         return replace(self, **changes) if changes else self
@@ -255,7 +327,7 @@ _OWN_AXES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(["speed", "survey_std", "offset_std", "speed_std", "wind_std", "path_std", "height"], ()),
     **dict.fromkeys(["position_std", "offsets", "clock_std"], ("sensors",)),
     **dict.fromkeys(["low", "high"], ("dims",)),
-    "wind": ("horizontal",),
+    **dict.fromkeys(["wind", "earth"], ("two",)),
 }
 _ERROR_UNITS = {
     **dict.fromkeys(["position_std", "survey_std"], "metres"),
@@ -284,7 +356,12 @@ def _check(deployment: Deployment) -> None:
         )
     if "height" in tensors and shape[-1] == 2:
         raise ValueError("height needs sensors with three coordinates, got two. Add their z, or leave height out.")
-    for name, size, label in (("low", shape[-1], ""), ("high", shape[-1], ""), ("wind", 2, "wind")):
+    for name, size, label in (
+        ("low", shape[-1], ""),
+        ("high", shape[-1], ""),
+        ("wind", 2, "wind"),
+        ("earth", 2, "earth"),
+    ):
         if name in tensors and tensors[name].shape[-1:] != (size,):
             got = tuple(tensors[name].shape)
             raise ValueError(f"{label or 'Each corner of bounds'} must have {size} coordinates, got the shape {got}.")
@@ -300,6 +377,8 @@ def _check(deployment: Deployment) -> None:
             require(valid, value, name, f"zero or a positive number of {_ERROR_UNITS[name]}")
         elif name in ("offsets", "height"):
             require(value.isfinite(), value, name, "finite")
+        elif name == "earth":
+            require((value[..., :1].deg2rad().cos() > 0) & value.isfinite(), value, name, "a latitude and a height")
         elif name == "wind":
             require(value.abs() < speed[..., None] / 4, value, name, "metres a second, far below the speed")
     if low is not None and high is not None:

@@ -25,6 +25,13 @@ class PathErrors(NamedTuple):
     wind: Tensor  # along each horizontal axis; in water, the current
     path: Tensor  # what bending, detours and a tape measure's error add to each path, independently
 
+    def shared_effects(self, ranges: Tensor, sensors: Tensor) -> Tensor:
+        """``(3, ...)``: the lengths that the speed's error, and the wind's along x and y, add to paths of these ranges.
+
+        ``sensors`` has the coordinates on its first axis.
+        """
+        return torch.cat([(self.speed * ranges).unsqueeze(0), self.wind * sensors[:2]])
+
 
 # The speeds, in metres a second, at which one medium gives way to the next in the table below.
 _SPEEDS = (250.0, 400.0, 1350.0, 1650.0, RADIO)

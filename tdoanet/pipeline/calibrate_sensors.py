@@ -3,9 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,16 +12,16 @@ import torch
 
 from tdoanet import calibration
 from tdoanet.atomic import replacing
-from tdoanet.calibration.recordings import Audio, KnownSound, calibrate_audio
-from tdoanet.io import Arrivals, Frame, Recordings, Sensors, is_recording, read_recordings, read_sensors, read_table
-from tdoanet.io.calibrated import KNOWN_ROLES, calibrated_rows, read_known
-from tdoanet.io.detections import read_detections
+from tdoanet.calibration.recordings import KnownSound, calibrate_audio
+from tdoanet.io import Arrivals, Frame, Recordings, Sensors, is_recording
+from tdoanet.io.calibrated import calibrated_rows, read_known
 from tdoanet.io.names import listed
+from tdoanet.io.results import FINE_PLACES, fine_column
 from tdoanet.io.tables import FilePath, as_paths
 from tdoanet.io.times import TICKS, TimeForm
 from tdoanet.model import Deployment
+from tdoanet.pipeline.listening import audio_of
 from tdoanet.pipeline.output import Output, guarded
-from tdoanet.pipeline.pair_delays import delays
 from tdoanet.pipeline.site import SiteOptions
 from tdoanet.pipeline.solve_table import first_places
 
@@ -61,35 +59,20 @@ def calibrate(
     out = Output.of(output, plot, collect)
     out.refuse_geojson("the other commands read a calibration as a table")
     options = SiteOptions(**site_options)
-    given = read_sensors(sensors, crs=options.crs) if sensors else None
+    given = options.survey(sensors)
     # An earlier calibration's clocks are found anew, from what the sensors really read.
     survey = None if given is None else replace(given, clocks=None)
     tables = [path for path in paths if not is_recording(path)]
     if tables and len(paths) > 1:
         raise ValueError(f"{tables[0]} is no recording, and only recordings may be several. Join the tables into one.")
-    read = partial(
-        read_detections,
-        sensors=survey,
-        speed=options.stated_speed,
-        clock_std=options.clock_std,
-        crs=options.crs,
-        require_positions=False,
-    )
     if tables:
-        result = _from_table(
-            read(tables[0], tick_rate=tick_rate, tick_bits=tick_bits), survey, known, reference, options
-        )
-    elif (recordings := read_recordings(paths, survey, iq=iq, rate=rate, radio=options.is_radio(survey))).is_iq:
-        if given is None or known is None or given.clocks is not None:
-            raise ValueError(
-                "IQ recordings need --known, a transmitter at a known place, and --sensors with no clock columns."
-            )
-        # A transmitter is steady, so its delays are measured over each known stretch, or over the whole recording.
-        events = known if "start" in read_table(known, KNOWN_ROLES) else None
-        with TemporaryDirectory() as folder:
-            delays(paths, sensors=sensors, events=events, iq=True, rate=rate, output=Path(folder, "delays.csv"))
-            result = _from_table(read(Path(folder, "delays.csv")), survey, known, reference, options)
+        counter = {"tick_rate": tick_rate, "tick_bits": tick_bits}
+        arrivals = options.arrivals(tables[0], survey, free_clocks=True, require_positions=False, **counter)
+        result = _from_table(arrivals, survey, known, reference, options)
     else:
+        recordings = options.recordings(paths, survey, iq, rate)
+        if recordings.is_iq and (given is None or known is None):
+            raise ValueError("IQ recordings need --known, a transmitter at a known place, and --sensors.")
         result = _from_recordings(recordings, survey, known, reference, options)
 
     found, names, frame, write_times = result
@@ -145,7 +128,7 @@ def _from_table(
 def _from_recordings(
     recordings: Recordings, survey: Sensors | None, known: FilePath | None, reference: str | None, options: SiteOptions
 ) -> _Result:
-    names, rate = (survey or recordings).names, recordings.sample_rate
+    names = (survey or recordings).names
     frame, positions = (survey.frame, survey.positions) if survey else (Frame(), np.full((len(names), 3), np.nan))
     speed = survey.speed if survey else None
     if survey is None and len(names) == 2:  # only their clocks can be found, and those need no speed
@@ -153,27 +136,35 @@ def _from_recordings(
     deployment, sounds = _deployment(options, frame, positions, speed, survey), []
     if known is not None:
         table = read_known(known, names, frame, deployment.dims)
-        if np.isnan(table.spans).any():
-            row = int(np.isnan(table.spans[:, 0]).argmax())
-            raise ValueError(f"{table.table.place(row)} has no start and end, which a sound in recordings needs.")
+        if (steady := np.isnan(table.spans[:, 0])).any() and not recordings.is_iq:
+            place = table.table.place(int(steady.argmax()))
+            raise ValueError(f"{place} has no start and end, which a sound in recordings needs.")
         spans = table.spans - (float(recordings.origin or 0) if table.dated else 0)
+        spans[steady] = recordings.spans[0][0], recordings.spans[-1][1]
         inside = [any(first < end + 1 and start - 1 < last for first, last in recordings.spans) for start, end in spans]
         table.table.refuse(~np.array(inside), "start", "lies outside the recordings. Correct it, or remove the row")
         sounds = [
             KnownSound(*span, *rest) for span, *rest in zip(spans.tolist(), table.positions, table.sensors, strict=True)
         ]
 
-    channels = dict(zip(recordings.rows, range(len(recordings.names)), strict=True))
+    audio, channels = audio_of(recordings), {row: channel for channel, row in enumerate(recordings.rows)}
 
-    def read(sensor: int, first: int, stop: int) -> np.ndarray:
-        if sensor not in channels:
-            return np.zeros(stop - first, np.float32)
-        return recordings.read_samples(first, stop, [channels[sensor]])[0]
+    def read(first: int, stop: int, sensors: Sequence[int]) -> np.ndarray:
+        """By the rows of the survey, of which some may have no recording."""
+        signals, present = (
+            np.zeros((len(sensors), stop - first), recordings.slowest.dtype),
+            np.isin(sensors, recordings.rows),
+        )
+        signals[present] = recordings.read_samples(first, stop, [channels[one] for one in sensors if one in channels])
+        return signals
 
     def write_times(seconds: np.ndarray) -> list[pl.Series]:
         return [_written(TimeForm(), seconds), *([recordings.on_clock(seconds)] if recordings.is_dated else [])]
 
-    found = calibrate_audio(Audio(read, rate, recordings.spans), deployment, sounds, _reference(reference, names))
+    recorders = [audio.recorders[channels[row]] if row in channels else -1 for row in range(len(names))]
+    found = calibrate_audio(
+        replace(audio, read=read, recorders=recorders), deployment, sounds, _reference(reference, names)
+    )
     return _Result(found, names, frame, write_times)
 
 
@@ -188,7 +179,7 @@ def _deployment(
         options = replace(options, survey_std=survey.survey_std)
     if options.temperature is not None and options.speed_std is None:
         options = replace(options, speed_std=THERMOMETER)
-    deployment = replace(options, device="cpu").site(frame, positions, speed).deployment
+    deployment = replace(options, device="cpu").deployment(frame, positions, speed)
     return deployment if listed_std is None else replace(deployment, position_std=torch.tensor(listed_std))
 
 
@@ -201,10 +192,10 @@ def _reference(name: str | None, names: list[str]) -> int | None:
 def _written(form: TimeForm, seconds: np.ndarray) -> pl.Series:
     """To the microsecond, which is finer than any drift needs."""
     if form.kind == "number":
-        return pl.Series("time", seconds, nan_to_null=True).round(6)
+        return fine_column(seconds).alias("time")
     whole = np.floor(np.nan_to_num(seconds))
     origins = pl.select(pl.lit(pl.Series(whole.astype(np.int64))).cast(pl.Int128) * TICKS).to_series()
-    return form.write(origins, (seconds - whole).round(6))
+    return form.write(origins, (seconds - whole).round(FINE_PLACES))
 
 
 def _draw(path: Path, result: _Result) -> None:

@@ -11,12 +11,13 @@ import torch
 
 from tdoanet.estimators import Delays, estimate_delays
 from tdoanet.io import Events, Recordings, read_events, read_recordings
+from tdoanet.io.results import with_columns
 from tdoanet.io.tables import FilePath
+from tdoanet.localize.windows import Window, batches, read_windows
+from tdoanet.pipeline.listening import audio_of, event_columns, plan_windows, read_band, read_method
 from tdoanet.pipeline.output import Output, guarded
 from tdoanet.pipeline.runner import Runner
 from tdoanet.pipeline.site import read_device
-from tdoanet.pipeline.stream import batches, read_windows
-from tdoanet.pipeline.windows import Window, frame_rows, plan_windows, read_band, read_method
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ def delays(
     marked = read_events(events, audio) if events else None
     # With no geometry, only max_delay tells how far apart in time the channels can be.
     travel = (max_delay or 0) if marked else 0
-    windows, count = plan_windows(audio, marked, window, read_band(band, audio), lambda _: travel)
+    windows, count = plan_windows(audio, [marked] if marked else [], window, read_band(band, audio), lambda _: travel)
 
     total = valid = 0
     work = _PairDelays(audio, marked, estimator, max_delay, device)
@@ -83,7 +84,7 @@ class _PairDelays:
         rate = self.recordings.sample_rate
         if batch:
             names, band = names.gather(list(batch[0].sensors)), batch[0].band
-            signals = read_windows(batch, self.recordings).to(self.device)
+            signals = read_windows(batch, audio_of(self.recordings)).to(self.device)
         else:
             signals = torch.from_numpy(np.zeros((0, len(names), 64), self.recordings.slowest.dtype))
         centre = self.recordings.centre_frequency
@@ -93,7 +94,10 @@ class _PairDelays:
         rows = _rows(found, names)
         if table is not None and table.clocks is not None:  # so that `solve` does not take the offsets off again
             rows = rows.with_columns(clock_corrected=True)
-        return frame_rows(batch, rows, self.events)
+        own = [window for window in batch for _ in found.pairs]
+        index, spans = np.array([one.index for one in own], int), np.array([(one.start, one.end) for one in own])
+        rows = event_columns(index, spans, self.events).hstack(rows)
+        return rows if self.events is None else with_columns(rows, self.events.columns, index)
 
 
 def _rows(delays: Delays, names: pl.Series) -> pl.DataFrame:

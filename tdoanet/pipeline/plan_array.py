@@ -40,8 +40,10 @@ def plan(
     out.refuse_geojson("the bound is a grid, which --plot draws")
     options = SiteOptions(**site_options)
     survey = read_sensors(sensors, crs=options.crs)
-    site = options.site(replace(survey.frame, is_map=False, is_depth=False), survey.positions, survey.speed, survey)
-    frame, positions, deployment = survey.frame, site.sensors, site.deployment
+    deployment = options.deployment(
+        replace(survey.frame, is_map=False, is_depth=False), survey.positions, survey.speed, survey
+    )
+    frame, positions = survey.frame, deployment.sensors.cpu().numpy()
     width = np.ptp(positions[:, :2], axis=0).max()
     if not (width > 0 and len(positions) <= MAX_SENSORS):
         raise ValueError(f"{survey.path} must hold from 2 to {MAX_SENSORS:,} sensors, in different places.")
@@ -50,15 +52,14 @@ def plan(
     if deployment.low is not None and deployment.high is not None:
         low, high = deployment.low.cpu().numpy(), deployment.high.cpu().numpy()
     points = np.stack(np.meshgrid(*np.linspace(low[:2], high[:2], GRID_POINTS).T), -1)
-    is_known = site.height is not None
+    is_known = options.height is not None
     if deployment.dims == 3:
         heights = frame.from_local(positions)[:, 2]
-        height = heights.mean() if site.height is None else site.height
+        height = heights.mean() if options.height is None else options.height * frame.scales[2]
         is_known |= np.ptp(heights) < FLAT * width  # level with a flat array, height cannot be seen at all
         points = np.concatenate([points, frame.level(points, height)[..., None]], -1)
         log.info(f"The source is put at a height of {height:.6g} m, taken as {'known' if is_known else 'unknown'}.")
-    anywhere = replace(deployment, low=None, high=None, height=None)
-    covariance = cramer_rao_bound(anywhere, points, std=std, known_height=bool(is_known)).cpu().numpy()
+    covariance = cramer_rao_bound(deployment.unbounded(), points, std=std, known_height=bool(is_known)).cpu().numpy()
     error = np.sqrt(covariance[..., 0, 0] + covariance[..., 1, 1])
     is_among = ((points[..., :2] >= positions.min(0)[:2]) & (points[..., :2] <= positions.max(0)[:2])).all(-1)
     among = f", and {np.median(error[is_among]):.3g} m at a typical point among the sensors" if is_among.any() else ""

@@ -1,6 +1,7 @@
 """A run is an ordered sequence of tasks, each of which reads its own audio and gives its rows."""
 
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -10,11 +11,11 @@ from typing import Any
 
 import polars as pl
 import torch
+from tqdm import tqdm
 
 from tdoanet.pipeline import pools
 from tdoanet.pipeline.journal import Journal, describe
 from tdoanet.pipeline.output import Output
-from tdoanet.pipeline.stream import progress_bar
 
 Results = Iterator[tuple[Any, pl.DataFrame]]
 
@@ -119,3 +120,9 @@ def _in_order(pool: pools.Pool, tasks: Iterator[Any]) -> Results:
     while pending:
         oldest, wait = pending.popleft()
         yield oldest, wait()
+
+
+def progress_bar(total: float | None, unit: str) -> tqdm:
+    """A bar on standard error for runs of over two seconds. In a log file it is redrawn every five seconds."""
+    interval = 0.2 if sys.stderr.isatty() else 5
+    return tqdm(total=total, unit=unit, delay=2, mininterval=interval, leave=False, disable=total is None)

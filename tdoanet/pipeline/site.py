@@ -1,26 +1,26 @@
-"""From the flags and the sensor table to a `Deployment`, on a flat site or on the curved Earth."""
+"""From the flags and the sensor table to a `Deployment`."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from tdoanet.geometry import SPEED_OF_LIGHT, speed_of_sound
 from tdoanet.inputs import positive
-from tdoanet.io import Frame, Sensors
+from tdoanet.io import Arrivals, Frame, Recordings, Sensors, read_recordings, read_sensors
+from tdoanet.io.detections import read_detections
 from tdoanet.io.frames import LEVEL_SPAN, EarthFrame
 from tdoanet.io.speeds import AIR_CELSIUS
+from tdoanet.io.tables import FilePath
 from tdoanet.model import Deployment
 from tdoanet.model.medium import RADIO, is_above_ground
-from tdoanet.solvers import Fix
 
 log = logging.getLogger(__name__)
 
-EARTH_RADIUS = 6.371e6  # m
 CURVED_SPAN = 10_000.0  # m: over a narrower network, a path along the ground is under 5 mm longer than a straight one
-CURVATURE_PASSES = 5  # each cuts the error from the Earth's curve some thirtyfold
 # Beyond the horizon, the ground's conductivity and the sky wave delay radio by about a microsecond in 100 km.
 GROUND_WAVE_ERROR = 3e-3
 
@@ -64,11 +64,21 @@ class SiteOptions:
             return SPEED_OF_LIGHT
         return None if self.speed is None else positive(self.speed, "--speed", "metres a second")
 
-    def is_radio(self, table: Sensors | None) -> bool:
-        """Whether the stated speed, or else the sensor table's, is that of radio."""
-        return (self.stated_speed or (table and table.speed) or 0) > RADIO
+    def survey(self, sensors: FilePath | None) -> Sensors | None:
+        return read_sensors(sensors, crs=self.crs) if sensors else None
 
-    def site(
+    def recordings(
+        self, paths: FilePath | Iterable[FilePath], survey: Sensors | None, iq: bool | None, rate: float | None
+    ) -> Recordings:
+        is_radio = (self.stated_speed or (survey and survey.speed) or 0) > RADIO
+        return read_recordings(paths, survey, iq=iq, rate=rate, radio=is_radio)
+
+    def arrivals(self, path: FilePath, survey: Sensors | None, free_clocks: bool = False, **reading: Any) -> Arrivals:
+        """Without ``clock_std``, the clocks are one unless they are ``free_clocks``."""
+        clock_std = self.clock_std if free_clocks else self.clock_std or 0.0
+        return read_detections(path, survey, speed=self.stated_speed, clock_std=clock_std, crs=self.crs, **reading)
+
+    def deployment(
         self,
         frame: Frame,
         positions: np.ndarray,
@@ -76,13 +86,15 @@ class SiteOptions:
         table: Sensors | None = None,
         rows: np.ndarray | Sequence[int] | slice = slice(None),
         clock_std: np.ndarray | None = None,
-    ) -> "Site":
+        steady: bool = False,
+    ) -> Deployment:
         """For sensors at ``(..., sensors, dims)`` local metres, which are these ``rows`` of the sensor ``table``.
 
-        The flags' errors of the clocks and the survey add to the table's. A stated speed replaces the table's.
+        The flags' errors of the clocks and the survey add to the table's. A stated speed replaces the table's. A
+        ``steady`` deployment has the lowest of the table's speeds.
         """
-        speed = torch.tensor(self.stated_speed or column_speed(table_speed), dtype=torch.float64)
-        dims = self.dims or positions.shape[-1]
+        speed = torch.tensor(self.stated_speed or _column_speed(table_speed), dtype=torch.float64)
+        speed, dims = speed.min() if steady else speed, self.dims or positions.shape[-1]
         if self.height is not None and dims == 2:
             raise ValueError(
                 "--height needs three dimensions. Give the sensors heights, or add --dims 3 if they are level."
@@ -104,8 +116,9 @@ class SiteOptions:
             clock_std = np.where(np.isinf(position_std), np.inf, 0.0 if clock_std is None else clock_std)
             position_std = np.nan_to_num(position_std, posinf=0.0)
         span = float(np.ptp(positions[..., :2], axis=-2).max())
-        along_ground = isinstance(frame, EarthFrame) and dims == 2 and span > CURVED_SPAN
-        if along_ground and span > LEVEL_SPAN and path_std is None:
+        is_curved = height is not None or (dims == 2 and span > CURVED_SPAN)
+        earth = frame.origin[..., 1:] if isinstance(frame, EarthFrame) and is_curved else None
+        if earth is not None and dims == 2 and span > LEVEL_SPAN and path_std is None:
             path_std = GROUND_WAVE_ERROR
         deployment = Deployment.of(
             torch.tensor(positions, dtype=torch.float64, device=self.device),
@@ -117,7 +130,8 @@ class SiteOptions:
             clock_std=_together(self.clock_std, clock_std),
             position_std=_together(self.position_std, position_std),
             survey_std=_together(self.survey_std, None if table is None else table.survey_std),
-            height=None if height is None else frame.level(middle, height),
+            height=None if height is None else frame.level(0 * middle, height),
+            earth=earth,
             bounds=bounds,
             on_ground=frame.is_map,
         )
@@ -128,59 +142,16 @@ class SiteOptions:
                     f"Sources are taken to be no more than {fall:.0f} m below the lowest sensor that heard them. "
                     "--bounds with heights lifts this."
                 )
-        return Site(deployment, frame, height, along_ground)
+        return deployment
 
 
-@dataclass(frozen=True)
-class Site:
-    """A deployment in the local metres of ``frame``, with what is needed to allow for the Earth's curve."""
-
-    deployment: Deployment
-    frame: Frame
-    height: float | None  # of the source, in metres on the sensor table's datum
-    along_ground: bool  # whether paths follow the ground, as they do between far sensors that have no heights
-
-    @property
-    def sensors(self) -> np.ndarray:
-        return self.deployment.sensors.cpu().numpy()
-
-    def fit(self, fit: Callable[[Deployment], Fix], deployment: Deployment | None = None, share: float = 1e-3) -> Fix:
-        """``fit(deployment)``, repeated until the Earth's curve changes the lengths by under a ``share`` of the error.
-
-        The local z of a known height, and the length of a path along the ground, both depend on where the source is.
-        """
-        flat = curved = deployment or self.deployment
-        if not (self.along_ground or (self.height is not None and isinstance(self.frame, EarthFrame))):
-            return fit(flat)
-        lengths = torch.zeros(()) if flat.height is None else flat.height[..., None]
-        for _ in range(CURVATURE_PASSES):
-            fix = fit(curved)
-            position, variance = fix.position.detach(), fix.covariance.detach()[..., 0, 0]
-            if position.ndim == 3:  # the strongest of several sources stands for them all
-                position, variance = position[:, 0], variance[:, 0]
-            before, lengths = lengths, torch.from_numpy(self._lengths(position.cpu().numpy(), flat)).to(position)
-            lengths = lengths.where(lengths.isfinite(), before.to(position))
-            if not ((lengths - before).abs().amax(-1) > 1e-3 + share * variance.nan_to_num(0, 0).sqrt()).any():
-                break
-            if self.along_ground:
-                late = lengths / flat.speed[..., None]
-                curved = replace(flat, offsets=late if flat.offsets is None else flat.offsets + late)
-            else:
-                curved = replace(flat, height=lengths[..., 0])
-        return fix
-
-    def _lengths(self, points: np.ndarray, deployment: Deployment) -> np.ndarray:
-        """The local z of the known height, ``(events, 1)``, or what the ground adds to each path."""
-        if self.height is not None:
-            return self.frame.level(points, self.height)[:, None]
-        assert isinstance(self.frame, EarthFrame)
-        sensors, level = deployment.sensors.cpu().numpy(), float(self.frame.origin[..., 2].mean())
-        straight = np.linalg.norm(points[:, None] - sensors, axis=-1)
-        chord = np.hypot(straight, self.frame.level(points, level)[:, None] - self.frame.level(sensors, level))
-        return 2 * EARTH_RADIUS * np.arcsin((chord / (2 * EARTH_RADIUS)).clip(max=1)) - straight
+def required(survey: Sensors | None) -> Sensors:
+    if survey is None:
+        raise ValueError("The sensors' positions are needed. Give --sensors.")
+    return survey
 
 
-def column_speed(speed: float | np.ndarray | None) -> float | np.ndarray:
+def _column_speed(speed: float | np.ndarray | None) -> float | np.ndarray:
     """The speed that a table gave, which is the last place to look for one."""
     if speed is None:
         raise ValueError(

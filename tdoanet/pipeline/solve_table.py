@@ -2,23 +2,22 @@
 
 import logging
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from tdoanet import solvers
-from tdoanet.inputs import choose
-from tdoanet.io import Arrivals, Frame, read_sensors
-from tdoanet.io.detections import read_detections
+from tdoanet.inputs import choose, positive
+from tdoanet.io import Arrivals, Frame, Sensors
 from tdoanet.io.results import fix_rows
 from tdoanet.io.tables import FilePath
 from tdoanet.io.times import TICKS
 from tdoanet.io.writers import GEOJSON_SUFFIXES
-from tdoanet.pipeline.output import Output, guarded
-from tdoanet.pipeline.site import Site, SiteOptions
-from tdoanet.pipeline.summary import Summary
+from tdoanet.pipeline.output import Output, Summary, guarded
+from tdoanet.pipeline.site import SiteOptions
+from tdoanet.solvers import EventTable, PooledNoise
+from tdoanet.solvers.joint.pooling import pool_events
 
 log = logging.getLogger(__name__)
 
@@ -42,32 +41,25 @@ def solve(
     out = Output.of(output, plot, collect)
     choose(solvers.METHODS, method, "--method")
     options = SiteOptions(**site_options)
-    survey = read_sensors(sensors, crs=options.crs) if sensors else None
-    counter: dict[str, Any] = {"tick_rate": tick_rate, "tick_bits": tick_bits}
-    arrivals = read_detections(
-        table, survey, speed=options.stated_speed, clock_std=options.clock_std or 0.0, crs=options.crs, **counter
-    )
-    ids = arrivals.slots[0] if arrivals.sensors.ndim == 2 else arrivals.slots.clip(0)
-    site = options.site(arrivals.frame, arrivals.sensors, arrivals.speed, survey, ids, arrivals.clock_std)
+    survey = options.survey(sensors)
+    arrivals = options.arrivals(table, survey, tick_rate=tick_rate, tick_bits=tick_bits)
+    times, period = arrivals.origin_seconds, arrivals.form.period
+    if times is not None:
+        times = pl.Series(times, nan_to_null=True).forward_fill().backward_fill().fill_null(0).to_numpy()
+        times = np.unwrap(times, period=period / TICKS) if period else times
+    events = event_table(arrivals, survey, options, std, times)
 
-    measured: dict[str, Any] = {"arrivals": arrivals.times, "delays": arrivals.delays, "pairs": arrivals.pairs}
-    frame, shown = site.frame, None
+    frame, shown = arrivals.frame, None
     if out.plot or (out.file and out.file.suffix.lower() in GEOJSON_SUFFIXES):
-        frame, places = first_places(replace(arrivals, sensors=site.sensors))
+        placed = events.deployment.sensors.numpy()
+        frame, places = first_places(
+            replace(arrivals, sensors=np.broadcast_to(placed, (len(events), *placed.shape[1:])))
+        )
         used = np.isfinite(places[:, 0])
         shown = np.array(arrivals.names)[used].tolist(), places[used]
     with out.open(frame, sensors=shown) as write:
-        if std is not None:
-            noise: dict[str, Any] = {"std": std}
-        elif arrivals.std is not None and arrivals.pairs is None:
-            noise = {"std": arrivals.std}
-        else:
-            noise = {} if no_pool else _pooled(site, measured, ids, arrivals)
-            if arrivals.std is not None:
-                # A correlation peak's width knows nothing of wind or echoes, so it is only the least noise there is.
-                noise |= {"std": arrivals.std, "std_dof": 0}
-        fix = site.fit(partial(solvers.solve, **measured, **noise, method=method))
-        rows = fix_rows(fix, site.frame, arrivals.names, arrivals.slots)
+        fix = solvers.solve(events if no_pool else report_pooling(*pool_events(events), arrivals.names), method=method)
+        rows = fix_rows(fix, arrivals.frame, arrivals.names, arrivals.slots)
         rows = rows.with_columns(arrivals.on_clock(fix.time.cpu().numpy()).alias("time"))
         if arrivals.tags is not None:
             rows.insert_column(0, arrivals.tags.alias("tag"))
@@ -82,16 +74,31 @@ def solve(
     return out.table
 
 
-def _pooled(site: Site, measured: dict[str, Any], ids: np.ndarray, arrivals: Arrivals) -> dict[str, Any]:
-    times, period = arrivals.origin_seconds, arrivals.form.period
-    if times is not None:
-        times = pl.Series(times, nan_to_null=True).forward_fill().backward_fill().fill_null(0).to_numpy()
-        times = np.unwrap(times, period=period / TICKS) if period else times
-    pooled = solvers.pool_noise(site.deployment, **measured, ids=ids, times=times)
-    if pooled is None:
-        return {}
-    log.info(f"{pooled.describe(arrivals.names)} --std or --no-pool turns pooling off.")
-    return pooled.arguments(ids, times)
+def event_table(
+    arrivals: Arrivals,
+    survey: Sensors | None,
+    options: SiteOptions,
+    std: float | None,
+    times: np.ndarray | None,
+    labels: np.ndarray | None = None,
+) -> EventTable:
+    """A table's events, with what the flags say. ``std`` replaces the table's own errors."""
+    ids = arrivals.slots[0] if arrivals.sensors.ndim == 2 else arrivals.slots.clip(0)
+    deployment = options.deployment(arrivals.frame, arrivals.sensors, arrivals.speed, survey, ids, arrivals.clock_std)
+    # A correlation peak's width knows nothing of wind or echoes, so it is only the least noise there is.
+    is_floor = std is None and arrivals.std is not None and arrivals.pairs is not None
+    noise = {
+        "std": arrivals.std if std is None else positive(std, "--std", "seconds"),
+        "std_dof": 0 if is_floor else None,
+    }
+    measured = {"arrivals": arrivals.times, "delays": arrivals.delays, "pairs": arrivals.pairs}
+    return EventTable.in_slots(deployment, ids, times, labels, **measured, **noise)
+
+
+def report_pooling(table: EventTable, found: PooledNoise | None, names: list[str]) -> EventTable:
+    if found is not None:
+        log.info(f"{found.describe(names)} --std or --no-pool turns pooling off.")
+    return table
 
 
 def first_places(arrivals: Arrivals) -> tuple[Frame, np.ndarray]:

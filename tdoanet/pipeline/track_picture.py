@@ -8,7 +8,7 @@ import polars as pl
 from tdoanet.atomic import replacing
 from tdoanet.io.times import clock_ticks, to_seconds
 from tdoanet.pipeline.pictures import draw_results, is_page, network_of
-from tdoanet.pipeline.track_rows import Paths
+from tdoanet.pipeline.track_events import Paths
 from tdoanet.plots import save_figure
 from tdoanet.plots.tracks import Course, track_figure
 

@@ -13,23 +13,22 @@ import numpy as np
 import polars as pl
 import torch
 
-from tdoanet.io import Recordings, Sensors, is_recording, read_recordings, read_sensors
+from tdoanet.io import Frame, Recordings, Sensors, is_recording
 from tdoanet.io.live import LiveAudio
+from tdoanet.io.results import fine_column
 from tdoanet.io.tables import FilePath, as_paths
-from tdoanet.pipeline.output import Output, guarded
-from tdoanet.pipeline.site import Site, SiteOptions
-from tdoanet.pipeline.stream import progress_bar
-from tdoanet.pipeline.summary import SYNCHRONISATION, Summary
-from tdoanet.pipeline.track_rows import Paths, in_order, track_rows
-from tdoanet.pipeline.track_tables import from_events, from_table
-from tdoanet.pipeline.windows import read_band, read_method
+from tdoanet.pipeline.listening import Listening, read_band, read_method
+from tdoanet.pipeline.output import SYNCHRONISATION, Output, Summary, guarded
+from tdoanet.pipeline.runner import Runner, progress_bar
+from tdoanet.pipeline.site import SiteOptions, required
+from tdoanet.pipeline.track_events import Paths, dated, from_calls, from_table, in_order, track_rows
 from tdoanet.tracking import Tracker, Tracks
+from tdoanet.tracking.follower import STEP
 
 log = logging.getLogger(__name__)
 
 READ_SAMPLES = 2**21  # of a recording at once, over all channels
 BEHIND = 0.5  # s by which live rows may fall behind their sound before a warning; the next comes at four times that
-IQ_WINDOW = 0.1  # s
 
 
 @guarded
@@ -66,7 +65,7 @@ def track(
     given = as_paths(inputs)
     marked = as_paths(events)
     out, options = Output.of(output, plot, collect), SiteOptions(**site_options)
-    survey = None if sensors is None else read_sensors(sensors, crs=options.crs)
+    survey = options.survey(sensors)
     _refuse({"--resume": resume}, "tracks, whose rows are only final once the whole input is read")
     others = [path for path in given if not is_recording(path)]
     if others and len(given) > 1:
@@ -81,33 +80,22 @@ def track(
     of_tables = {"--std": std, "--tick-rate": tick_rate, "--tick-bits": tick_bits}
     if others == [Path("-")]:
         _refuse(of_files | of_tables, "live sound")
-        paths = _Listener(window, sources, method, band).live(_required(survey), options, rate)
+        paths = _Listener(window, sources, method, band).live(required(survey), options, rate)
     elif others:
         _refuse(of_files | {"--band": band, "--rate": rate, "--method": method != "auto"}, "a table")
-        counter = {"tick_rate": tick_rate, "tick_bits": tick_bits}
-        paths = from_table(others[0], survey, options, counter, std, pool=not no_pool, window=window, sources=sources)
+        arrivals = options.arrivals(others[0], survey, timed=True, tick_rate=tick_rate, tick_bits=tick_bits)
+        paths = from_table(arrivals, others[0], survey, options, std, not no_pool, window=window, sources=sources)
     else:
         _refuse(of_tables, "recordings")
-        audio = read_recordings(given, survey, iq=iq, rate=rate, radio=options.is_radio(survey))
-        survey = _required(audio.sensors)
-        site = options.site(
-            survey.frame, audio.positions, None if options.stated_speed else survey.speed, survey, audio.rows
-        )
+        audio = options.recordings(given, survey, iq, rate)
         if detect or marked or audio.is_iq:
-            window = window if detect or marked else window or IQ_WINDOW
-            flags: dict[str, Any] = {
-                "sensors": sensors,
-                "events": marked or None,
-                "window": window,
-                "detect": detect,
-                "method": method,
-            }
-            flags |= {"band": band, "iq": iq, "rate": rate, "max_offset": max_offset, **site_options}
-            flags |= {"workers": workers, "scheduler": scheduler}
-            paths = from_events(given, flags, audio, site, pool=not no_pool, sources=sources)
+            window = window if detect or marked else window or STEP
+            listening = Listening(audio, options, marked or None, window, detect, None, method, band, max_offset)
+            runner = Runner(Output.of(None), workers, scheduler, device=options.device)
+            paths = from_calls(listening, runner, not no_pool, sources)
         else:
             _refuse(of_files, "sound that is followed as it goes, without --detect or --events")
-            paths = _Listener(window, sources, method, band).recorded(audio, site)
+            paths = _Listener(window, sources, method, band).recorded(audio, options)
     _write(paths, out, is_live=others == [Path("-")])
     return out.table
 
@@ -115,12 +103,6 @@ def track(
 def _refuse(flags: Mapping[str, object], kind: str) -> None:
     if used := [flag for flag, value in flags.items() if value]:
         raise ValueError(f"{used[0]} does not apply to {kind}. Leave it out.")
-
-
-def _required(survey: Sensors | None) -> Sensors:
-    if survey is None:
-        raise ValueError("The sensors' positions are needed. Give --sensors.")
-    return survey
 
 
 def _write(paths: Paths, out: Output, is_live: bool) -> None:
@@ -156,13 +138,10 @@ class _Listener:
     method: str | Path | torch.nn.Module
     band: Sequence[float] | None
 
-    def recorded(self, audio: Recordings, site: Site) -> Paths:
-        rate, parts = audio.sample_rate, []
-        size, method = (
-            max(READ_SAMPLES // len(audio.names), 1),
-            read_method(self.method, site.deployment.sensors.device),
-        )
-        deployment, band, born = site.deployment, read_band(self.band, audio), 0
+    def recorded(self, audio: Recordings, options: SiteOptions) -> Paths:
+        survey, rate, size, parts = required(audio.sensors), audio.sample_rate, READ_SAMPLES // len(audio.names), []
+        steady = options.deployment(survey.frame, audio.positions, survey.speed, survey, audio.rows)
+        method, band, born = read_method(self.method, steady.sensors.device), read_band(self.band, audio), 0
         with progress_bar(round(sum(end - start for start, end in audio.spans)), "s") as progress:
 
             def blocks(first: int, stop: int) -> Iterator[np.ndarray]:
@@ -172,25 +151,22 @@ class _Listener:
                     progress.update(before + (min(start + size, stop) - first) // rate - progress.n)
 
             for start, end in audio.spans:
-                deployment = site.deployment.with_clock_errors(audio.clock_std((start + end) / 2))
+                deployment = steady.with_clock_errors(audio.clock_std((start + end) / 2))
                 tracker = Tracker(deployment, rate, window=self.window, sources=self.sources, method=method, band=band)
                 first, before = round(start * rate), born
                 for tracks in tracker.smooth(blocks(first, round(end * rate))):
                     tracks = replace(tracks, track=tracks.track + before, time=tracks.time + first / rate)
                     born = max([born, *tracks.track[:1].tolist()])
-                    rows = _sound_rows(tracks, site, audio.names, tracker)
-                    parts.append(
-                        (
-                            tracks.time.numpy(),
-                            rows.insert_column(2, audio.on_clock(tracks.time.numpy())) if audio.is_dated else rows,
-                        )
-                    )
+                    rows, seconds = _sound_rows(tracks, survey.frame, audio.names, tracker), tracks.time.numpy()
+                    parts.append((seconds, dated(rows, audio, seconds)))
         advice = "For separate sounds that differ from sensor to sensor, such as shots or far calls, add --detect."
-        return Paths(_numbered(in_order(parts)), site.frame, audio.names, site.sensors, advice, (audio, deployment))
+        return Paths(
+            _numbered(in_order(parts)), survey.frame, audio.names, steady.sensors.cpu().numpy(), advice, (audio, steady)
+        )
 
     def live(self, survey: Sensors, options: SiteOptions, rate: float | None) -> Paths:
-        site = options.site(survey.frame, survey.positions, None if options.stated_speed else survey.speed, survey)
-        method, clocks = read_method(self.method, site.deployment.sensors.device), survey.clocks
+        deployment = options.deployment(survey.frame, survey.positions, survey.speed, survey)
+        method, clocks = read_method(self.method, deployment.sensors.device), survey.clocks
         if clocks is not None and not clocks.steady:
             raise ValueError(
                 f"The clocks of {survey.path} drift, but one stream has one clock. Give a table without them."
@@ -203,22 +179,15 @@ class _Listener:
         def rows() -> Iterator[pl.DataFrame]:
             with closing(LiveAudio(sys.stdin.buffer, survey, rate)) as audio:
                 band = None if self.band is None else (self.band[0], self.band[1])
-                tracker = Tracker(
-                    site.deployment,
-                    audio.sample_rate,
-                    clocks=clocks,
-                    window=self.window,
-                    sources=self.sources,
-                    method=method,
-                    band=band,
-                )
+                flags: dict[str, Any] = {"window": self.window, "sources": self.sources, "method": method, "band": band}
+                tracker = Tracker(deployment, audio.sample_rate, clocks=clocks, **flags)
                 log.info(f"Listening to {len(survey.names)} channels at {audio.sample_rate:g} Hz.")
-                yield _sound_rows(tracker.push(np.zeros((len(survey.names), 0))), site, survey.names, tracker)
+                yield _sound_rows(tracker.push(np.zeros((len(survey.names), 0))), survey.frame, survey.names, tracker)
                 behind, allowed = 0.0, BEHIND
                 for block in audio.blocks():
                     began = perf_counter()
                     if len(tracks := tracker.push(block)):
-                        yield _sound_rows(tracks, site, survey.names, tracker)
+                        yield _sound_rows(tracks, survey.frame, survey.names, tracker)
                     behind = max(behind + perf_counter() - began - block.shape[1] / audio.sample_rate, 0)
                     if behind > allowed:
                         allowed = 4 * behind
@@ -226,23 +195,17 @@ class _Listener:
                             f"Cannot keep up: the rows are {behind:.1f} s behind the sound. Nothing is skipped here, "
                             "but a recorder that is kept waiting may lose samples. Use fewer channels or a lower rate."
                         )
-                yield _sound_rows(tracker.close(), site, survey.names, tracker)
+                yield _sound_rows(tracker.close(), survey.frame, survey.names, tracker)
 
         advice = "Check that the channels are in the order of the sensors."
-        return Paths(_numbered(rows()), site.frame, survey.names, site.sensors, advice)
+        return Paths(_numbered(rows()), survey.frame, survey.names, deployment.sensors.cpu().numpy(), advice)
 
 
-def _sound_rows(tracks: Tracks, site: Site, names: list[str], tracker: Tracker) -> pl.DataFrame:
+def _sound_rows(tracks: Tracks, frame: Frame, names: list[str], tracker: Tracker) -> pl.DataFrame:
     """``start`` and ``end`` are those of the window, as the sensors hear it."""
-    seconds = tracks.time.numpy()
-    heard = (
-        seconds
-        + site.deployment.travel_times(tracks.position.to(site.deployment.sensors)).mean(1).nan_to_num().cpu().numpy()
-    )
-    start, end = ((heard + side * tracker.window / 2).clip(0).round(6) for side in (-1, 1))
-    return track_rows(
-        tracks, site.frame, names, time=pl.Series(seconds.round(6)), start=pl.Series(start), end=pl.Series(end)
-    )
+    heard = tracks.time + tracker.deployment.on_cpu().travel_times(tracks.position).mean(1).nan_to_num()
+    start, end = (fine_column((heard.numpy() + side * tracker.window / 2).clip(0)) for side in (-1, 1))
+    return track_rows(tracks, frame, names, time=fine_column(tracks.time.numpy()), start=start, end=end)
 
 
 def _numbered(parts: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:

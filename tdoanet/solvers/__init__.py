@@ -2,9 +2,21 @@
 
 from tdoanet.solvers.bound import cramer_rao_bound
 from tdoanet.solvers.descent import OPTIMIZERS
+from tdoanet.solvers.events import EventTable
 from tdoanet.solvers.fix import Fix
-from tdoanet.solvers.pooling import PooledNoise, pool_noise
+from tdoanet.solvers.joint.pooling import PooledNoise, pool_noise
 from tdoanet.solvers.solve import METHODS, solve
 from tdoanet.solvers.status import Reason, Status
 
-__all__ = ["METHODS", "OPTIMIZERS", "Fix", "PooledNoise", "Reason", "Status", "cramer_rao_bound", "pool_noise", "solve"]
+__all__ = [
+    "METHODS",
+    "OPTIMIZERS",
+    "EventTable",
+    "Fix",
+    "PooledNoise",
+    "Reason",
+    "Status",
+    "cramer_rao_bound",
+    "pool_noise",
+    "solve",
+]

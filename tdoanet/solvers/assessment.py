@@ -14,21 +14,30 @@ from tdoanet.solvers.far_field import SINGULAR, UNCHECKED_RANGE, VAGUE, far_fiel
 from tdoanet.solvers.noise import DECISIVE, Noise
 from tdoanet.solvers.normalisation import Normalised
 from tdoanet.solvers.problem import FAR, Problem
-from tdoanet.solvers.status import FitTests, decide
+from tdoanet.solvers.status import decide
 
 NOISY = 0.02  # radii: noise that may be this large can turn a plane wave into a fit close to the array
 
 
 class Assessment(NamedTuple):
-    status: Tensor
     reason: Tensor
     covariance: Tensor  # (dims, dims, batch), of the heading
     heading: Tensor  # (dims, batch): the position or, if the range is unknown, a point in the source's direction
     alternative: Tensor  # (dims, batch)
 
 
-def assess(problem: Problem, noise: Noise, minima: Minima, normalised: Normalised, hidden: Tensor | None) -> Assessment:
-    """``hidden`` is noise that no residual shows, as a multiple of the stated variance."""
+def assess(
+    problem: Problem,
+    noise: Noise,
+    minima: Minima,
+    normalised: Normalised,
+    hidden: Tensor | None,
+    distant: Tensor | None = None,
+) -> Assessment:
+    """``hidden`` is noise that no residual shows, as a multiple of the stated variance.
+
+    ``distant`` marks the events of which only a direction was fitted.
+    """
     errors, open_loops, largest = normalised.errors, normalised.open_loops, normalised.scaling.worst_noise()
     variances = problem.variance()
     pool, best, curvature = minima
@@ -50,14 +59,25 @@ def assess(problem: Problem, noise: Noise, minima: Minima, normalised: Normalise
         unchecked = noise_unknown & (dot(heading, heading) > UNCHECKED_RANGE**2)
     loose = (variance * scale > VAGUE**2) | (variance * trace(information) > SINGULAR)
     noisy = wide * variances * DECISIVE > NOISY**2
-    hard = where_true((curvature.nonlinear | curvature.remote | unchecked | loose | noisy) & (best.spare >= 0.0))
+    doubtful, enough = curvature.nonlinear | curvature.remote | unchecked | loose | noisy, best.spare >= 0.0
+    hard = where_true(doubtful & enough if distant is None else (doubtful & enough) | distant)
     if hard.shape[0]:
         some, fit = take(kept, hard), take(best, hard)
         bent = second_order_covariance(some, fit.position, pick(information, hard), wide[hard])
         unit_covariance, heading = unit_covariance.index_copy(2, hard, bent), heading.clone()
-        far, blind = torch.zeros_like(loose), torch.zeros_like(loose)
-        tested = far_field_test(some, fit, bent, scale[hard], dof[hard], unchecked[hard], noisy[hard])
-        far[hard], blind[hard], heading[:, hard] = tested
+        far, blind, tested = torch.zeros_like(loose), torch.zeros_like(loose), hard
+        if distant is not None:
+            rest = where_true(~distant[hard])
+            far, tested, some, fit, bent = (
+                distant.clone(),
+                hard[rest],
+                take(some, rest),
+                take(fit, rest),
+                pick(bent, rest),
+            )
+        if tested.shape[0]:
+            found = far_field_test(some, fit, bent, scale[tested], dof[tested], unchecked[tested], noisy[tested])
+            far[tested], blind[tested], heading[:, tested] = found
     covariance = unit_covariance * wide
     if errors is not None:
         covariance = covariance + medium_covariance(kept, best.position, unit_covariance, wide, errors)
@@ -68,12 +88,23 @@ def assess(problem: Problem, noise: Noise, minima: Minima, normalised: Normalise
         second, unfinished = ~alternative[0].isnan(), ~best.converged
         spare = best.spare if far is None else best.spare + far  # a range that is not fitted uses nothing up
         misfit = noise.misfit(best.cost, spare, variances, largest)
-    too_few = ~((best.spare >= 0.0) & (variance + best.cost < torch.inf))
-    tests = FitTests(noise_unknown, second, unfinished, far, blind, misfit, open_loops, too_few)
-    status, reason = decide(tests, torch.zeros_like(best.event))
-
-    if far is not None and (events := where_true(far if misfit is None else far & ~misfit)).shape[0]:
+    if distant is not None:
+        enough = best.spare + distant >= 0.0
+    reason = decide(
+        torch.zeros_like(best.event),
+        noise_unknown=noise_unknown,
+        second_position=second,
+        iterations=unfinished,
+        far_source=far,
+        geometry=blind,
+        misfit=misfit,
+        open_loops=open_loops,
+        too_few_sensors=~(enough & (variance + best.cost < torch.inf)),
+    )
+    for other in (misfit, distant):
+        far = far if far is None or other is None else far & ~other
+    if far is not None and (events := where_true(far)).shape[0]:
         their = errors and PathErrors(*(error.expand_as(wide)[events] for error in errors))
         across = plane_wave_covariance(take(kept, events), pick(heading, events), wide[events], their)
         covariance = covariance.index_copy(2, events, across)
-    return Assessment(status, reason, covariance, heading, alternative)
+    return Assessment(reason, covariance, heading, alternative)

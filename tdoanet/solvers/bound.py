@@ -40,8 +40,10 @@ def cramer_rao_bound(
     dims = deployment.dims
     if positions.shape[-1:] != (dims,) or not positions.isfinite().all():
         raise ValueError(f"positions must be finite and have shape (..., {dims}), got {tuple(positions.shape)}.")
-    deployment = Deployment.of(deployment, height=positions[..., -1] if known_height else None)
-    times = deployment.travel_times(positions.detach().to(deployment.sensors)).detach().nan_to_num()
+    deployment = deployment if positions.is_cpu else deployment.to(positions.device)
+    points = positions.detach().to(deployment.sensors)
+    deployment = Deployment.of(deployment.straightened(points), height=positions[..., -1] if known_height else None)
+    times = deployment.travel_times(points).detach().nan_to_num()
     links = None if pairs is None else as_pairs(pairs, deployment.count, times.device)
     delays = None if links is None else times[..., links[:, 0]] - times[..., links[:, 1]]
     deployment, exact, batch = check_measurements(

@@ -24,7 +24,7 @@ from tdoanet.solvers.algebra import (
     unit,
 )
 from tdoanet.solvers.candidates import Candidates, pieces
-from tdoanet.solvers.noise import DECISIVE, Noise
+from tdoanet.solvers.noise import DECISIVE, RISK, Noise
 from tdoanet.solvers.problem import Problem
 
 SEPARATE = 10.0  # standard deviations between two minima at which the ridge between them passes the 95% level
@@ -45,7 +45,7 @@ def medium_covariance(kept: Problem, position: Tensor, covariance: Tensor, scale
     vectors, ranges = rays(position.unsqueeze(1), kept.sensors, 0, kept.lift)
     bearings = vectors / ranges
     gain = product(covariance, kept.weighted(kept.centred(bearings)))
-    effects = torch.cat([(errors.speed * ranges)[None], errors.wind * kept.sensors[:2], (kept.times - ranges)[None]])
+    effects = torch.cat([errors.shared_effects(ranges, kept.sensors), (kept.times - ranges)[None]])
     moves = gram(effects[:3], gain)  # Gᵀ
     effects[:3].sub_(product(moves, bearings))
     effects = kept.centred(effects)
@@ -120,7 +120,7 @@ def second_modes(
     alternative = torch.where(score < torch.inf, pick(pool.position, index), torch.nan)
 
     share = torch.sigmoid((best.score[event] - pool.score) / 2)
-    merged = close & ~separate & (share > 0.05)  # what a 95% ellipse must allow for
+    merged = close & ~separate & (share > RISK)  # what a 95% ellipse must allow for
     reach, index = lowest(torch.where(merged, -share * apart, 0.0).nan_to_num(), event, count)
     # Rejecting a sensor that was only unlucky also makes the rest look quieter than they are.
     louder = -lowest(torch.where(merged, share * (1 - breadth), 0.0).nan_to_num(), event, count)[0].clamp(max=0)

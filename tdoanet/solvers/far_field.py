@@ -44,13 +44,13 @@ def far_field_test(
     some, fitted = take(kept, remote), pick(position, remote)
     heading, cost = _plane_wave(some, fitted)
     fits = (cost < best.cost[remote] + allowance[remote]) | unchecked[remote]
-    far[remote], blind[remote] = fits, torch.where(fits, ~_sees_direction(some, scale[remote]), blind[remote])
+    far[remote], blind[remote] = fits, torch.where(fits, ~sees_direction(some, scale[remote]), blind[remote])
     if kept.lift.shape[0] > 1:  # at a known height a plane wave is level, and only the fit shows the elevation
         fits = fits & (dot(unit(heading), unit(fitted)) < math.cos(VAGUE_DIRECTION))
     return far, blind, position.index_copy(1, remote, heading.where(fits, fitted))
 
 
-def _sees_direction(kept: Problem, scale: Tensor) -> Tensor:
+def sees_direction(kept: Problem, scale: Tensor) -> Tensor:
     """Whether the array is wide enough, against the noise, along all axes but one."""
     offsets = kept.centred(kept.sensors)
     aperture = gram(kept.weighted(offsets), offsets)

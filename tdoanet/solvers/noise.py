@@ -20,6 +20,8 @@ OUTLIER_RATE = 0.05
 OUTLIER_PENALTY = -2 * math.log(OUTLIER_RATE * 0.75 / math.log(1000))
 EARLY_PENALTY = 2 * math.log(3)
 
+RISK = 0.05  # An error bar misses this often.
+ELLIPSE_SCALE = math.sqrt(-2 * math.log(RISK))  # standard deviations along each axis of such an ellipse
 CONTRADICTED = 1.645  # normal deviates: the 95% point
 MISFIT_LEVEL = 4.0  # normal deviates: honest noise is called inconsistent once in 30,000 events
 
@@ -75,7 +77,7 @@ class Noise(NamedTuple):
             squares = cost
         scale = squares / dof
         # The F(2, ν) distribution's 95% point over the χ²(2) distribution's, both of which have closed forms.
-        level = -2 * math.log(0.05)
+        level = ELLIPSE_SCALE**2
         wide = squares * dof.reciprocal().mul_(level).expm1() / level
         if self.stated and not self.dof:
             # The noise lies between the floor and the worst, unless the residuals show more.

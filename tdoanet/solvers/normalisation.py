@@ -112,8 +112,8 @@ def normalise(deployment: Deployment, measured: Measurements) -> Normalised:
     elif deployment.speed_std is not None or deployment.wind_std is not None:
         # Known noise is tested by χ², so the errors of the medium must be part of it. A wrong speed scales the
         # arrivals, none of which can truly be more than a few radii from the rest.
-        speed, wind, _ = deployment.path_errors(scaling.radius, typical=False)
-        problem = problem.marginalised(torch.cat([speed * problem.times.clamp(-3, 3)[None], wind * offsets[:2]]))
+        stated = deployment.path_errors(scaling.radius, typical=False)
+        problem = problem.marginalised(stated.shared_effects(problem.times.clamp(-3, 3), offsets))
     return Normalised(problem, scaling, errors, used, values, timing.kept, heard, timing.open_loops)
 
 

@@ -1,10 +1,11 @@
 """Pair delays → arrivals. Delays round a loop of sensors must add up to zero, which exposes wrong pairs before any
 position is known.
 
-Here the batch is the first axis, as LAPACK wants it, and delays are in radii.
+Here the batch is the first axis, as LAPACK wants it.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -73,6 +74,29 @@ def _sums(parts: list[Tensor], places: Tensor, size: int) -> Tensor:
     return values.new_zeros(values.shape[0], size).scatter_add_(1, places.expand_as(values), values)
 
 
+def robust_arrivals(
+    graph: Graph,
+    delays: Tensor,
+    trust: Tensor,
+    anchor: Tensor,
+    times: Tensor,
+    variances: Sequence[Tensor],
+    middle: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """From first arrivals ``times`` to those that wrong pairs do not move, and each pair's agreement, from 0 to 1.
+
+    This is least squares, reweighted with Geman and McClure's loss once for each of the pairs' ``variances``. Given
+    ``middle`` ``(batch, 1)``, the squared misclosure of that rank is the least that a variance can be.
+    """
+    for variance in variances:
+        squares = (delays - graph.differences(times)).detach().square()
+        if middle is not None:
+            variance = variance.maximum(squares.masked_fill(trust == 0, torch.inf).sort(1).values.gather(1, middle))
+        agreement = (1 + squares / variance).pow(-2).clamp(min=1e-10)
+        times = graph.arrivals(delays, trust * agreement, anchor)
+    return times, agreement
+
+
 class Joined(NamedTuple):
     times: Tensor  # (batch, sensors)
     kept: Tensor  # (batch, pairs)
@@ -104,16 +128,23 @@ def _fit(graph: Graph, delays: Tensor, variances: Tensor, kept: Tensor) -> Joine
 
 
 def _agreeing(graph: Graph, delays: Tensor, variances: Tensor, prior: Tensor, groups: Tensor, loops: Tensor) -> Tensor:
-    """The pairs that agree with the majority, by least squares reweighted with a shrinking Cauchy loss."""
-    used, weights = prior > 0, prior
+    """The pairs that agree with the majority."""
+    used, times = prior > 0, graph.arrivals(delays, prior, groups)
     # A tree of pairs always closes, so the typical misclosure is the median of those beyond a tree.
     middle = (used.sum(1) - (loops / 2).floor().long() - 1).unsqueeze(1)
-    for _ in range(REWEIGHTINGS):
-        squares = (delays - graph.differences(graph.arrivals(delays, weights, groups))) ** 2
-        typical = squares.masked_fill(~used, torch.inf).sort(1).values.gather(1, middle)
-        limit = torch.maximum(variances, typical)
-        weights = prior * (limit / (limit + 2 * squares)).clamp(min=1e-10)
-    kept = used & (squares < WRONG_PAIR**2 * limit)
+    agreement = robust_arrivals(graph, delays, prior, groups, times, [variances] * REWEIGHTINGS, middle)[1]
+    kept = used & (agreement > (1 + WRONG_PAIR**2) ** -2)
     # A sensor whose pairs all contradict each other ends up following one of them, for no reason.
     alone = (graph.totals(kept.double()) == 1) & (graph.totals(used.double()) > 2)
     return kept & ~alone[:, graph.pairs].any(-1)
+
+
+def arrivals_from_pairs(delays: Tensor, pairs: Tensor, sensors: int) -> Tensor:
+    """`join_pairs` for ``(events, pairs)`` delays of unknown noise. Only each event's largest group gets arrivals."""
+    used, graph = delays.isfinite(), Graph(pairs, sensors)
+    delays = delays.where(used, 0.0)
+    rounding = (1e-9 * delays.abs().amax(1, keepdim=True)).square() + 1e-200
+    times, _, groups, *_ = join_pairs(graph, delays, rounding, used, None)
+    # Of groups that began equal, the first is taken whatever its wrong pairs, so that events keep to the same sensors.
+    largest = (graph.groups(used).sum(1) * sensors - (groups.sum(1) < 2) * sensors**2).argmax(1)
+    return times.where(groups[torch.arange(len(times)), largest] > 0, torch.nan)

@@ -1,7 +1,5 @@
 """From the problem's units back to the caller's."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -17,7 +15,7 @@ from tdoanet.solvers.gradients import follow, follow_covariance
 from tdoanet.solvers.measurements import Measurements
 from tdoanet.solvers.normalisation import Normalised, Scaling
 from tdoanet.solvers.pairs import Graph
-from tdoanet.solvers.status import Reason, Status, has_position
+from tdoanet.solvers.status import Status, has_position, status_of
 
 
 def report(
@@ -31,7 +29,8 @@ def report(
 ) -> Fix:
     """With the batch last. With ``graph``, the results are given their derivatives."""
     best = minima.best
-    scaling, pairs, (status, reason, covariance, heading, alternative) = normalised.scaling, measured.pairs, assessment
+    scaling, pairs, (reason, covariance, heading, alternative) = normalised.scaling, measured.pairs, assessment
+    status = status_of(reason)
     kept = normalised.problem if minima.pool is None else normalised.problem.without(best.rejected)
     placed, known = has_position(status), status != Status.UNDERDETERMINED.value
     ambiguous = status == Status.AMBIGUOUS.value
@@ -82,7 +81,6 @@ def report(
         alternative=torch.where(ambiguous, alternative, torch.nan),
         residuals=torch.where(normalised.used & known, residuals / scaling.rate, torch.nan),
         inliers=inliers,
-        status=status,
         rejected=rejected,
         noise=noise.detach(),
         spare=best.spare.clamp(min=0).long(),
@@ -100,20 +98,3 @@ def _metres(position: Tensor, scaling: Scaling, deployment: Deployment) -> Tenso
         inside = position.detach().clamp(low.detach().T[:dims], high.detach().T[:dims])
         position = inside + (position - position.detach())
     return position if height is None else torch.cat([position, height.expand(2, 1, position.shape[2])], 1)
-
-
-def unanswered(batch: tuple[int, ...], dims: int, size: int, sensors: int, device: torch.device) -> Fix:
-    def full(value: float, *tail: int, dtype: torch.dtype = torch.float64) -> Tensor:
-        return torch.full(batch + tail, value, dtype=dtype, device=device)
-
-    return Fix(
-        **{name: full(math.nan, dims) for name in ("position", "direction", "alternative")},
-        **{name: full(math.nan) for name in ("noise", "time", "azimuth_std", "elevation_std")},
-        covariance=full(math.nan, dims, dims),
-        residuals=full(math.nan, size),
-        inliers=full(0, size, dtype=torch.bool),
-        rejected=full(0, sensors, dtype=torch.bool),
-        status=full(Status.UNDERDETERMINED.value, dtype=torch.int64),
-        reason=full(Reason.TOO_FEW_SENSORS.value, dtype=torch.int64),
-        spare=full(0, dtype=torch.int64),
-    )

@@ -10,19 +10,23 @@ from tdoanet.model import Deployment, Knowledge
 from tdoanet.solvers.algebra import outer
 from tdoanet.solvers.assessment import Assessment, assess
 from tdoanet.solvers.descent import ITERATIONS, OPTIMIZERS, MakeOptimizer, descend
-from tdoanet.solvers.fix import Fix
+from tdoanet.solvers.events import EventTable
+from tdoanet.solvers.fix import Fix, unanswered
 from tdoanet.solvers.measurements import Measurements, check_measurements, in_chunks
 from tdoanet.solvers.normalisation import normalise
 from tdoanet.solvers.problem import Problem
-from tdoanet.solvers.report import report, unanswered
+from tdoanet.solvers.report import report
 from tdoanet.solvers.search import search
-from tdoanet.solvers.status import after_descent, has_position
+from tdoanet.solvers.status import Reason, has_position, status_of
 
 METHODS: dict[str, MakeOptimizer | None] = {"auto": None, **OPTIMIZERS}
 
+CURVE_PASSES = 5  # each cuts the error from the Earth's curve some thirtyfold
+CURVE_TOLERANCE = 1e-3  # metres, and as a share of a position's error: a smaller change of the curve's effect ends them
+
 
 def solve(
-    sensors: Array | Deployment,
+    sensors: Array | Deployment | EventTable,
     *,
     arrivals: Array | None = None,
     delays: Any = None,
@@ -38,7 +42,8 @@ def solve(
     """Find where each event came from. Leading axes are a batch, and broadcast between all the arguments.
 
     Args:
-        sensors: ``(..., sensors, 2 or 3)`` metres, in any Cartesian frame, or a `Deployment`.
+        sensors: ``(..., sensors, 2 or 3)`` metres, in any Cartesian frame, or a `Deployment`. An `EventTable` also
+            holds the measurements and their noise.
         arrivals: ``(..., sensors)`` seconds from any origin; NaN where a sensor heard nothing.
         delays: instead of arrivals, ``(..., pairs)`` seconds, or a `Delays`, whose invalid pairs are left out.
         pairs: ``(pairs, 2)`` sensor indices. The delay of ``(i, j)`` is ``t_i - t_j``. By default all ``i < j``.
@@ -63,15 +68,20 @@ def solve(
     make = method if callable(method) else choose(METHODS, method, "method")
     if iterations is not None and (not hasattr(iterations, "__index__") or iterations < 0):
         raise ValueError(f"iterations must be a whole number of steps, zero or more, got {iterations!r}.")
+    given: dict[str, Any] = {"arrivals": arrivals, "delays": delays, "pairs": pairs, "std": std, "std_dof": std_dof}
+    if isinstance(sensors, EventTable):
+        given = sensors.arguments(**given)
+        sensors = sensors.deployment.to(sensors.device)
     deployment, measured, batch = check_measurements(
-        Deployment.of(sensors, **known), arrivals, delays, pairs, std_dof, std=std, covariance=covariance, start=start
+        Deployment.of(sensors, **known), **given, covariance=covariance, start=start
     )
     if measured.events == 0 or len(measured.values) == 0:
         return unanswered(batch, deployment.dims, len(measured.values), deployment.count, measured.values.device)
     graph = needs_graph(*measured, *deployment.tensors.values())
     steps = ITERATIONS if iterations is None else iterations
     with torch.inference_mode(not graph):
-        first, *others = (_solve(*chunk, make, steps, graph) for chunk in in_chunks(deployment, measured))
+        solver = _solve if deployment.earth is None else _solve_on_the_globe
+        first, *others = (solver(*chunk, make, steps, graph) for chunk in in_chunks(deployment, measured))
 
     def join(*parts: Tensor) -> Tensor:  # outside inference mode, so that the caller gets ordinary tensors
         if measured.events == 1:
@@ -79,6 +89,23 @@ def solve(
         return torch.cat([part.movedim(-1, 0) for part in parts]).view(batch + parts[0].shape[:-1])
 
     return first.map(join, *others)
+
+
+def _solve_on_the_globe(
+    deployment: Deployment, measured: Measurements, make: MakeOptimizer | None, iterations: int, graph: bool
+) -> Fix:
+    """The solver's rays are straight, so each pass takes the curve as it is where the last one put the sources."""
+    points = deployment.centre.expand(measured.events, -1)
+    straight = deployment.straightened(points)
+    for _ in range(CURVE_PASSES):
+        fix = _solve(straight, measured, make, iterations, graph)
+        points = fix.position.detach().T.where(fix.position.isfinite().T, points)
+        change = (deployment.arrivals(points) - straight.arrivals(points)).abs().amax(1) * deployment.speed
+        change = change + (deployment.at_height(points) - straight.at_height(points)).norm(dim=1)
+        if not (change > CURVE_TOLERANCE * (1 + fix.covariance[0, 0].nan_to_num(0, 0).sqrt())).any():
+            break
+        straight = deployment.straightened(points)
+    return fix
 
 
 def _solve(
@@ -99,8 +126,10 @@ def _solve(
         if make is not None:
             minima, position, arrived = descend(problem, noise, minima, start, make, iterations)
             reached = assess(problem, noise, minima, normalised, hidden)
-            status, reason = after_descent(assessment.reason, reached.reason, arrived)
-            placed, shortfall = has_position(status), outer(position - minima.best.position)
+            # No number of iterations mends what the global search found to be worse than a slow optimizer.
+            reason = reached.reason.where(arrived, Reason.ITERATIONS.value)
+            reason = reason.where(assessment.reason <= Reason.ITERATIONS.value, assessment.reason)
+            placed, shortfall = has_position(status_of(reason)), outer(position - minima.best.position)
             covariance, heading = reached.covariance + shortfall * placed, position.where(placed, reached.heading)
-            assessment = Assessment(status, reason, covariance, heading, reached.alternative)
+            assessment = Assessment(reason, covariance, heading, reached.alternative)
     return report(deployment, measured, normalised, minima, position, assessment, graph)

@@ -1,11 +1,10 @@
-"""The status of a fix, and its reason. This is the only place where either is decided.
+"""The status of a fix or of a track's row, and its reason.
 
-Each test below names the events that fail it. An event's reason is the gravest test that it fails, and its status
-follows from its reason.
+Each test names the events that fail it. An event's reason is the gravest test that it fails, and its status follows
+from its reason. So no step can set a status or clear a doubt: it can only add a test, through `decide`.
 """
 
 from enum import IntEnum
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,48 +56,16 @@ STATUS = {
 _STATUSES = torch.tensor([STATUS[reason].value for reason in Reason], device="cpu")
 
 
-class FitTests(NamedTuple):
-    """What a fit to arrivals shows. Each is a mask, named after its `Reason`, or None if no event fails it."""
-
-    noise_unknown: Tensor | None
-    second_position: Tensor | None
-    iterations: Tensor | None
-    far_source: Tensor | None
-    geometry: Tensor | None
-    misfit: Tensor | None
-    open_loops: Tensor | None
-    too_few_sensors: Tensor
-
-
-class SearchTests(NamedTuple):
-    """What only the search over the recordings shows."""
-
-    imprecise: Tensor
-    unchecked: Tensor
-    second_position: Tensor
-    other_peaks: Tensor
-    chance_fit: Tensor
-    common_mode: Tensor
-    no_signal: Tensor
-
-
 def status_of(reason: Tensor) -> Tensor:
     return _STATUSES.to(reason.device)[reason]
 
 
-def decide(tests: FitTests | SearchTests, reason: Tensor) -> tuple[Tensor, Tensor]:
-    """The status and reason of events that had ``reason`` before these tests."""
-    for name, failed in zip(tests._fields, tests, strict=True):
-        if failed is not None:
-            reason = torch.maximum(reason, failed * Reason[name.upper()].value)
-    return status_of(reason), reason
-
-
-def after_descent(searched: Tensor, reached: Tensor, arrived: Tensor) -> tuple[Tensor, Tensor]:
-    """The status and reason after an optimizer's run, from the global search's reason and that of where it ended."""
-    reason = reached.where(arrived, Reason.ITERATIONS.value)
-    reason = reason.where(searched <= Reason.ITERATIONS.value, searched)  # no number of iterations mends these
-    return status_of(reason), reason
+def decide(reason: Tensor, **failed: Tensor | None) -> Tensor:
+    """The gravest of ``reason`` and these tests. Each is a mask named after its `Reason`, or None if none fail it."""
+    for name, mask in failed.items():
+        if mask is not None:
+            reason = torch.maximum(reason, mask * Reason[name.upper()].value)
+    return reason
 
 
 def has_position(status: Tensor) -> Tensor:

@@ -1,92 +1,173 @@
-"""Birth: where a new track starts, and whether it is a source that was lost."""
+"""Where new tracks start: in a sound that no track accounts for, unless that is an echo."""
 
 import math
-from collections.abc import Sequence
+from collections import deque
 
 import numpy as np
 import torch
 
+from tdoanet.estimators.common_mode import ECHO_TIME
 from tdoanet.localize.association import associate
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.grid_search import grid_search
 from tdoanet.localize.likelihood import without
 from tdoanet.localize.measurement import Estimator
-from tdoanet.solvers import Status, solve
-from tdoanet.solvers.far_field import VAGUE_DIRECTION
-from tdoanet.tracking.kalman import Filter, Mixture
-from tdoanet.tracking.measurement import FAR, Detection, MeasurementModel
+from tdoanet.tracking import clicks
+from tdoanet.tracking.associator import CHANCE_ODDS, ECHO_WINDOWS, Associator, Found, SoundTrack
+from tdoanet.tracking.bearings import BearingDetector
+from tdoanet.tracking.manager import TrackManager
+from tdoanet.tracking.measurement import Detection
+from tdoanet.tracking.steering import SteeredDetector
 
-LEAST_ODDS = 2.0  # log odds at which a place is worth a closer look. Confirmation is the real test
-BRISK_TURN, BRISK_MACH = 0.5, 0.03  # a brisk source moves by this share of its range a second, or of the signal's speed
-SURPRISE = 0.1  # the odds that a lost source has moved one model more or less freely than before, and so on
-
-
-def search(
-    signals: torch.Tensor,
-    time: float,
-    estimator: Estimator,
-    model: MeasurementModel,
-    geometry: Geometry,
-    known: Sequence[np.ndarray],
-) -> tuple[Detection, np.ndarray] | None:
-    """`locate`'s search of all space in ``(sensors, samples)``, without the peaks of the ``known`` arrivals."""
-    delays, likelihoods = estimator.likelihoods(signals[None], geometry)
-    for arrivals in known:
-        likelihoods = without(likelihoods, torch.from_numpy(arrivals / model.speed)[None].to(signals.device), geometry)
-    found = grid_search(likelihoods, geometry)
-    if not (log_odds := found.log_odds.item()) > LEAST_ODDS:
-        return None
-    heard = associate(delays, likelihoods, geometry, found.position)
-    arrivals, std = (model.speed * values[0].cpu().numpy() for values in (heard.times, heard.std))
-    position = model.from_site(found.position[0].cpu().numpy())
-    if np.isfinite(arrivals).sum() <= model.dims:  # the peaks are smeared, and the place is all that there is to go by
-        arrivals, std = model.ranges(position), np.full(model.count, model.speed * geometry.path_error.item() / 4)
-    return Detection(time, arrivals, std.clip(model.speed / estimator.sample_rate), log_odds, np.zeros(0)), position
+SEARCH_SECONDS, SEARCH_CROSSINGS = 0.2, 3.0  # The search of all space reads at least so many seconds, and crossings.
+SEARCH_REST = 0.5  # s: the most that it rests between searches that find nothing besides the tracks
+SEARCH_ODDS = 2.0  # log odds at which a place is worth a closer look. Confirmation is the real test
+ECHO_HEIGHT = 3.5  # standard deviations by which an echo repeats its source, in the median window
+PRECURSOR = 0.85  # of a click's level: what comes before it as loud as this is no echo of an earlier click
 
 
-def place(model: MeasurementModel, detection: Detection, biases: np.ndarray) -> np.ndarray | None:
-    """The position that one detection gives on its own, if it gives one."""
-    std = np.hypot(detection.std, biases) / model.speed
-    fix = solve(model.deployment, arrivals=detection.arrivals / model.speed, std=std, std_dof=0)
-    return model.from_site(fix.position.numpy()) if fix.status in (Status.OK, Status.AMBIGUOUS) else None
+class BearingInitiator:
+    """For a compact array, which tries every direction at every step."""
+
+    span = 0.0  # seconds before the present that it reads
+
+    def __init__(self, detector: BearingDetector, associator: Associator, manager: TrackManager, period: float) -> None:
+        self.detector, self.associator, self.manager, self.period = detector, associator, manager, period
+
+    def probe(self, time: float, tentative: list[SoundTrack]) -> Found:
+        """Update the tentative tracks with what the confirmed ones left."""
+        found = self.associator.assign(time, tentative)
+        self.associator.reserve(time, list(found.values()))
+        return self.associator.update(found, self.detector.buffer.live)
+
+    def initiate(self, time: float) -> Found:
+        gated = self.detector.gated(time, None)
+        best = self.detector.candidate(gated, self.associator.assigned[time])
+        if best is None or best.log_odds < CHANCE_ODDS * self.detector.pairs:
+            return {}
+        detection, direction = self.detector.detect(gated, best), self.detector.scorer.directions[best.number]
+        track = SoundTrack(self.associator.model.start(detection, direction, far=True), time, time, self.period)
+        self.manager.alive.append(track)
+        return self.associator.update({track: detection}, self.detector.buffer.live)
 
 
-def start(
-    model: MeasurementModel, detection: Detection, position: np.ndarray, biases: np.ndarray, far: bool = False
-) -> Filter:
-    """A filter from one detection near ``position``. It follows only the direction if that does not show the range."""
-    distance = float(np.linalg.norm(position)) + 1e-9 * model.size
-    if far := far or distance > FAR * model.size or model.count <= model.dims:
-        position, distance = position * (FAR * model.size / distance), FAR * model.size
-    reach = max(distance, model.size)
-    brisk = BRISK_TURN * reach if far else min(BRISK_TURN * reach, BRISK_MACH * model.speed)
-    born = Filter(detection.time, position, (reach / 2) ** 2 * np.eye(model.dims), brisk, far, biases, reach)
-    born.state = model.update(born.state, detection, far)[0]
-    return start(model, detection, position, biases, True) if not far and lacks_range(born, model) else born
+class SearchInitiator:
+    """For sensors that are spread out, which search all of space as `locate` does, now and then."""
 
+    def __init__(
+        self,
+        detector: SteeredDetector,
+        associator: Associator,
+        manager: TrackManager,
+        period: float,
+        estimator: Estimator,
+        geometry: Geometry,
+    ) -> None:
+        self.detector, self.associator, self.manager, self.period = detector, associator, manager, period
+        self.model, self.estimator, self.geometry = associator.model, estimator, geometry
+        crossing = self.model.size / self.model.speed
+        self.span = max(SEARCH_SECONDS, detector.window.seconds, SEARCH_CROSSINGS * crossing)
+        self.longest_echo, self.searched, self.failures = crossing + ECHO_TIME, -math.inf, 0
 
-def lacks_range(filter: Filter, model: MeasurementModel) -> bool:
-    position, covariance = filter.state.mean[: model.dims], filter.state.covariance[: model.dims, : model.dims]
-    square = position @ position
-    return bool(square > model.size**2 and position @ covariance @ position > (VAGUE_DIRECTION * square) ** 2)
+    def probe(self, time: float, tentative: list[SoundTrack]) -> Found:
+        """Update the tentative tracks with what the confirmed ones left, and see whether they follow echoes."""
+        found = self.associator.assign(time, tentative)
+        self.associator.reserve(time, list(found.values()))
+        for track, detection in found.items():
+            if self.associator.gain(detection) > 0:
+                self._compare_with_others(track, detection, time)
+        found = self.associator.update(found, self.detector.buffer.live)
+        for track, detection in found.items():
+            if len(detection.clicks):
+                self._seek_direct(track, detection)
+            if any(len(curves) > 1 and np.median(curves, 0).max() > ECHO_HEIGHT for curves in track.echoes.values()):
+                track.score = -math.inf
+        return found
 
+    def initiate(self, time: float) -> Found:
+        return self._reacquire(time) | self._search(time)
 
-def continues(new: Filter, old: Filter) -> float:
-    """The log odds, from its position and velocity, that a track is the ``old`` source and not a new one."""
-    if new.far != old.far:
-        return -math.inf
-    dims, size, predicted = new.dims, 2 * new.dims, old.predict(new.time)
-    models = np.arange(len(predicted.weights))
-    weights = SURPRISE ** np.abs(models - models[:, None]) @ predicted.weights
-    predicted = Mixture(weights / weights.sum(), predicted.means, predicted.covariances)
-    # A new source could be anywhere in its range, or in any direction, with any velocity that a filter starts from.
-    anyone = Filter(
-        new.time, new.state.mean[:dims], (new.renewal / (1 if new.far else 3)) ** 2 * np.eye(dims), new.brisk, new.far
-    ).state
-    same, other = (
-        state.updated(
-            new.state.mean[:size] - state.mean[:size], np.eye(size, len(state.mean)), new.state.covariance[:size, :size]
-        ).evidence
-        for state in (predicted, anyone)
-    )
-    return same - other
+    def _reacquire(self, time: float) -> Found:
+        """A clear sound in a lost track's gate starts a tentative track. Only its velocity will tell whose it is."""
+        found: Found = {}
+        lost = [track for track in self.manager.confirmed if not track.is_held(time)]
+        for old, detection in self.associator.assign(time, lost).items():
+            if self.associator.gain(detection) > 0:
+                position, velocity = np.split(old.filter.predict(time).mean[: 2 * self.model.dims], 2)
+                start = self.model.start(detection, position, velocity, old.filter.far)
+                if (
+                    latest := self.probe(time, [track := SoundTrack(start, time, time, self.period)])
+                ) and track.score > 0:
+                    self.manager.alive.append(track)
+                    found |= latest
+        return found
+
+    def _search(self, time: float) -> Found:
+        """Search the latest sound, and follow what it shows from where that sound begins."""
+        rate, stop = self.estimator.sample_rate, self.detector.buffer.stop
+        first, held = max(stop - round(self.span * rate), 0), [one for one in self.manager.alive if one.is_held(time)]
+        rest = min(self.period * self.failures, SEARCH_REST) * bool(held)
+        wait = max(self.span - self.longest_echo, SEARCH_SECONDS) + rest
+        if time - self.searched < wait - self.period / 2 or stop - first < self.span * rate / 2:
+            return {}
+        self.searched, self.failures, middle = time, self.failures + 1, (first + stop) / 2 / rate
+        known = [self.model.expect(track.filter.predict(middle))[0] for track in held]
+        if (birth := self._likeliest_place(self.detector.buffer.read(first, stop), middle, known)) is None:
+            return {}
+        track, latest = SoundTrack(self.model.start(*birth), middle, middle, self.period), {}
+        for earlier in [one for one in self.associator.assigned if one >= first / rate]:
+            latest = self.probe(earlier, [track])
+            if track.score < -CHANCE_ODDS:
+                return {}
+        if track.score <= 0:
+            return {}
+        self.manager.alive.append(track)
+        self.failures = 0
+        return latest
+
+    @torch.inference_mode()
+    def _likeliest_place(
+        self, samples: np.ndarray, time: float, known: list[np.ndarray]
+    ) -> tuple[Detection, np.ndarray] | None:
+        """In ``(sensors, samples)``, without the peaks of the ``known`` arrivals."""
+        model, geometry, device = self.model, self.geometry, self.geometry.sensors.device
+        delays, likelihoods = self.estimator.likelihoods(torch.from_numpy(samples)[None].to(device), geometry)
+        for arrivals in known:
+            likelihoods = without(likelihoods, torch.from_numpy(arrivals / model.speed)[None].to(device), geometry)
+        found = grid_search(likelihoods, geometry)
+        if not (log_odds := found.log_odds.item()) > SEARCH_ODDS:
+            return None
+        heard = associate(delays, likelihoods, geometry, found.position)
+        arrivals, std = (model.speed * values[0].cpu().numpy() for values in (heard.times, heard.std))
+        position = model.from_site(found.position[0].cpu().numpy())
+        if np.isfinite(arrivals).sum() <= model.dims:  # the peaks are smeared, so the place is all there is to go by
+            arrivals, std = model.ranges(position), model.biases
+        std = std.clip(model.speed / self.estimator.sample_rate)
+        return Detection(time, arrivals, std, log_odds, np.zeros(0)), position
+
+    def _compare_with_others(self, track: SoundTrack, detection: Detection, time: float) -> None:
+        """Note how far a detection repeats the sound of each other track, at each delay."""
+        for other in self.manager.alive:
+            if other is not track and other.is_held(time):
+                ours, theirs = track.filter.predict(time), other.filter.predict(time)
+                curve = self.detector.repeats(time, ours, detection, theirs, self.longest_echo)
+                track.echoes.setdefault(other, deque(maxlen=ECHO_WINDOWS)).append(curve)
+
+    def _seek_direct(self, track: SoundTrack, detection: Detection) -> None:
+        """Start a track again if, at some sensors, each of its clicks follows one as loud at a steady delay.
+
+        Echoes fit some place as well as the direct sound does, and where few sensors are spare, so may a mixture.
+        """
+        state = track.filter.predict(detection.clicks[0])
+        track.precursors.append(self.detector.precursors(state, detection, self.longest_echo))
+        steady, speed = np.min(track.precursors, 0), self.model.speed
+        if len(track.precursors) < ECHO_WINDOWS or not (is_echo := steady.max(1) > PRECURSOR).any():
+            return
+        early = speed * clicks.BLOCK * np.median(track.precursors, 0).clip(max=2 * steady).argmax(1) * is_echo
+        direct = detection._replace(arrivals=detection.arrivals - early, std=np.full_like(early, speed * clicks.DRIFT))
+        position = self.model.place(direct)
+        track.entries, track.score = [], -1 if position is None else CHANCE_ODDS
+        track.precursors.clear()
+        track.echoes.clear()
+        if position is not None:
+            track.filter = self.model.start(direct, position)

@@ -12,8 +12,8 @@ import numpy as np
 
 from tdoanet.tracking.motion import on_axes, process_noise, transition
 
-DENSITIES = 10.0 ** np.arange(-5, 1)  # of the square of a brisk speed, each second: from nearly straight to erratic
-FIRST_SPEEDS = np.geomspace(0.25, 1, len(DENSITIES))  # of a brisk speed: the spread of each model's first velocity
+DENSITIES = 10.0 ** np.arange(-5, 1)  # of the square of the top speed, each second: from nearly straight to erratic
+FIRST_SPEEDS = np.geomspace(0.25, 1, len(DENSITIES))  # of the top speed: the spread of each model's first velocity
 SWITCH = 0.02  # the chance of passing to each neighbouring model between two measurements
 VERTICAL = 0.1  # of the horizontal variances: most sources keep about level, and the models make up for the others
 OVERHEAD = 0.2  # radians from the zenith, within which the azimuth's rate means little
@@ -66,10 +66,10 @@ class Filter:
 
     Args:
         position, covariance: ``(dims,)`` metres and ``(dims, dims)`` metres², at ``time`` seconds.
-        brisk: a speed that the source is not expected to exceed by much, in metres a second.
+        top_speed: a speed that the source is not expected to exceed by much, in metres a second.
         far: whether only the direction is followed. The source then moves on a sphere round the sensors.
         biases: ``(sensors,)`` metres, their standard deviations.
-        renewal: the metres that the source must move for its paths, and so the biases, to be new.
+        reach: the metres over which the source ranges. Once it has moved so far, its paths and their biases are new.
     """
 
     def __init__(
@@ -77,16 +77,16 @@ class Filter:
         time: float,
         position: np.ndarray,
         covariance: np.ndarray,
-        brisk: float,
+        top_speed: float,
         far: bool,
         biases: np.ndarray | None = None,
-        renewal: float = math.inf,
+        reach: float = math.inf,
     ) -> None:
-        self.time, self.brisk, self.far, self.dims, self.renewal = time, brisk, far, len(position), renewal
+        self.time, self.top_speed, self.far, self.dims, self.reach = time, top_speed, far, len(position), reach
         self.variances = np.zeros(0) if biases is None else biases**2
         self._predicted: tuple[float, Mixture, Mixture] | None = None
         dims, models = self.dims, len(DENSITIES)
-        self.axes = brisk**2 * np.array([1, 1, VERTICAL][:dims])
+        self.axes = top_speed**2 * np.array([1, 1, VERTICAL][:dims])
         covariances = np.tile(np.diag(np.concatenate([np.zeros(2 * dims), self.variances])), (models, 1, 1))
         covariances[:, :dims, :dims] = covariance
         covariances[:, dims : 2 * dims, dims : 2 * dims] = FIRST_SPEEDS[:, None, None] ** 2 * np.diag(self.axes)
@@ -101,11 +101,11 @@ class Filter:
     def _predict(self, time: float) -> Mixture:
         state, dims, elapsed = self.state, self.dims, time - self.time
         position, velocity = state.mean[:dims], state.mean[dims : 2 * dims]
-        kept = math.exp(-abs(elapsed) / BIAS_TIME - (velocity @ velocity) * (elapsed / self.renewal) ** 2)
+        kept = math.exp(-abs(elapsed) / BIAS_TIME - (velocity @ velocity) * (elapsed / self.reach) ** 2)
         matrix, step = kept * np.eye(len(state.mean)), on_axes(transition(elapsed), np.ones(dims))
         if (
             self.far
-        ):  # the model holds in a frame that turns with the azimuth, since a straight line would leave the sphere
+        ):  # a straight line would leave the sphere, so the model holds in a frame that turns with the azimuth
             level = position[:2] @ position[:2] + OVERHEAD**2 * (position @ position)
             angle = elapsed * (position[0] * velocity[1] - position[1] * velocity[0]) / level
             turn, (cos, sin) = np.eye(dims), (math.cos(angle), math.sin(angle))

@@ -6,17 +6,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from tdoanet.localize.directions import array_axes
 from tdoanet.model import Deployment
-from tdoanet.tracking.kalman import Mixture
+from tdoanet.solvers import Status, solve
+from tdoanet.solvers.far_field import VAGUE_DIRECTION
+from tdoanet.tracking.kalman import Filter, Mixture
 
-FAR = 100.0  # array sizes: the range at which a bare direction is followed, where every wavefront is flat
-HELD = 0.01  # of that range: how closely it is held
-FLAT = 0.02  # of the array's width: an axis along which it is thinner shows nothing
-NUDGE = 1e-5  # array sizes: the step of the central differences that give a range's gradient
+DIRECTION_SIZES = 100.0  # A bare direction is followed at this many array sizes, where every wavefront is flat.
+RANGE_HELD = 0.01  # of that range: how closely it is held
 RELINEARISE = 0.02  # of the distance to the nearest sensor: an update that moves further is worked out again
 MOST_PASSES = 2  # besides one for each sensor
 SEEN = 0.02  # metres by which arrivals must differ for each metre that the source moves, for that axis to be seen
 OUTLIER = 4.0  # standard deviations
+TOP_TURN, TOP_MACH = 0.5, 0.03  # A fast source moves by this share of its range a second, or of the signal's speed.
 
 
 class Detection(NamedTuple):
@@ -30,44 +32,68 @@ class Detection(NamedTuple):
 
 
 class MeasurementModel:
-    """Points are ``(..., dims)`` metres from the centre of the sensors, without a height that is known."""
+    """Points are ``(..., dims)`` metres from the centre of the sensors, without a height that is known.
 
-    def __init__(self, deployment: Deployment) -> None:
+    ``biases`` are the ``(sensors,)`` metres by which each may hear a source late for as long as that stays put.
+    """
+
+    def __init__(self, deployment: Deployment, biases: np.ndarray) -> None:
         self.deployment, self.count, self.dims = deployment, deployment.count, deployment.unknowns - 1
-        self.speed, self.centre = float(deployment.speed), deployment.centre.numpy()
+        self.speed, self.centre, self.biases = float(deployment.speed), deployment.centre.numpy(), biases
         self.sensors = deployment.sensors.numpy() - self.centre
-        self.size = float(torch.cdist(deployment.sensors, deployment.sensors).max()) or 1.0
-        self.patterns, self.widths, self.axes = np.linalg.svd(self.sensors)
-        self.seen = int((self.widths > FLAT * self.widths[0]).sum())  # axes along which the sensors are spread
-        self.late = np.zeros(self.count) if deployment.offsets is None else self.speed * deployment.offsets.numpy()
+        self.size = float(torch.pdist(deployment.sensors).max()) or 1.0
+        _, widths, axes = array_axes(self.sensors)
+        self.normal = axes[-1] if len(widths) < len(axes) == self.dims else None  # of a flat array
+        late = deployment.lateness()
+        self.late = np.zeros(self.count) if late is None else self.speed * late.numpy()
         self.low, self.high = (
             np.full(self.dims, side) if corner is None else self.from_site(corner.numpy())
             for corner, side in ((deployment.low, -math.inf), (deployment.high, math.inf))
-        )
-        self._nudges = (
-            NUDGE * self.size * np.concatenate([np.zeros((1, self.dims)), np.eye(self.dims), -np.eye(self.dims)])
         )
 
     def from_site(self, points: np.ndarray) -> np.ndarray:
         return (points - self.centre)[..., : self.dims]
 
-    def to_site(self, points: np.ndarray) -> np.ndarray:
-        if self.deployment.height is None:
-            return points + self.centre
-        return np.concatenate(
-            [points + self.centre[:2], np.full_like(points[..., :1], self.deployment.height.item())], -1
-        )
+    def to_site(self, points: np.ndarray) -> torch.Tensor:
+        return self.deployment.at_height(torch.from_numpy(points + self.centre[: self.dims]))
 
     def ranges(self, points: np.ndarray) -> np.ndarray:
         """``(..., sensors)``: the travel times and the sensors' known offsets."""
-        return self.speed * self.deployment.travel_times(torch.from_numpy(self.to_site(points))).numpy() + self.late
+        return self.speed * self.deployment.arrivals(self.to_site(points)).numpy()
 
     def linearise(self, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The arrivals ``(sensors,)`` that a filter's state implies, and their derivative in it."""
-        dims = self.dims
-        ranges = self.ranges(state[:dims] + self._nudges)
-        gradient = (ranges[1 : 1 + dims] - ranges[1 + dims :]).T / (2 * NUDGE * self.size)
-        return ranges[0] + state[2 * dims :], np.hstack([gradient, np.zeros_like(gradient), np.eye(self.count)])
+        times, gradient = self.deployment.travel(self.to_site(state[: self.dims]))
+        times = times if self.deployment.offsets is None else times + self.deployment.offsets
+        gradient = self.speed * gradient.numpy()[:, : self.dims]
+        design = np.concatenate([gradient, np.zeros_like(gradient), np.eye(self.count)], 1)
+        return self.speed * times.numpy() + state[2 * self.dims :], design
+
+    def place(self, detection: Detection) -> np.ndarray | None:
+        """The position that one detection gives on its own, if it gives one."""
+        std = np.hypot(detection.std, self.biases) / self.speed
+        fix = solve(self.deployment, arrivals=detection.arrivals / self.speed, std=std, std_dof=0)
+        return self.from_site(fix.position.numpy()) if fix.status in (Status.OK, Status.AMBIGUOUS) else None
+
+    def start(
+        self, detection: Detection, position: np.ndarray, velocity: np.ndarray | None = None, far: bool = False
+    ) -> Filter:
+        """A filter from one detection near ``position``. It follows only the direction if that hides the range."""
+        distance, furthest = float(np.linalg.norm(position)) + 1e-9 * self.size, DIRECTION_SIZES * self.size
+        if far := far or distance > furthest or self.count <= self.dims:
+            position, distance = position * (furthest / distance), furthest
+        reach = max(distance, self.size)
+        speed = TOP_TURN * reach if far else min(TOP_TURN * reach, TOP_MACH * self.speed)
+        born = Filter(detection.time, position, (reach / 2) ** 2 * np.eye(self.dims), speed, far, self.biases, reach)
+        born.state = self.update(born.state, detection, far)[0]
+        if not far and self.lacks_range(born):
+            return self.start(detection, position, velocity, True)
+        return born if velocity is None else born.moving(velocity)
+
+    def lacks_range(self, filter: Filter) -> bool:
+        position, covariance = filter.state.mean[: self.dims], filter.state.covariance[: self.dims, : self.dims]
+        square = position @ position
+        return bool(square > self.size**2 and position @ covariance @ position > (VAGUE_DIRECTION * square) ** 2)
 
     def expect(self, state: Mixture) -> tuple[np.ndarray, np.ndarray]:
         """The arrivals less their mean, and the covariance of those."""
@@ -89,10 +115,10 @@ class MeasurementModel:
             innovation, design = differences @ (detection.arrivals - arrivals)[heard], differences @ design[heard]
             if far:
                 distance = math.sqrt(about[:dims] @ about[:dims])
-                innovation = np.append(innovation, FAR * self.size - distance)
+                innovation = np.append(innovation, DIRECTION_SIZES * self.size - distance)
                 design = np.vstack([design, np.append(about[:dims] / distance, np.zeros(len(about) - dims))])
                 noise, differences = np.pad(noise, (0, 1)), np.pad(differences, ((0, 1), (0, 0)))
-                noise[-1, -1] = (HELD * FAR * self.size) ** 2
+                noise[-1, -1] = (RANGE_HELD * DIRECTION_SIZES * self.size) ** 2
             innovation += design @ (about - state.mean)
             updated = state.updated(innovation, design, noise)
             moved, about = (updated.mean - about)[:dims], updated.mean
@@ -119,8 +145,8 @@ class MeasurementModel:
 
     def _unmirrored(self, state: Mixture) -> Mixture:
         """A flat array hears a direction and its mirror image alike, so all tracks keep to one side of it."""
-        dims, normal = self.dims, self.axes[-1]
-        if self.seen == len(normal) or dims < len(normal) or state.mean[:dims] @ normal >= 0:
+        dims, normal = self.dims, self.normal
+        if normal is None or state.mean[:dims] @ normal >= 0:
             return state
         mirror = np.eye(len(state.mean))
         mirror[: 2 * dims, : 2 * dims] -= 2 * np.kron(np.eye(2), np.outer(normal, normal))

@@ -1,8 +1,7 @@
-"""Tracks from a table: pool what its events share, tell the sources apart, and smooth each one's path."""
+"""Tracks from a table: tell the sources apart, and smooth each one's path."""
 
-import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,15 +9,13 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tdoanet.model import Deployment
-from tdoanet.solvers import Fix, Status, pool_noise, solve
-from tdoanet.solvers.joint.table import Table
-from tdoanet.tracking.association import MISSED, PAUSE, associate
-from tdoanet.tracking.measurement import FAR
-from tdoanet.tracking.smoother import Nodes, Noise, smooth
+from tdoanet.solvers import Fix, Status, solve
+from tdoanet.solvers.events import EventTable
+from tdoanet.tracking.labelling import associate
+from tdoanet.tracking.manager import patience
+from tdoanet.tracking.measurement import DIRECTION_SIZES
+from tdoanet.tracking.smoother import Nodes, smooth
 from tdoanet.tracking.tracks import Tracks
-
-log = logging.getLogger(__name__)
 
 AT_ONCE = 20_000  # events that are solved together
 STEADYING = 5  # positions whose median is a first guess, so that a lone wrong one leaves no trace
@@ -40,51 +37,36 @@ class Places(NamedTuple):
         return Places(*(field[rows] for field in self))
 
 
-def pooled(table: Table, sample: Table, names: Sequence[str]) -> tuple[Table, dict[str, Any]]:
-    """With the offsets and the speed that ``sample`` shows. Also returns the noise, as arguments of `solve`."""
-    found = pool_noise(sample.deployment, **sample.measured, ids=sample.ids, times=sample.times)
-    if found is None:
-        return table, {}
-    log.info(f"{found.describe(names)} --std or --no-pool turns pooling off.")
-    missing = (0, table.sensors - len(found.offsets))  # sensors that the sample lacks
-    each = {name: getattr(found, name) for name in ("offsets", "drifts", "extra_std")}
-    each = {name: torch.nn.functional.pad(values, missing) for name, values in each.items() if values is not None}
-    found = replace(found, **each, stated_offsets=table.deployment.offsets, pairs=table.pairs)
-    ids = table.ids[:1] if (table.ids == table.ids[:1]).all() else table.ids
-    known = found.arguments(ids, table.times)
-    noise = {"std": known.pop("std"), "std_dof": known.pop("std_dof")}
-    return replace(table, deployment=Deployment.of(table.deployment, **known).flatten((len(table),))), noise
+def locate_events(table: EventTable) -> Places:
+    parts = (table[rows] for rows in torch.arange(len(table)).split(AT_ONCE))
+    places = [_places(solve(part), part, 2 * table.radius) for part in parts]
+    return Places(*map(np.concatenate, zip(*places, strict=True)))
 
 
-def locate_events(table: Table, noise: dict[str, Any]) -> Places:
-    size, parts = 2 * table.radius, []
-    for rows in torch.arange(len(table)).split(AT_ONCE):
-        part = table[rows]
-        own = noise if part.std is None else noise | {"std": part.std}
-        parts.append(_places(solve(part.deployment, **part.measured, **own), part, size))
-    return Places(*map(np.concatenate, zip(*parts, strict=True)))
-
-
-def _places(fix: Fix, table: Table, size: float) -> Places:
+def _places(fix: Fix, table: EventTable, size: float) -> Places:
     far, dims = fix.status == Status.DIRECTION_ONLY, table.deployment.dims
     placed = (fix.status == Status.OK) | (fix.status == Status.AMBIGUOUS)
     position = torch.where(
-        far[:, None], table.centres + FAR * size * fix.direction, fix.position.where(placed[:, None], math.nan)
+        far[:, None],
+        table.centres + DIRECTION_SIZES * size * fix.direction,
+        fix.position.where(placed[:, None], math.nan),
     )
-    spread = torch.where(far, FAR * size * fix.azimuth_std.deg2rad().nan_to_num(0.05), 0.05 * size)[:, None, None]
+    spread = torch.where(far, DIRECTION_SIZES * size * fix.azimuth_std.deg2rad().nan_to_num(0.05), 0.05 * size)[
+        :, None, None
+    ]
     covariance = fix.covariance.where(fix.covariance.isfinite().all((1, 2), keepdim=True), spread**2 * torch.eye(dims))
     first = 0.0 if table.pairs is not None else table.values.nan_to_num(math.inf).amin(1).nan_to_num(posinf=0.0)
     time = table.times + fix.time.where(fix.time.isfinite() & (placed | far), first)
     return Places(*(field.numpy() for field in (time, position, covariance, fix.alternative, far)))
 
 
-def merge(table: Table, most: int | None = None) -> Iterator[Table]:
+def merge(table: EventTable, most: int | None = None) -> Iterator[EventTable]:
     """Runs of events as single ones, which hold the median of each pair's delays. It yields a few hundred at a time,
     or with ``most`` only so many, evenly spread. It is for events that are each heard by too few sensors."""
     event, slot = table.heard.nonzero().numpy().T
     follows = np.flatnonzero(np.diff(event) == 0)
     ids, values = table.ids.numpy()[event, slot], table.values.numpy()[event, slot]
-    late = table.deployment.lateness()
+    late = table.deployment.offsets
     values = values if late is None else values - late.expand(table.ids.shape).numpy()[event, slot]
     ends, delays = (
         np.sort([ids[follows], ids[follows + 1]], 0),
@@ -108,12 +90,15 @@ def merge(table: Table, most: int | None = None) -> Iterator[Table]:
         medians.flat[cells] = (ranked[starts + counts // 2] + ranked[starts + (counts - 1) // 2]) / 2
         used, pairs = np.unique(np.column_stack(np.divmod(kinds, table.sensors)), return_inverse=True)
         middles = torch.from_numpy(event[(np.searchsorted(run, some) + np.searchsorted(run, some + 1)) // 2])
-        own: dict[str, Any] = dict.fromkeys(("offsets", "wind", "clock_std", "position_std"))
+        own: dict[str, Any] = dict.fromkeys(("offsets", "clock_std", "position_std"))
         deployment = replace(table.deployment[middles], sensors=torch.from_numpy(places[used]), **own)
-        yield Table.of(deployment, used, table.times[middles], arrivals=None, delays=medians, pairs=pairs)
+        merged = EventTable.in_slots(
+            deployment, used, table.times[middles], None, arrivals=None, delays=medians, pairs=pairs
+        )
+        yield replace(merged, sensors=table.sensors)
 
 
-def label(table: Table, places: Places, sources: int | None) -> tuple[Places, np.ndarray]:
+def label(table: EventTable, places: Places, sources: int | None) -> tuple[Places, np.ndarray]:
     """The places that tracks kept, and each event's track from 1, or -1.
 
     Events without a position of their own join the track that they fit best.
@@ -121,15 +106,9 @@ def label(table: Table, places: Places, sources: int | None) -> tuple[Places, np
     placed = np.flatnonzero(np.isfinite(places.position[:, 0]))
     placed = placed[np.argsort(places.time[placed], kind="stable")]
     own, dims, labels = places.take(placed), table.deployment.unknowns - 1, np.full(len(table), -1)
-    found = associate(
-        own.time,
-        own.position[:, :dims],
-        own.covariance[:, :dims, :dims],
-        own.other[:, :dims],
-        table.radius,
-        sources or math.inf,
-    )
-    labels[placed], places.position[placed] = np.where(found < 0, -1, found + 1), own.position
+    position, covariance, other = own.position[:, :dims], own.covariance[:, :dims, :dims], own.other[:, :dims]
+    found = associate(own.time, position, covariance, other, table.radius, sources)
+    labels[placed], places.position[placed] = found, own.position
     places.position[labels < 0] = np.nan
     if labels.max(initial=-1) < 0:  # too few positions to tell sources apart by
         return places, np.where(table.heard.any(1).numpy() & (2 * len(placed) < len(table)), 1, -1)
@@ -139,30 +118,30 @@ def label(table: Table, places: Places, sources: int | None) -> tuple[Places, np
     times, misfits = places.time[loose], np.full(len(loose), math.inf)
     for number, rows in _groups(labels, places.time):
         heard = places.time[rows]
-        patience = max(PAUSE, MISSED * float(np.median(np.diff(heard))))
-        some = slice(*np.searchsorted(times, [heard[0] - patience, heard[-1] + patience]))
+        pause = patience(float(np.median(np.diff(heard))))
+        some = slice(*np.searchsorted(times, [heard[0] - pause, heard[-1] + pause]))
         if some.start < some.stop:
             part = table[torch.from_numpy(loose[some])].as_arrivals()
             left = part.values - part.deployment.travel_times(torch.from_numpy(_guess(times[some], places.take(rows))))
             misfit = (left - left.nanquantile(0.5, 1, keepdim=True)).abs().nanquantile(0.5, 1).numpy()
             # One sensor cannot tell tracks apart, so what it alone heard goes to the track that it falls within.
             misfit = misfit + 1e-6 * table.crossing * (
-                np.maximum(heard[0] - times[some], times[some] - heard[-1]) / patience
+                np.maximum(heard[0] - times[some], times[some] - heard[-1]) / pause
             ).clip(0)
             better = misfit < misfits[some]
             labels[loose[some][better]], misfits[some] = number, np.minimum(misfit, misfits[some])
     return places, labels
 
 
-def ping_tracks(
-    table: Table, tags: np.ndarray | None, known: dict[str, Any], noise: Noise, sources: int | None
-) -> Iterator[Tracks]:
-    """A row for each event, a track at a time, timed as its arrivals are. ``known`` is the noise for `solve`."""
-    places, labels = (None, tags) if tags is not None else label(table, locate_events(table, known), sources)
-    loose, tagged = np.ones(len(table), bool), tags is not None
+def ping_tracks(table: EventTable, sources: int | None) -> Iterator[Tracks]:
+    """A row for each event, a track at a time, timed as its arrivals are."""
+    places, labels = (
+        label(table, locate_events(table), sources) if table.labels is None else (None, table.labels.numpy())
+    )
+    loose, tagged = np.ones(len(table), bool), table.labels is not None
     for number, rows in _groups(np.where(table.heard.any(1).numpy(), labels, -1), table.times.numpy()):
         part = table[torch.from_numpy(rows)]
-        own = locate_events(part, known) if places is None else places.take(rows)
+        own = locate_events(part) if places is None else places.take(rows)
         guide = (
             own if np.isfinite(own.position[:, 0]).sum() >= min(STEADYING, len(rows) / 2) else _merged_places(part, own)
         )
@@ -175,7 +154,7 @@ def ping_tracks(
         early = (travel * np.isnan(own.position[:, 0]) * ~own.far) if part.pairs is None and not far else 0.0
         order = np.argsort(times := own.time - early, kind="stable")
         nodes = Nodes(times[order], start[order], np.arange(len(rows)), np.zeros(len(rows)))
-        for found in smooth(part[torch.from_numpy(order)], nodes, noise, far, gridded=False):
+        for found in smooth(part[torch.from_numpy(order)], nodes, far, gridded=False):
             heard = found.residuals.isfinite().sum(1)
             agrees = (found.inliers.sum(1) > AGREEING * heard) | (heard < table.deployment.unknowns) | tagged
             loose[found.event[agrees].numpy()] = False
@@ -188,20 +167,21 @@ def ping_tracks(
     yield replace(none, event=rest, time=time, track=torch.from_numpy(labels)[rest] if tagged else none.track)
 
 
-def pair_tracks(table: Table, labels: np.ndarray, noise: Noise, period: float, tagged: bool) -> Iterator[Tracks]:
+def pair_tracks(table: EventTable, period: float) -> Iterator[Tracks]:
     """A row each ``period`` seconds, from events that are single pairs. A track ends in a long pause."""
-    times, born = table.times.numpy(), 0
+    times, born, tagged = table.times.numpy(), 0, table.labels is not None
+    labels = 1 if table.labels is None else table.labels.numpy()
     for number, rows in _groups(np.where(table.heard.all(1).numpy(), labels, -1), times):
         gaps = np.diff(times[rows])
-        patience = max(PAUSE, MISSED * float(np.median(gaps[gaps > 0])) if gaps.any() else 0)
-        for run in np.split(rows, np.flatnonzero(gaps > patience) + 1):
+        pause = patience(float(np.median(gaps[gaps > 0])) if gaps.any() else 0)
+        for run in np.split(rows, np.flatnonzero(gaps > pause) + 1):
             part = table[torch.from_numpy(run)]
             guide = _merged_places(part, None)
             if np.isfinite(guide.position[:, 0]).any():
                 node = ((times[run] - times[run[0]]) / period).round().astype(np.int64)
                 grid = times[run[0]] + period * np.arange(node[-1] + 1)
                 nodes, born = Nodes(grid, _guess(grid, guide), node, times[run] - grid[node]), born + 1
-                for found in smooth(part, nodes, noise, _is_far(guide), gridded=True):
+                for found in smooth(part, nodes, _is_far(guide), gridded=True):
                     none = {name: getattr(found, name)[:, :0] for name in ("residuals", "inliers", "rejected")}
                     yield replace(found, track=found.track * (number if tagged else born), **none)
 
@@ -214,8 +194,8 @@ def _groups(labels: np.ndarray, times: np.ndarray) -> Iterator[tuple[int, np.nda
             yield int(labels[rows[0]]), rows
 
 
-def _merged_places(table: Table, own: Places | None) -> Places:
-    parts = [locate_events(merged, {}) for merged in merge(table)]
+def _merged_places(table: EventTable, own: Places | None) -> Places:
+    parts = [locate_events(merged) for merged in merge(table)]
     dims = table.deployment.dims
     none = Places(np.zeros(0), np.zeros((0, dims)), np.zeros((0, dims, dims)), np.zeros((0, dims)), np.zeros(0, bool))
     places = Places(*map(np.concatenate, zip(*parts, own or none, strict=True)))

@@ -1,9 +1,9 @@
 """One source's path with hindsight, fitted to the arrivals themselves.
 
-The unknowns are the position and velocity at each node, and each event's time of emission. The cost has the `Arrivals`
-term that `calibrate` uses, and the term of `motion` between neighbouring nodes, so its normal equations are block
-tridiagonal. Both terms have heavy tails: an echo is left out, and a sharp turn is followed. Between Gauss-Newton
-steps, the noise is measured from the residuals, and the density q by MacKay's (1992) evidence maximisation.
+The unknowns are the position and velocity at each node, and each event's time of emission. The cost has calibration's
+`ArrivalTerm`, and the term of `motion` between neighbouring nodes, so its normal equations are block tridiagonal. Both
+terms have heavy tails: an echo is left out, and a sharp turn is followed. Between Gauss-Newton steps, the noise is
+measured from the residuals, and the density q by MacKay's (1992) evidence maximisation.
 """
 
 import math
@@ -14,14 +14,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tdoanet.solvers import Reason
+from tdoanet.model.medium import PathErrors
 from tdoanet.solvers.covariance import SHARED_PATH
+from tdoanet.solvers.estimates import Estimates
+from tdoanet.solvers.events import EventTable
 from tdoanet.solvers.joint.adjustment import FASTEST_SHRINKING, FINEST, MEDIAN_DEVIATE
-from tdoanet.solvers.joint.table import Table
-from tdoanet.solvers.joint.terms import CAUCHY, State
-from tdoanet.tracking.measurement import HELD
+from tdoanet.solvers.joint.terms import CAUCHY, ArrivalTerm, State
+from tdoanet.tracking.measurement import OUTLIER, RANGE_HELD
 from tdoanet.tracking.motion import on_axes, process_noise, transition
-from tdoanet.tracking.tracks import Estimates, Tracks, report
+from tdoanet.tracking.tracks import Tracks, report
 from tdoanet.tracking.tridiagonal import Tridiagonal
 
 PIECE, OVERLAP = 4096, 128  # nodes that are fitted at once, and that are added on each side so that pieces join
@@ -29,10 +30,9 @@ MOST_STEPS, HALVINGS = 40, 6
 SETTLED = 0.05  # the relative change in the noise and in q, and the RMS step in standard deviations, that end the fit
 TURNS = 4.0  # degrees of freedom of Student's distribution for the changes of velocity
 STIFFEST = 1e-4  # of one event's error: the least that a path may stray between nodes, which float64 can still solve
-REJECTED = 4.0  # standard deviations from the path, past which an arrival counts as left out
 LARGEST_NOISE = 0.15  # radii: unrelated times fit some path about this well, and real arrays far better
-BIASES = 32  # sensors whose steady errors are carried apart. In a larger network, far ones share one
-SHOWN = 64  # sensors that stand for all that hear a piece
+# So many sensors stand for all that hear a piece. In a larger network, far ones share their steady errors.
+MOST_SENSORS = 32
 
 
 class Nodes(NamedTuple):
@@ -44,14 +44,7 @@ class Nodes(NamedTuple):
     lead: np.ndarray  # (events,) seconds by which each event follows its node
 
 
-class Noise(NamedTuple):
-    """What is known of the arrivals' noise, besides the table's ``std``."""
-
-    scale: float | None = None  # of that std, or seconds if there is none; None estimates it
-    least: float = 0.0  # the lowest estimate that is believed
-
-
-def smooth(table: Table, nodes: Nodes, noise: Noise, far: bool, gridded: bool) -> Iterator[Tracks]:
+def smooth(table: EventTable, nodes: Nodes, far: bool, gridded: bool) -> Iterator[Tracks]:
     """A row for each node, a piece at a time. With ``far``, the range stays as in the first guess.
 
     Nodes that are ``gridded`` keep their times, and their status where they have no event. Otherwise each node is one
@@ -67,7 +60,7 @@ def smooth(table: Table, nodes: Nodes, noise: Noise, far: bool, gridded: bool) -
             max(own[-1] + OVERLAP, nodes.node[events[-1]]) + 1,
         )
         piece = Nodes(nodes.times[low:high], nodes.start[low:high], nodes.node[events] - low, nodes.lead[events])
-        fit = _Fit(table[torch.from_numpy(events)], piece, noise, far)
+        fit = _Fit(table[torch.from_numpy(events)], piece, far)
         fit.run()
         rows = fit.rows(gridded)[own[0] - low : own[-1] + 1 - low]
         yield rows if gridded else replace(rows, event=table.index[own[0] : own[-1] + 1])
@@ -86,39 +79,27 @@ class _Linear(NamedTuple):
 
 
 class _Fit:
-    def __init__(self, table: Table, nodes: Nodes, noise: Noise, far: bool) -> None:
-        self.given, self.table, self.nodes, self.noise, self.far = (
-            table.deployment,
-            table.as_arrivals(),
-            nodes,
-            noise,
-            far,
-        )
+    def __init__(self, table: EventTable, nodes: Nodes, far: bool) -> None:
+        # Arrivals that are fitted to pairs do not keep their errors, and pooled noise is measured better along a path.
+        is_floor = table.std is not None and table.pairs is None and not table.std_dof
+        self.is_noise_known = is_floor and table.is_noise_known
+        self.given, self.table, self.nodes, self.far = table.deployment, table.as_arrivals(), nodes, far
         table, deployment = self.table, self.given
-        self.term, self.dims, self.heard = table.term(), deployment.unknowns - 1, table.heard.numpy()
+        self.term, self.dims, self.heard = ArrivalTerm.of(table), deployment.unknowns - 1, table.heard.numpy()
         self.event, self.count, self.speed = self.term.event.numpy(), len(nodes.times), float(deployment.speed.mean())
-        self.sensors = self.term.sensor.numpy()
+        self.sensors = self.term.paths.sensors[:, 0].numpy()
         self.centre, self.radius = self.sensors.mean(0), max(math.sqrt(self.sensors.var(0).sum()), 1e-3)
-        self.heights = None if deployment.height is None else deployment.height.expand(len(table)).numpy()
         self.low, self.high = (
             np.full(deployment.dims, side) if corner is None else corner[0].numpy()
             for corner, side in ((deployment.low, -math.inf), (deployment.high, math.inf))
         )
-        self.relative = 1.0 if table.std is None else table.std.numpy()[self.heard]
-        self.stated = (
-            np.zeros(len(self.event))
-            + self._each(deployment.clock_std) ** 2
-            + (self._each(deployment.position_std) / self.speed) ** 2
-        )
+        self.relative = np.ones(len(self.event)) if table.std is None else table.std.numpy()[self.heard]
+        self.stated = self._each(deployment.clock_std) ** 2 + (self._each(deployment.position_std) / self.speed) ** 2
 
         self.elapsed = np.diff(nodes.times)
         self.interval = float(np.median(self.elapsed[self.elapsed > 0])) if self.elapsed.any() else 1.0
         self.steps = on_axes(transition(self.elapsed), np.ones(self.dims))
-        position = (
-            nodes.start[:, : self.dims].clip(self.low[: self.dims], self.high[: self.dims])
-            if not far
-            else nodes.start[:, : self.dims]
-        )
+        position = (nodes.start if far else nodes.start.clip(self.low, self.high))[:, : self.dims]
         self.state = np.hstack([position, np.zeros_like(position)])
         self.reach = np.linalg.norm(position - self.centre[: self.dims], axis=1)
         self.emission = np.zeros(len(table))
@@ -126,9 +107,9 @@ class _Fit:
         left[self.heard] = self._residuals(self.state, self.emission)
         self.emission = np.nan_to_num(torch.from_numpy(left).nanquantile(0.5, 1).numpy())
         # The loss starts wide enough for nearly every arrival, and the path free enough to follow them.
-        self.finest = FINEST * self.radius / self.speed / float(np.median(self.relative))
+        self.least_scale = 1.0 if is_floor else FINEST * self.radius / self.speed / float(np.median(self.relative))
         first = np.quantile(np.abs(self._residuals(self.state, self.emission)) / self.relative, 0.9)
-        self.scale = max(float(first), noise.scale or noise.least, self.finest)
+        self.scale = max(float(first), self.least_scale)
         bends = np.quantile(np.abs(np.diff(position, 2, 0)), 0.9) if self.count > 2 else 0.0
         self.density = np.full(self.dims, max(bends, self._blur) ** 2 / self.interval**3)
         self.turns = np.ones(self.count - 1)
@@ -143,41 +124,27 @@ class _Fit:
                 break
 
     def rows(self, gridded: bool) -> Tracks:
-        node, dims, width = self.nodes.node, self.dims, self.given.dims
-        self.linear = self._linearise()
-        residuals, std = self.linear.residuals, self._std
-        inliers = np.abs(residuals) < REJECTED * std
-        covariance = self.linear.system.covariances()[0][:, :dims, :dims] + self._steady(inliers)
-        if self.given.survey_std is not None:
-            covariance += float(self.given.survey_std.max()) ** 2 * np.eye(dims)
-        counts = np.bincount(self.event, inliers, len(node))
-        spare = np.bincount(node, (counts - 1).clip(0), self.count).astype(np.int64)
-        shown = np.full((self.count, self.heard.shape[1]), np.nan), np.zeros((self.count, self.heard.shape[1]), bool)
-        for table, values in zip(shown, (residuals, inliers), strict=True):
-            table[node[self.event], self.heard.nonzero()[1]] = values
-        position, velocity = (np.pad(part, ((0, 0), (0, width - dims))) for part in np.split(self.state, 2, 1))
-        if self.heights is not None:
-            position[:, 2] = np.interp(np.arange(self.count), node, self.heights)
-        centres = self.given.centre.expand(len(node), -1).numpy()[
-            np.searchsorted(node, np.arange(self.count)).clip(max=len(node) - 1)
-        ]
-        is_misfit = inliers.mean() < 0.5 or (not self.far and self.speed * np.median(std) > LARGEST_NOISE * self.radius)
-        states = Estimates(
-            self.nodes.times if gridded else self.emission + self.far * self.reach / self.speed,
-            position if self.far else position.clip(self.low, self.high),
-            velocity,
-            np.pad(covariance, ((0, 0), (0, width - dims), (0, width - dims))),
-            np.full(self.count, self.far),
-            np.full(self.count, self.speed * float(np.median(std))),
-            np.where(np.isfinite(centres), centres, self.centre),
-            *shown,
-            spare,
-            np.full(self.count, Reason.MISFIT if is_misfit else -1),
+        node, dims, self.linear = self.nodes.node, self.dims, self._linearise()
+        kept = np.abs(self.linear.residuals) < OUTLIER * self._std
+        covariance = self.linear.system.covariances()[0][:, :dims, :dims] + self._steady(kept)
+        spare = np.bincount(node, (np.bincount(self.event, kept, len(node)) - 1).clip(0), self.count).astype(np.int64)
+        residuals, inliers = (np.full((self.count, self.heard.shape[1]), empty) for empty in (np.nan, False))
+        cells = node[self.event], self.heard.nonzero()[1]
+        residuals[cells], inliers[cells] = self.linear.residuals, kept
+
+        heard = np.unique(self.table.ids.numpy()[self.heard], return_index=True)[1]
+        sensors = torch.from_numpy(self.sensors[heard[:: math.ceil(len(heard) / MOST_SENSORS)]])
+        events = torch.from_numpy(np.searchsorted(node, np.arange(self.count)).clip(max=len(node) - 1))
+        plain = replace(self.given, sensors=sensors[None], position_std=None, offsets=None, clock_std=None)[events]
+        position = self.state[:, :dims] if self.far else self.state[:, :dims].clip(self.low[:dims], self.high[:dims])
+        is_misfit = kept.mean() < 0.5 or (
+            not self.far and self.speed * np.median(self._std) > LARGEST_NOISE * self.radius
         )
-        sensors = self.sensors[np.unique(self.table.ids.numpy()[self.heard], return_index=True)[1]]
-        return report(
-            states, sensors[:: math.ceil(len(sensors) / SHOWN)], self.low, self.high, spare == 0 if gridded else None
-        )
+        far, misfit, earlier = (torch.full((self.count,), value) for value in (self.far, bool(is_misfit), -1))
+        places, paused = plain.at_height(torch.from_numpy(position)), torch.from_numpy((spare == 0) & gridded)
+        times = self.nodes.times if gridded else self.emission + self.far * self.reach / self.speed
+        measured = map(torch.from_numpy, (times, self.state[:, dims:], residuals, inliers, spare))
+        return report(plain, Estimates(places, torch.from_numpy(covariance), far, misfit, paused, earlier), *measured)
 
     @property
     def _std(self) -> np.ndarray:
@@ -196,9 +163,8 @@ class _Fit:
 
     def _events(self, state: np.ndarray, emission: np.ndarray) -> State:
         at = state[self.nodes.node]
-        columns = [emission, at[:, : self.dims] + at[:, self.dims :] * self.nodes.lead[:, None]]
-        events = np.column_stack(columns if self.heights is None else [*columns, self.heights])
-        return State(torch.from_numpy(events), torch.zeros(0))
+        position = torch.from_numpy(at[:, : self.dims] + at[:, self.dims :] * self.nodes.lead[:, None])
+        return State(torch.column_stack([torch.from_numpy(emission), self.given.at_height(position)]), torch.zeros(0))
 
     def _residuals(self, state: np.ndarray, emission: np.ndarray) -> np.ndarray:
         return self.term.residuals(self._events(state, emission)).numpy()
@@ -214,7 +180,11 @@ class _Fit:
         outward = position - self.centre[:dims]
         if self.far:
             distance = np.linalg.norm(outward, axis=1, keepdims=True)
-            return self.reach[:, None] - distance, (HELD * self.reach[:, None]) ** -2.0, (outward / distance)[:, None]
+            return (
+                self.reach[:, None] - distance,
+                (RANGE_HELD * self.reach[:, None]) ** -2.0,
+                (outward / distance)[:, None],
+            )
         beyond = position.clip(self.low[:dims], self.high[:dims]) - position
         return beyond, (beyond != 0) / self._blur**2, np.broadcast_to(np.eye(dims), (self.count, dims, dims))
 
@@ -252,12 +222,8 @@ class _Fit:
         diagonal[:, :dims, :dims] += design.mT @ (design * precisions[..., None])
         pull[:, :dims] += design.mT @ (beyond * precisions)[..., None]
         # Where nothing holds the path at all, it stays within about its own range, and moves no faster than sound.
-        widths = np.column_stack(
-            [
-                np.tile(self.reach + self.radius, (dims, 1)).T,
-                np.full((self.count, dims), min(self.speed, 1e3 * self.radius / self.interval)),
-            ]
-        )
+        fastest = np.full(self.count, min(self.speed, 1e3 * self.radius / self.interval))
+        widths = np.column_stack([self.reach + self.radius, fastest]).repeat(dims, 1)
         diagonal += np.eye(2 * dims) / (widths**2 * self.count)[:, None]
 
         noise = on_axes(process_noise(self.elapsed + 1e-3 * self.interval), self.density) / self.turns[:, None, None]
@@ -290,8 +256,8 @@ class _Fit:
 
     def _learn_noise(self, linear: _Linear) -> float:
         """From the median residual, each scaled up by what the fit took from it. Returns the relative change."""
-        wanted = self.noise.scale
-        if wanted is None:
+        wanted = 1.0
+        if not self.is_noise_known:
             covariances = self.covariances[self.nodes.node[self.event], : self.dims, : self.dims]
             fitted = (
                 np.einsum("ri,rij,rj->r", linear.gradient, covariances, linear.gradient) + 1 / linear.totals[self.event]
@@ -302,7 +268,7 @@ class _Fit:
             )
             wanted = self.scale * float(np.median(sizes)) / MEDIAN_DEVIATE if len(sizes) else self.scale
         before = np.median(self._std)
-        self.scale = max(wanted, FASTEST_SHRINKING * self.scale, self.noise.least, self.finest)
+        self.scale = max(wanted, FASTEST_SHRINKING * self.scale, self.least_scale)
         return abs(math.log(np.median(self._std) / before))
 
     def _learn_motion(self, across: np.ndarray) -> float:
@@ -332,7 +298,7 @@ class _Fit:
         """
         linear, given, ids = self.linear, self.given, self.table.ids.numpy()[self.heard]
         errors = given.path_errors(torch.tensor(self.radius, dtype=torch.float64))
-        speed, wind, path = (self._each(error.reshape(-1)) for error in errors)
+        errors = PathErrors(*(torch.as_tensor(self._each(error.reshape(-1))) for error in errors))
         travel = self.term.travel(self._events(self.state, self.emission))[0].numpy()
         order = np.flatnonzero(inliers)[np.argsort(ids[inliers], kind="stable")]
         sizes, follows = (linear.residuals / self._std)[order].clip(-CAUCHY, CAUCHY), np.diff(ids[order]) == 0
@@ -340,10 +306,10 @@ class _Fit:
             float((sizes[1:] * sizes[:-1])[follows].sum() / (np.square(sizes[1:])[follows].sum() + 1e-300)), 0
         )
         own = self.stated + self._each(given.offset_std) ** 2 + repeated * (self.scale * self.relative) ** 2
-        own = np.sqrt(own + (path * travel.clip(max=SHARED_PATH * self.radius / self.speed)) ** 2)
-        shared = [speed * travel, *(wind * self.sensors[:, :2].T / self.speed)]
+        own = np.sqrt(own + (errors.path.numpy() * travel.clip(max=SHARED_PATH * self.radius / self.speed)) ** 2)
+        shared = errors.shared_effects(torch.from_numpy(travel), torch.from_numpy(self.sensors.T / self.speed)).numpy()
         weighted = linear.gradient * linear.weights[:, None]
-        effects = (*shared, *(own * (ids % BIASES == group) for group in np.unique(ids % BIASES)))
+        effects = (*shared, *(own * (ids % MOST_SENSORS == group) for group in np.unique(ids % MOST_SENSORS)))
         moves = linear.system.solve(
             np.concatenate([self._to_nodes(weighted * effect[:, None]) for effect in effects], 2)
         )[:, : self.dims]

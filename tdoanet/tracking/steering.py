@@ -15,14 +15,13 @@ import numpy as np
 import torch
 
 from tdoanet.dsp import fast_length
-from tdoanet.tracking.buffer import Buffer
+from tdoanet.estimators.correlation import OVERSAMPLING
+from tdoanet.tracking.buffer import Buffer, StepWindow
 from tdoanet.tracking.clicks import DRIFT, find_clicks, precursors
 from tdoanet.tracking.kalman import Mixture
 from tdoanet.tracking.measurement import Detection, MeasurementModel
-from tdoanet.tracking.spectra import Frames
 
-OVERSAMPLING = 2  # lags a sample
-BACKGROUND = 1.0  # times the power before it, at which a bin gets half of its full weight
+MOST_PAIRS = 28  # Log odds grow with the pairs of sensors, up to as many as eight sensors have.
 GATE = 3.5  # standard deviations that are searched
 FIRST_CELLS, BEAM = 512, 24  # cells that tile the gate, and that are split at each later level
 HEARD = 3.0  # standard deviations: a sensor's correlation with the others, for it to have heard the source
@@ -54,7 +53,7 @@ class Steered(NamedTuple):
     heights: np.ndarray  # (pairs, lags): the correlations, in standard deviations of chance
 
 
-class Offer(NamedTuple):
+class Candidate(NamedTuple):
     """The likeliest place in a gate."""
 
     log_odds: float
@@ -63,25 +62,28 @@ class Offer(NamedTuple):
 
 
 class SteeredDetector:
-    def __init__(self, model: MeasurementModel, buffer: Buffer, frames: Frames) -> None:
-        self.model, self.buffer, self.frames = model, buffer, frames
+    def __init__(self, model: MeasurementModel, buffer: Buffer, window: StepWindow) -> None:
+        self.model, self.buffer, self.window, self.frames = model, buffer, window, window.frames
+        frames, self.pairs = window.frames, float(min(math.comb(model.count, 2), MOST_PAIRS))
         self.first, self.second = np.triu_indices(model.count, 1)
-        self.lag = model.speed / frames.rate / OVERSAMPLING  # metres
+        self.lag = model.speed / frames.sample_rate / OVERSAMPLING  # metres
         self.reach = frames.size * OVERSAMPLING // 3  # lags, past which two frames share too little
         # Frames are tapered, so chance correlations are largest at short lags.
-        overlap = np.fft.irfft(np.abs(np.fft.rfft(frames.taper**2)) ** 2, OVERSAMPLING * frames.size)
+        overlap = np.fft.irfft(
+            np.abs(np.fft.rfft(frames.window(torch.zeros(1)).numpy() ** 2)) ** 2, OVERSAMPLING * frames.size
+        )
         self.chance = np.sqrt(overlap[np.arange(-self.reach, self.reach + 1)] / overlap.mean()).astype(np.float32)
 
-    def look(self, time: float, state: Mixture) -> Steered:
+    def gated(self, time: float, state: Mixture) -> Steered:
         expected, design = self.model.linearise(state.mean)
         expected, design = expected - expected.mean(), (design - design.mean(0)) / self.lag
         variances, axes = np.linalg.eigh(design @ state.covariance @ design.T)
         spreads, searched = np.sqrt(variances.clip(1e-12)), min(self.model.dims, self.model.count - 1)
         factors, moves = axes * spreads, state.covariance @ design.T @ axes / spreads
         slack = np.sqrt(np.square(factors[:, :-searched]).sum(1) + (OVERSAMPLING / 4) ** 2)
-        samples = self.steer(time, state, self.frames.offsets)
-        spectra, power, background = self.frames.spectra(samples)
-        spectra = spectra * (self.frames.inside / np.sqrt(power + BACKGROUND * background))
+        samples = self.steer(time, state, self.window.offsets)
+        spectra, power, background = self.window.spectra(samples)
+        spectra = spectra * (self.frames.with_phase / np.sqrt(power + background))
         conjugates = spectra.conj()
         cross = np.concatenate([(own * conjugates[sensor + 1 :]).sum(1) for sensor, own in enumerate(spectra[:-1])])
         circular = torch.fft.irfft(torch.from_numpy(cross), OVERSAMPLING * self.frames.size).numpy()
@@ -94,7 +96,7 @@ class SteeredDetector:
 
     def steer(self, time: float, state: Mixture, offsets: np.ndarray, left: np.ndarray | float = 0.0) -> np.ndarray:
         """The channels as they hear what reaches the array ``offsets`` samples after ``time``, ``left`` metres late."""
-        dims, rate, half = self.model.dims, self.frames.rate, self.frames.window / 2
+        dims, rate, half = self.model.dims, self.frames.sample_rate, self.window.seconds / 2
         position, velocity, biases = np.split(state.mean, [dims, 2 * dims])
         arrivals = self.model.ranges(position + np.outer([-half, 0, half], velocity)) + biases
         before, now, after = (arrivals - arrivals.mean(1, keepdims=True) + left) * (rate / self.model.speed)
@@ -102,52 +104,52 @@ class SteeredDetector:
         parabola = np.column_stack([now + time * rate, (after - before) / 2, (after + before) / 2 - now])
         return self.buffer.shifted(offsets, parabola @ np.stack([np.ones_like(share), share, share**2]))
 
-    def offer(self, look: Steered, others: Sequence[Detection], least: float) -> Offer | None:
-        """The likeliest place, if its log odds exceed ``least`` without the peaks of the ``others``."""
-        heights, width = look.heights.copy(), round(PEAK * OVERSAMPLING)
+    def candidate(self, gated: Steered, others: Sequence[Detection]) -> Candidate:
+        """The likeliest place, without the peaks of the ``others``."""
+        heights, width = gated.heights.copy(), round(PEAK * OVERSAMPLING)
         for other in others:
-            lags = (other.arrivals - look.expected) / self.lag
+            lags = (other.arrivals - gated.expected) / self.lag
             peaks = lags[self.first] - lags[self.second]
             pairs = np.flatnonzero(np.abs(peaks) < self.reach - width)[:, None]
             taken = pairs, peaks[pairs].round().astype(np.int64) + self.reach + np.arange(-width, width + 1)
             heights[taken] = heights[taken].clip(max=0)
-        lags, log_odds = self._search(heights, look)
+        lags, log_odds = self._search(heights, gated)
         log_odds -= SHADOW * max((other.log_odds for other in others), default=0.0)
-        return Offer(log_odds, heights, lags) if log_odds > least else None
+        return Candidate(log_odds, heights, lags)
 
-    def detect(self, look: Steered, offer: Offer) -> Detection | None:
+    def detect(self, gated: Steered, candidate: Candidate) -> Detection | None:
         """Each sensor's own arrival near that place, if enough of them heard the source."""
-        lags, strength = self._refine(offer.heights, offer.lags, look.slack)
+        lags, strength = self._refine(candidate.heights, candidate.lags, gated.slack)
         heard = strength > HEARD
         if heard.sum() < min(self.model.count, max(3, self.model.count // 2)):
             return None
-        radians = 2 * np.pi * self.frames.hertz / self.frames.rate
+        radians = 2 * np.pi * self.frames.hertz / self.frames.sample_rate
         aligned = (
-            look.spectra[heard]
+            gated.spectra[heard]
             * np.exp(1j * np.outer(lags[heard] / OVERSAMPLING, radians)).astype(np.complex64)[:, None]
         )
         shared = np.square(np.abs(aligned.sum(0))) - np.square(np.abs(aligned)).sum(0)
         by_frame, by_bin = np.square(shared.sum(1).clip(1e-12)), shared.sum(0).clip(1e-12)
         # The Cramér-Rao bound: a peak that is z standard deviations high is placed to 1 / (z · RMS frequency).
         std = np.hypot(1 / (strength.clip(HEARD) * math.sqrt(by_bin @ radians**2 / by_bin.sum())), LEAST_ERROR)
-        offset = float(by_frame @ self.frames.times / by_frame.sum())
+        offset = float(by_frame @ self.window.times / by_frame.sum())
         dims = self.model.dims
-        moved = self.model.ranges(look.state.mean[:dims] + np.outer([0, offset], look.state.mean[dims : 2 * dims]))
-        arrivals = np.where(heard, look.expected + lags * self.lag + moved[1] - moved[0], np.nan)
+        moved = self.model.ranges(gated.state.mean[:dims] + np.outer([0, offset], gated.state.mean[dims : 2 * dims]))
+        arrivals = np.where(heard, gated.expected + lags * self.lag + moved[1] - moved[0], np.nan)
         starts = (lags[heard] - lags[heard].min()).astype(np.int64) // OVERSAMPLING
         samples = np.stack(
-            [row[start : start - starts.max() or None] for row, start in zip(look.samples[heard], starts, strict=True)]
+            [row[start : start - starts.max() or None] for row, start in zip(gated.samples[heard], starts, strict=True)]
         )
         clicks = (
-            look.time
-            + (self.frames.offsets[0] - lags[heard].min() / OVERSAMPLING) / self.frames.rate
-            + find_clicks(samples, self.frames.rate)
+            gated.time
+            + (self.window.offsets[0] - lags[heard].min() / OVERSAMPLING) / self.frames.sample_rate
+            + find_clicks(samples, self.frames.sample_rate)
         )
-        return Detection(look.time + offset, arrivals, std * OVERSAMPLING * self.lag, offer.log_odds, clicks)
+        return Detection(gated.time + offset, arrivals, std * OVERSAMPLING * self.lag, candidate.log_odds, clicks)
 
-    def _search(self, heights: np.ndarray, look: Steered) -> tuple[np.ndarray, float]:
+    def _search(self, heights: np.ndarray, gated: Steered) -> tuple[np.ndarray, float]:
         """The likeliest lags of the sensors, and the log odds of the whole gate. Cells are in standard deviations."""
-        factors, slack, dims = look.factors, look.slack, self.model.dims
+        factors, slack, dims = gated.factors, gated.slack, self.model.dims
         design, blur = factors[self.first] - factors[self.second], np.hypot(slack[self.first], slack[self.second])
         span = int(min(self.reach, GATE * (np.abs(design).sum(1) + blur).max() + 2))
         heights = heights[:, self.reach - span : self.reach + span + 1]
@@ -168,8 +170,8 @@ class SteeredDetector:
         ]
         while True:
             half = np.sqrt(np.square(design * widths).sum(1) / 4 + 3 * blur**2).astype(np.float32)[:, None]
-            states = look.state.mean + (look.moves @ cells).T
-            lags = ((self.model.ranges(states[:, :dims]) + states[:, 2 * dims :] - look.expected) / self.lag).T
+            states = gated.state.mean + (gated.moves @ cells).T
+            lags = ((self.model.ranges(states[:, :dims]) + states[:, 2 * dims :] - gated.expected) / self.lag).T
             lags = (lags - lags.mean(0)).astype(np.float32)
             middles = lags[self.first] - lags[self.second] + (span + 1)
             low, high = ((middles + side).clip(0, totals.shape[1] - 1).astype(np.int32) for side in (-half, half))
@@ -199,7 +201,7 @@ class SteeredDetector:
             lags, trust = lags + (steps[best] + within) * (1 - 1 / count), top.clip(0.1)
             if turn == 1 and count > 2:  # a peak that has a higher one just before it is the echo of a nearby wall
                 earlier = np.arange(
-                    -min(math.ceil(NEAR_ECHO * self.frames.rate * OVERSAMPLING), self.reach), -OVERSAMPLING
+                    -min(math.ceil(NEAR_ECHO * self.frames.sample_rate * OVERSAMPLING), self.reach), -OVERSAMPLING
                 )
                 sums = self._with_others(heights, lags, trust, earlier)
                 jumps = earlier[sums.argmax(1)] * (sums.max(1) > top.clip(DIRECT))
@@ -224,7 +226,7 @@ class SteeredDetector:
 
     def precursors(self, state: Mixture, detection: Detection, longest: float) -> np.ndarray:
         """`clicks.precursors` of a detection's first click, up to ``longest`` seconds before it."""
-        rate, dims = self.frames.rate, self.model.dims
+        rate, dims = self.frames.sample_rate, self.model.dims
         offsets = np.arange(-round(longest * rate), round(DRIFT * rate))
         still = np.concatenate([state.mean[:dims], np.zeros(dims), state.mean[2 * dims :]])
         shares = precursors(
@@ -238,8 +240,8 @@ class SteeredDetector:
         It is the median, over the sensors that heard it, of their correlation with the beam of the others toward that
         source, in standard deviations of chance. An echo has a peak at its own delay, whatever its polarity.
         """
-        heard, offsets = np.isfinite(detection.arrivals), self.frames.offsets
-        dims, back = self.model.dims, round(longest * self.frames.rate)
+        heard, offsets = np.isfinite(detection.arrivals), self.window.offsets
+        dims, back = self.model.dims, round(longest * self.frames.sample_rate)
         now = state.mean[:dims] + (detection.time - time) * state.mean[dims : 2 * dims]
         left = detection.arrivals - self.model.ranges(now) - state.mean[2 * dims :]
         late = self.steer(time, state, offsets, np.nan_to_num(left - np.nanmean(left)))[heard]
@@ -250,9 +252,9 @@ class SteeredDetector:
             for samples in (late, early)
         )
         late, early = late / (np.abs(late) + 1e-30), early / (np.abs(early) + 1e-30)
-        inside = self.frames.inside[np.arange(size // 2 + 1) * self.frames.size // size]
+        inside = self.frames.with_phase[np.arange(size // 2 + 1) * self.frames.size // size]
         curves = np.fft.irfft((early.sum(0) - early[heard]) * late.conj() * inside, size)
         curves = np.abs(curves[:, back::-1]) / (curves.std(1, keepdims=True) + 1e-30)
-        curve, block = np.sort(curves, 0)[(len(curves) - 1) // 2], max(1, round(ECHO_DRIFT * self.frames.rate))
+        curve, block = np.sort(curves, 0)[(len(curves) - 1) // 2], max(1, round(ECHO_DRIFT * self.frames.sample_rate))
         curve = curve[: len(curve) // block * block].reshape(-1, block).max(1)
         return np.maximum(curve[1:], curve[:-1])

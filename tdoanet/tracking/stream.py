@@ -4,20 +4,22 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
-from numbers import Integral
 from typing import Unpack
 
 import numpy as np
 import torch
 
 from tdoanet.inputs import Array, Band, as_real, positive
+from tdoanet.localize.locate import checked_sources
 from tdoanet.localize.measurement import Estimator
 from tdoanet.model import Deployment, Knowledge
-from tdoanet.solvers.joint.table import Table
-from tdoanet.tracking.follower import Follower, Found, Track
+from tdoanet.solvers import EventTable
+from tdoanet.solvers.estimates import Estimates
+from tdoanet.tracking.associator import Found, SoundTrack
+from tdoanet.tracking.follower import Follower
 from tdoanet.tracking.measurement import Detection
-from tdoanet.tracking.smoother import Nodes, Noise, smooth
-from tdoanet.tracking.tracks import Estimates, Tracks, report
+from tdoanet.tracking.smoother import Nodes, smooth
+from tdoanet.tracking.tracks import Tracks, report
 
 SHORTEST_WINDOW = 64  # samples
 LONGEST_WINDOW = 5.0  # s
@@ -62,12 +64,18 @@ class Tracker:
             raise ValueError(
                 f"window {window:g} is too long for a source that moves: give at most {LONGEST_WINDOW:g} seconds."
             )
-        check_sources(sources)
         # The network attends to one source, and a birth is about the others.
         estimator = Estimator(rate, "scot" if method == "auto" else method, band)
         estimator.delays(torch.zeros(2, SHORTEST_WINDOW), 0.0)  # which checks the method and the band
-        self.deployment, self._follower = deployment, Follower(deployment, estimator, window, sources)
-        self.window = self._follower.frames.window
+        self.deployment, self._follower = (
+            deployment,
+            Follower(deployment, estimator, window, checked_sources(sources, math.inf)),
+        )
+        self.window, heard = self._follower.window.seconds, self._follower.model.deployment
+        # The bounds still say on which side of a compact array its sources are.
+        bounds = deployment.on_cpu() if heard.dims == deployment.dims else heard
+        self._heard = replace(heard, low=bounds.low, high=bounds.high)
+        self._flat = self._heard.flatten(())
         self._reasons: dict[int, int] = {}
         self._none = Tracks.unanswered(0, deployment.dims, deployment.count)
 
@@ -77,23 +85,23 @@ class Tracker:
 
     def close(self) -> Tracks:
         """The rows that were still waiting for samples."""
-        return self._rows(self._follower.finish())
+        return self._rows(self._follower.push(None))
 
     def smooth(self, blocks: Iterable[Array]) -> Iterator[Tracks]:
         """In place of `push`: each track of the whole stream once it has ended, fitted with hindsight."""
-        follower, waiting = self._follower, list[Track]()
-        follower.keep = True
+        follower, waiting = self._follower, list[SoundTrack]()
+        follower.hindsight = True
 
-        def ended(steps: Iterable[object]) -> Iterator[Track]:
+        def ended(steps: Iterable[object]) -> Iterator[SoundTrack]:
             for _ in steps:
-                waiting.extend(track for track in follower.alive if track.number and track not in waiting)
-                for track in [track for track in waiting if track not in follower.alive]:
+                waiting.extend(track for track in follower.manager.confirmed if track not in waiting)
+                for track in [track for track in waiting if track not in follower.manager.alive]:
                     waiting.remove(track)
                     yield track
 
         for block in blocks:
             yield from map(self._smoothed, ended(follower.push(self._checked(block))))
-        yield from map(self._smoothed, [*ended(follower.finish()), *waiting])
+        yield from map(self._smoothed, [*ended(follower.push(None)), *waiting])
         yield self._none
 
     def _checked(self, block: Array) -> np.ndarray:
@@ -103,97 +111,60 @@ class Tracker:
             raise ValueError(
                 f"signals must have shape ({count}, samples) for {count} sensors, got {tuple(samples.shape)}. {remedy}"
             )
-        samples = samples.detach().to("cpu", torch.float32).nan_to_num(0, 0, 0)
-        return (
-            samples if (std := self.deployment.clock_std) is None else samples * std.isfinite().cpu().reshape(-1, 1)
-        ).numpy()
+        return samples.detach().to("cpu", torch.float32).nan_to_num(0, 0, 0).numpy()
 
     def _rows(self, steps: Iterable[tuple[float, Found]]) -> Tracks:
-        follower, model, rows = self._follower, self._follower.model, list[tuple[int, Estimates]]()
+        model, manager, rows = self._follower.model, self._follower.manager, []
         for time, found in steps:
-            for track in (track for track in follower.alive if track.number):
+            for track in manager.confirmed:
                 detection = found.get(track)
                 for moment in [time] if track.clicking <= 0 else [] if detection is None else detection.clicks:
-                    rows.append((track.number, self._state(track, moment, detection)))
+                    rows.append((track.number, moment, track.filter.far, *self._state(track, moment, detection)))
         if not rows:
             return self._none
-        numbers, order = (
-            np.array([number for number, _ in rows]),
-            np.argsort([number for number, _ in rows], kind="stable"),
-        )
-        states = Estimates(*(np.array(field)[order] for field in zip(*(state for _, state in rows), strict=True)))
-        numbers = numbers[order]
-        paused, first = states.spare == 0, np.diff(numbers, prepend=0) > 0
-        states.reason[first & paused] = [self._reasons.get(number, -1) for number in numbers[first & paused]]
-        tracks = report(states, model.sensors + model.centre, *self._bounds, paused & ~first)
+        order = torch.tensor([row[0] for row in rows]).argsort(stable=True)
+        columns = (torch.from_numpy(np.array(column))[order] for column in zip(*rows, strict=True))
+        numbers, times, far, position, velocity, covariance, residuals = columns
+        spare = (residuals.isfinite().sum(1) - 1).clamp(min=0)
+        follows_on = (spare == 0) & (numbers.diff(prepend=numbers[:1] * 0) > 0)
+        earlier = torch.tensor([self._reasons.get(number, -1) for number in numbers.tolist()]).where(follows_on, -1)
+        paused, position = (spare == 0) & ~follows_on, model.to_site(position.numpy())
+        estimates = Estimates(position, covariance, far, torch.zeros_like(far), paused, earlier)
+        tracks = report(self._flat, estimates, times, velocity, residuals, residuals.isfinite(), spare)
         reasons = self._reasons | dict(zip(numbers.tolist(), tracks.reason.tolist(), strict=True))
-        self._reasons = {track.number: reasons.get(track.number, -1) for track in follower.alive}
-        return self._emitted(replace(tracks, track=torch.from_numpy(numbers))[torch.from_numpy(np.argsort(order))])
+        self._reasons = {track.number: reasons.get(track.number, -1) for track in manager.confirmed}
+        return self._emitted(replace(tracks, track=numbers)[order.argsort()])
 
-    def _state(self, track: Track, time: float, detection: Detection | None) -> Estimates:
-        model, state = self._follower.model, track.filter.predict(time)
-        dims, pad = model.dims, model.deployment.dims - model.dims
-        residuals, covariance = np.full(model.count, np.nan), np.zeros((dims + pad, dims + pad))
-        covariance[:dims, :dims] = state.covariance[:dims, :dims]
-        if self.deployment.survey_std is not None and not track.filter.far:
-            covariance[:dims, :dims] += self.deployment.survey_std.item() ** 2 * np.eye(dims)
+    def _state(self, track: SoundTrack, time: float, detection: Detection | None) -> tuple[np.ndarray, ...]:
+        """The position, the velocity, the position's covariance, and the residuals in seconds."""
+        model, state, dims = self._follower.model, track.filter.predict(time), self._follower.model.dims
+        residuals = np.full(model.count, np.nan)
         if detection is not None:
             residuals = detection.arrivals - model.ranges(track.filter.state.mean[:dims])
             residuals = (residuals - np.nanmean(residuals)) / model.speed
-        heard = np.isfinite(residuals)
-        return Estimates(
-            time,  # type: ignore[arg-type]
-            model.to_site(state.mean[:dims]),
-            np.append(state.mean[dims : 2 * dims], np.zeros(pad)),
-            covariance,
-            track.filter.far,  # type: ignore[arg-type]
-            self._follower.biases.mean(),
-            model.centre,
-            residuals,
-            heard,
-            np.maximum(heard.sum() - 1, 0),
-            -1,  # type: ignore[arg-type]
-        )
+        return state.mean[:dims], state.mean[dims : 2 * dims], state.covariance[:dims, :dims], residuals
 
-    @property
-    def _bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        low, high, dims = self.deployment.low, self.deployment.high, self._follower.model.deployment.dims
-        corners = np.tile([[-math.inf], [math.inf]], dims)
-        if low is not None and high is not None:
-            corners[:, : len(low)] = torch.stack([low, high]).cpu().numpy()
-        return corners[0], corners[1]
-
-    def _smoothed(self, track: Track) -> Tracks:
+    def _smoothed(self, track: SoundTrack) -> Tracks:
         follower, model, parts = self._follower, self._follower.model, list[Tracks]()
         runs = [list(run) for _, run in groupby(track.entries, lambda entry: entry.far)]
         clicking = 2 * sum(len(entry.detection.clicks) > 0 for entry in track.entries) > len(track.entries)
-        low, high = (torch.from_numpy(corner) for corner in self._bounds)
-        deployment = replace(model.deployment, low=low, high=high)
         for run, following in zip(runs, [*runs[1:], None], strict=True):
             detections, positions, far = zip(*run, strict=True)
             heard = np.array([detection.time for detection in detections])
             if clicking:
                 times = np.sort(np.concatenate([detection.clicks for detection in detections]))
             else:
-                end = (
-                    min(heard[-1] + AFTER_LAST, follower.time(follower.step - 1))
-                    if following is None
-                    else following[0][0].time - follower.period
-                )
-                times = follower.time(
-                    np.arange(max(heard[0], 0) // follower.period, max(end, heard[0]) // follower.period + 1)
-                )
+                end = min(heard[-1] + AFTER_LAST, follower.time(follower.step - 1))
+                end = end if following is None else following[0].detection.time - follower.period
+                first, last = max(heard[0], 0) // follower.period, max(end, heard[0]) // follower.period
+                times = follower.time(np.arange(first, last + 1))
             if not len(times):
                 continue
             node = np.searchsorted((times[1:] + times[:-1]) / 2, heard)
-            measured = {
-                name: np.array([getattr(one, name) for one in detections]) / model.speed for name in ("arrivals", "std")
-            }
+            arrivals, std = np.array([(one.arrivals, one.std) for one in detections]).swapaxes(0, 1) / model.speed
             start = model.to_site(np.column_stack([np.interp(times, heard, axis) for axis in np.array(positions).T]))
-            table = Table.of(deployment, None, heard, delays=None, pairs=None, **measured)
-            parts += smooth(
-                table, Nodes(times, start, node, heard - times[node]), Noise(least=1.0), far[0], gridded=True
-            )
+            table = EventTable.of(self._heard, arrivals=arrivals, std=std, std_dof=0, times=heard)
+            parts += smooth(table, Nodes(times, start.numpy(), node, heard - times[node]), far[0], gridded=True)
         if not parts:
             return self._none
         tracks = self._emitted(Tracks.join(parts))
@@ -208,19 +179,4 @@ class Tracker:
         )
         doppler = 1 - (later - travel) / self._follower.period
         tracks = replace(tracks, time=tracks.time - travel, velocity=tracks.velocity / doppler[:, None])
-        if dims == tracks.position.shape[1]:
-            return tracks
-        flat = {name: getattr(tracks, name)[:, :dims] for name in ("position", "velocity", "alternative")}
-        direction = torch.nn.functional.normalize(tracks.direction[:, :dims])
-        return replace(
-            tracks,
-            **flat,
-            direction=direction,
-            covariance=tracks.covariance[:, :dims, :dims],
-            elevation_std=tracks.elevation_std * math.nan,
-        )
-
-
-def check_sources(sources: int | None) -> None:
-    if sources is not None and not (isinstance(sources, Integral) and sources >= 1):
-        raise ValueError(f"sources must be a whole number above 0, or None, got {sources!r}.")
+        return tracks if dims == model.deployment.dims else tracks.in_the_plane()

@@ -90,7 +90,7 @@ def test_two_recordings_give_their_drift_and_their_dropped_samples(tdoanet):
     assert not tdoanet("calibrate a.wav b.wav --reference a -o out.csv").status
     knots = read_sensors("out.csv").clocks.knots[1]
     jump = np.diff(knots.offset).argmin()
-    assert knots.drift()[0] == pytest.approx(50e-6, abs=1e-7)
+    assert knots.drift()[0] == pytest.approx(50e-6, abs=1.5e-6)  # delays scatter by 0.05 sample: 0.5 ppm
     assert 8000 * np.diff(knots.offset)[jump] == pytest.approx(-256, abs=0.1)
     assert 8000 * (knots.time + knots.offset)[jump] == pytest.approx(56_000, abs=1.5)
     for start in (1, 8):

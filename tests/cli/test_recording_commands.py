@@ -10,7 +10,7 @@ import soundfile
 import torch
 
 from tdoanet.io import AudioFile
-from tdoanet.pipeline import locator
+from tdoanet.localize import locator
 
 RATE = 8000
 SENSORS = np.array([[0, 0], [60, 2], [3, 55], [62, 58], [28, 31], [31, -6.0]])
@@ -179,7 +179,7 @@ def test_an_interrupted_run_keeps_its_finished_rows_and_any_older_result(tdoanet
     save(listen([(0.3, [20, 15], WIDE)]), SENSORS + np.array([500_000, 5_000_000]))
     if older:
         Path(name).write_text("an older result")
-    calls, locate = [], locator.locate
+    calls, locate = [], locator.locate_windows
 
     def stop_at_the_third_call(signals, *arguments, **options):
         if len(calls) == 2:
@@ -187,7 +187,7 @@ def test_an_interrupted_run_keeps_its_finished_rows_and_any_older_result(tdoanet
         calls.append(len(signals))
         return locate(signals, *arguments, **options)
 
-    monkeypatch.setattr(locator, "locate", stop_at_the_third_call)
+    monkeypatch.setattr(locator, "locate_windows", stop_at_the_third_call)
     run = tdoanet(LOCATE, "--window 0.5 --method phat --crs EPSG:32612 -o", name)
     kept = next(Path().glob("out.partial*" if older else name))
     assert (run.status, str(kept) in run.messages) == (130, True)

@@ -79,7 +79,7 @@ def test_one_wrong_pair_takes_no_others_with_it(sensors):
     wrong = torch.eye(len(pairs), dtype=torch.bool)[:20]
     delay = -(50 * noise(sensors).double())[pairs].diff()[:, 0] + 7 * wrong
     ones = torch.ones_like(delay)
-    peak = Peak(delay, 0.1 * ones, 0.99 * ones, ones, ones.bool())
+    peak = Peak(delay, 0.1 * ones, 0.99 * ones, ones, ones.bool(), ones.bool())
     assert torch.equal(closes_loops(peak, pairs, sensors, 1.0), ~wrong)
 
 

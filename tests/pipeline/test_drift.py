@@ -1,12 +1,17 @@
 """Recorders that start together and then drift apart."""
 
+from dataclasses import replace
+
 import numpy as np
 import polars as pl
 import pytest
 import soundfile
+import torch
 
-from tdoanet import pipeline
-from tdoanet.pipeline.drift import SPREADS, DriftMonitor
+from tdoanet import Calls, Deployment, Reason, Status, pipeline, solve
+from tdoanet.localize.fit import Located
+from tdoanet.localize.history import History
+from tdoanet.localize.windows import Window
 
 RATE, EVENTS = 4000, 48
 SENSORS = np.array([[0, 0], [60, 3], [4, 55], [63, 58], [35, -20.0]])
@@ -33,6 +38,7 @@ def located(folder, drift, count, seed=0):
 def test_drifting_clocks_are_named_and_the_ellipses_grow_with_them(tmp_path, caplog, count):
     outside = np.concatenate([located(tmp_path, 1, count, seed)[0] for seed in range(3)])
     assert "clocks drift apart" in caplog.text
+    assert count < 5 or "ppm on" in caplog.text  # with one sensor to spare, the drifts cannot be fitted
     assert np.mean(outside <= 1) > 0.9
     assert np.mean(outside > 3) < 0.03
 
@@ -44,15 +50,16 @@ def test_steady_clocks_get_no_warning_and_keep_small_ellipses(tmp_path, caplog):
 
 
 def test_a_weak_ok_among_events_that_fit_nowhere_is_withheld_and_a_strong_one_is_not():
-    def judged(statuses, noise):
-        rows = pl.DataFrame(
-            {"status": statuses, "reason": [None] * len(statuses)}, dict.fromkeys(["status", "reason"], str)
-        )
-        rows = rows.with_columns(
-            **dict.fromkeys(SPREADS, 1.0), time=0, spare=2, _noise=noise, _allowed=3e-3, _assumed=1.0
-        )
-        return DriftMonitor()(rows).row(-1)[:2]
+    def judged(reasons, noise):
+        deployment = Deployment.of(SENSORS, speed=343)
+        fix = solve(deployment, arrivals=deployment.travel_times(torch.full((len(reasons), 2), 30.0)))
+        fix = replace(fix, reason=torch.tensor(reasons), noise=torch.full_like(fix.noise, noise))
+        windows = [Window(index, index, index + 1, 0, 1, tuple(range(5)), None) for index in range(len(reasons))]
+        calls = Calls.of(Located(**fix.tensors, arrivals=fix.residuals, std=fix.residuals), windows, 343.0, 1)
+        judged = History(deployment)(calls)
+        return judged.status[-1], judged.reason[-1]
 
-    assert judged(["ok", "inconsistent", "ok", "ok"], 3e-3) == ("ok", None)
-    assert judged(["inconsistent", "underdetermined", "inconsistent", "ok"], 3e-3) == ("inconsistent", "chance_fit")
-    assert judged(["inconsistent", "underdetermined", "inconsistent", "ok"], 1e-5) == ("ok", None)
+    failures = [Reason.MISFIT, Reason.NO_SIGNAL, Reason.MISFIT, Reason.NONE]
+    assert judged([Reason.NONE, Reason.MISFIT, Reason.NONE, Reason.NONE], 3e-3) == (Status.OK, Reason.NONE)
+    assert judged(failures, 3e-3) == (Status.INCONSISTENT, Reason.CHANCE_FIT)
+    assert judged(failures, 1e-5) == (Status.OK, Reason.NONE)

@@ -36,7 +36,9 @@ def run(request, heard, device):
         )
         assert fix.position.device.type == device.type
         powers = {"position": 1, "alternative": 1, "covariance": 2}
-        return type(fix)(**{k: v.cpu() / scale ** powers[k] if k in powers else v.cpu() for k, v in vars(fix).items()})
+        return type(fix)(
+            **{k: v.cpu() / scale ** powers[k] if k in powers else v.cpu() for k, v in fix.tensors.items()}
+        )
 
     return run_case
 

@@ -1,5 +1,7 @@
-"""The whole fit: steps of least squares, between which the noise and the priors' widths are estimated anew.
+"""The one fit of clocks, sensors and speed to many events. Calibration and pooling differ only in their priors.
 
+The shared parameters are the change in slowness, the moves of the sensors and of any known sources, and the clocks.
+Between the steps of least squares, the noise and the priors' widths are estimated anew.
 The noise follows the residuals down, so the Cauchy loss starts as wide as least squares and narrows by itself.
 """
 
@@ -8,9 +10,12 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from tdoanet.solvers.events import EventTable
+from tdoanet.solvers.joint.clocks import SHORTEST_SPAN, ClockParameters
 from tdoanet.solvers.joint.least_squares import LeastSquares, Normal
-from tdoanet.solvers.joint.terms import Arrivals, EventPrior, Prior, State, Term
+from tdoanet.solvers.joint.terms import ArrivalTerm, EventPrior, Prior, State, Term
 from tdoanet.solvers.noise import DECISIVE
 
 MEDIAN_DEVIATE = 0.6745  # the median of the size of a standard normal variable
@@ -18,6 +23,7 @@ FASTEST_SHRINKING = 0.5  # of the noise in one step, so that good arrivals are n
 SETTLED = 0.02  # the relative change in the noise and widths below which they have converged
 SETTLED_GAIN = 0.003  # the same for the fall in cost, for each arrival
 FAR_WIDER = 4.0  # times: a width that is nearer than this to its best gets there by steps
+WIDTHS = torch.logspace(0, 6, 49, dtype=torch.float64, device="cpu")  # the ratios at which evidence is weighed
 FINEST = 1e-5  # of the array's radius: the least noise, which keeps exact data from making the equations singular
 SOURCE_SPREAD = 2.0  # radii, along each axis: the width of the heavy-tailed prior that keeps an event from running off
 
@@ -27,6 +33,8 @@ class Adjustment:
     """Arrivals, priors, and the present estimate of everything.
 
     Attributes:
+        table: of arrivals.
+        clocks, moves: the columns of the clocks' parameters, and ``(sites, axes)`` those of the moves.
         arrivals: its ``std`` is set from ``noise``, ``relative`` and ``least``.
         sources: the prior on the events' positions.
         priors: on the shared parameters, by name. Every parameter needs one.
@@ -37,7 +45,10 @@ class Adjustment:
         determined: how many of the shared parameters the arrivals decide.
     """
 
-    arrivals: Arrivals
+    table: EventTable
+    clocks: ClockParameters
+    moves: Tensor
+    arrivals: ArrivalTerm
     sources: EventPrior
     priors: dict[str, Prior]
     solver: LeastSquares
@@ -46,6 +57,35 @@ class Adjustment:
     relative: Tensor | float = 1.0
     noise: float = 0.0
     determined: float = 0.0
+
+    @classmethod
+    def of(
+        cls,
+        table: EventTable,
+        positions: Tensor,
+        free: Tensor,
+        sources: EventPrior,
+        when: Tensor,
+        moves: tuple[int, int],
+        drifting: bool,
+    ) -> "Adjustment":
+        """With no priors on the shared parameters yet, which all start at 0.
+
+        Args:
+            positions, free: ``(events, dims)``, the sources' first guesses, and which coordinates are unknown.
+            when: ``(arrivals,)``, the true seconds at which the clocks were read.
+            moves: how many sites may move, the sensors first, and along how many axes.
+            drifting: whether the clocks may drift, if the events span long enough to show it.
+        """
+        start, end, sensor = float(when.min()), float(when.max()), table.ids[table.heard]
+        columns = 1 + torch.arange(math.prod(moves)).view(moves)
+        knots = 1 + (drifting and end - start > SHORTEST_SPAN * table.crossing)
+        clocks = ClockParameters(1 + columns.numel(), table.sensors, start, end, knots)
+        moved = columns[sensor] if columns.numel() else None
+        arrivals = ArrivalTerm.of(table, speed=0, moves=moved, clock=clocks.at(sensor, when))
+        state = State(functional.pad(positions, (1, 0)), positions.new_zeros(int(clocks.offsets[-1]) + 1))
+        solver = LeastSquares(functional.pad(free, (1, 0), value=True))
+        return cls(table, clocks, columns, arrivals, sources, {}, solver, state, FINEST * table.crossing)
 
     @property
     def terms(self) -> list[Term]:
@@ -83,11 +123,37 @@ class Adjustment:
                 rows, residuals = prior.of.dense(len(covariance)) / prior.std, prior.residuals(best)
                 posterior = torch.linalg.inv(rows @ covariance @ rows.T)
                 information = posterior - torch.diag(prior.precisions(prior.residuals(self.state)) * prior.std**2)
-                factors = torch.logspace(0, 5, 21, dtype=torch.float64)
-                gains = evidence(information, posterior @ (residuals / prior.std), factors)
-                if gains[factors > FAR_WIDER].max() > gains[factors <= FAR_WIDER].max() + DECISIVE:
-                    self.priors[name], widened = replace(prior, std=prior.std * float(factors[gains.argmax()])), True
+                gains = evidence(information, posterior @ (residuals / prior.std), WIDTHS)
+                if gains[WIDTHS > FAR_WIDER].max() > gains[WIDTHS <= FAR_WIDER].max() + DECISIVE:
+                    self.priors[name], widened = replace(prior, std=prior.std * float(WIDTHS[gains.argmax()])), True
         return widened
+
+    def widths_by_evidence(self, effects: dict[str, tuple[Tensor, float]]) -> dict[str, float]:
+        """For each effect, given as its columns and the widest prior that it may have, the width that the events show.
+
+        Widths are equally likely in each decade beforehand, and the posterior's median is taken. So an effect is
+        shrunk as far as its evidence is weak, and left out if it has none. The strongest go first: a speed is one
+        number and offsets are many, so of two that explain the same, the speed has more evidence.
+        """
+        normal = self.solver.normal([self.arrivals, self.sources], self.state)
+        information, waiting, found = normal.information, dict(effects), dict[str, float]()
+        pull = normal.pull + information @ self.state.shared
+
+        def weighed(columns: Tensor, widest: float) -> tuple[float, float]:
+            widths = widest * WIDTHS / WIDTHS[-1]
+            odds = evidence(information[columns][:, columns], pull[columns], widths)
+            median = int(torch.searchsorted((odds / 2).softmax(0).cumsum(0), 0.5))
+            return float(odds[median]), float(widths[median])
+
+        while waiting:
+            (odds, width), name = max((weighed(*effect), name) for name, effect in waiting.items())
+            columns = waiting.pop(name)[0]
+            if odds > 0.5:  # with less, it would be shrunk to a few percent of its estimate
+                found[name] = width
+                posterior = information[columns][:, columns] + torch.eye(len(columns), dtype=torch.float64) / width**2
+                gain = torch.linalg.solve(posterior, information[columns]).T
+                information, pull = information - gain @ information[columns], pull - gain @ pull[columns]
+        return found
 
     def timed(self, state: State) -> State:
         """With the emission times that suit its positions."""

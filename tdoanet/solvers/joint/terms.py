@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tdoanet.geometry import dot
-from tdoanet.model.propagation import rays
+from tdoanet.model import Deployment
+from tdoanet.solvers.events import EventTable
 
 CAUCHY = 2.385  # standard deviations: the scale at which a Cauchy loss is 95% efficient on normal noise
 WIDE_CAUCHY = 4.0  # the same for a prior that is nearly normal, but lets one member be far off alone
@@ -91,13 +92,12 @@ class Term:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Arrivals(Term):
-    """time = emission + |source − sensor| · slowness · (1 + s) + clock offset. Fields are ``(rows, ...)``.
+class ArrivalTerm(Term):
+    """time = emission + travel time · (1 + s) + clock offset. Fields are ``(rows, ...)``.
 
     Attributes:
-        time: seconds from an origin of each event's own, less what is known of the sensor's lateness.
-        sensor: ``(rows, dims)``, the surveyed position.
-        slowness: a number or ``(rows,)``, seconds a metre.
+        time: seconds from an origin of each event's own, less the sensor's known offset.
+        paths: the deployment with each row's one sensor, at its surveyed position. It gives the travel times.
         clock: the offsets, if they are unknown.
         speed: the column of s, if the speed is unknown.
         moves: ``(rows, axes)``, the columns of the sensor's move from its surveyed position along the first axes.
@@ -106,22 +106,32 @@ class Arrivals(Term):
 
     event: Tensor
     time: Tensor
-    sensor: Tensor
-    slowness: Tensor | float
+    paths: Deployment
     clock: Linear | None = None
     speed: int | None = None
     moves: Tensor | None = None
     source_moves: Tensor | None = None
     knee: float = CAUCHY
 
+    @classmethod
+    def of(cls, table: EventTable, **fields: Any) -> "ArrivalTerm":
+        """The arrivals that were heard, in the order of ``table.heard.nonzero()``."""
+        event, given = table.heard.nonzero()[:, 0].contiguous(), table.deployment
+        sensors = given.sensors.expand(len(table), -1, -1)[table.heard].unsqueeze(1)
+        paths = replace(given, sensors=sensors[:1], position_std=None, clock_std=None, low=None, high=None)[event]
+        return cls(
+            event=event, time=table.values[table.heard], paths=replace(paths, sensors=sensors), std=1.0, **fields
+        )
+
     def travel(self, state: State) -> tuple[Tensor, Tensor]:
         """Each row's travel time, and its gradient ``(rows, dims)`` in the source's position."""
-        vectors, lengths, slowness = self._paths(state)
-        return lengths * slowness, vectors * (slowness / lengths).unsqueeze(1)
+        paths, source, slowing = self._paths(state)
+        times, gradient = paths.travel(source)
+        return times[:, 0] * slowing, gradient[:, 0] * slowing
 
     def residuals(self, state: State) -> Tensor:
-        _, lengths, slowness = self._paths(state)
-        return self._residuals(state, lengths * slowness)
+        paths, source, slowing = self._paths(state)
+        return self._residuals(state, paths.travel_times(source)[:, 0] * slowing)
 
     def linearise(self, state: State, shared: bool = True) -> Rows:
         travel, gradient = self.travel(state)
@@ -137,41 +147,20 @@ class Arrivals(Term):
             parts.append(Linear(columns.clamp(min=0), gradient[:, : columns.shape[1]] * (columns >= 0)))
         return Rows(self._residuals(state, travel), local, Linear.beside(parts) if parts else None)
 
-    def _paths(self, state: State) -> tuple[Tensor, Tensor, Tensor | float]:
-        """The vectors from the sensors to the sources, their lengths, and the slowness along them."""
-        source = state.events[:, 1 : 1 + self.sensor.shape[1]].contiguous().index_select(0, self.event)
+    def _paths(self, state: State) -> tuple[Deployment, Tensor, Tensor | float]:
+        """The paths to the sensors as this state has them, each row's source, and 1 + s."""
+        paths = self.paths
+        source = state.events[:, 1 : 1 + paths.dims].contiguous().index_select(0, self.event)
         if self.moves is not None:
-            source[:, : self.moves.shape[1]] -= state.shared.take(self.moves)
+            paths = replace(paths, sensors=paths.sensors.clone())
+            paths.sensors[:, 0, : self.moves.shape[1]] += state.shared.take(self.moves)
         if self.source_moves is not None:
             source[:, : self.source_moves.shape[1]] += state.shared.take(self.source_moves) * (self.source_moves >= 0)
-        slowness = self.slowness if self.speed is None else self.slowness * (1 + state.shared[self.speed])
-        return *rays(source, self.sensor), slowness
+        return paths, source, 1.0 if self.speed is None else 1 + state.shared[self.speed]
 
     def _residuals(self, state: State, travel: Tensor) -> Tensor:
         time = self.time if self.clock is None else self.time - self.clock(state.shared)
         return time - state.events[:, 0].index_select(0, self.event) - travel
-
-
-@dataclass(frozen=True, kw_only=True)
-class Pairs(Term):
-    """Delays ``t_i - t_j`` whose errors are independent: the difference of two `Arrivals` with the same events.
-
-    The delays are the ``time`` of ``first``, and that of ``second`` is 0. The emission time drops out, so hold it.
-    """
-
-    event: Tensor
-    first: Arrivals
-    second: Arrivals
-    knee: float = CAUCHY
-
-    def linearise(self, state: State, shared: bool = True) -> Rows:
-        first, second = self.first.linearise(state, shared), self.second.linearise(state, shared)
-        assert first.local is not None
-        assert second.local is not None
-        both = None
-        if first.shared is not None and second.shared is not None:
-            both = Linear.beside([first.shared, second.shared._replace(values=-second.shared.values)])
-        return Rows(first.residuals - second.residuals, first.local - second.local, both)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,14 +3,15 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tdoanet.model import Deployment
 from tdoanet.solvers.joint.clocks import ClockParameters
 from tdoanet.solvers.joint.least_squares import LeastSquares
-from tdoanet.solvers.joint.table import arrivals_from_pairs
-from tdoanet.solvers.joint.terms import Arrivals, Linear, Pairs, Prior, State
+from tdoanet.solvers.joint.terms import ArrivalTerm, Linear, Prior, State
+from tdoanet.solvers.pairs import arrivals_from_pairs
 
 
-@pytest.mark.parametrize("as_pairs", [False, True])
-def test_a_step_and_the_covariance_are_those_of_the_dense_problem_that_autograd_gives(as_pairs, monkeypatch):
+@pytest.mark.parametrize("wind", [None, (0.2, -0.1)])
+def test_a_step_and_the_covariance_are_those_of_the_dense_problem_that_autograd_gives(wind, monkeypatch):
     monkeypatch.setattr("tdoanet.solvers.joint.least_squares.CHUNK", 3)
     generator = torch.Generator().manual_seed(0)
 
@@ -22,15 +23,11 @@ def test_a_step_and_the_covariance_are_those_of_the_dense_problem_that_autograd_
 
     places = 10 * draw(6, 2)
 
-    def heard(sensor):
-        moves, clock = 1 + 2 * sensor[:, None] + torch.arange(2), clocks.at(sensor, event.double())
-        fields = {"sensor": places[sensor], "clock": clock, "moves": moves}
-        return Arrivals(event=event, time=draw(42), slowness=0.5, speed=0, std=1.0, **fields)
-
-    term, free = heard(sensor), torch.ones(7, 3, dtype=torch.bool)
+    moves, clock = 1 + 2 * sensor[:, None] + torch.arange(2), clocks.at(sensor, event.double())
+    paths = Deployment.of(places[sensor, None], speed=2, wind=wind)
+    term = ArrivalTerm(event=event, time=draw(42), paths=paths, speed=0, std=1.0, clock=clock, moves=moves)
+    free = torch.ones(7, 3, dtype=torch.bool)
     free[4, 2] = False
-    if as_pairs:
-        term, free[:, 0] = Pairs(event=event, first=term, second=heard((sensor + 1) % 6), std=1.0), False
     size = int(clocks.offsets[-1]) + 1
     terms, state = (
         [replace(term, knee=torch.inf), Prior(of=Linear.pick(torch.arange(size)), std=0.5)],

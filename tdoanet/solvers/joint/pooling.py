@@ -10,10 +10,10 @@ from torch import Tensor
 
 from tdoanet.inputs import Array, as_real, as_tensor
 from tdoanet.model import Deployment, Knowledge
+from tdoanet.solvers.events import EventTable, repeats
 from tdoanet.solvers.fix import Fix
 from tdoanet.solvers.joint.adjustment import MEDIAN_DEVIATE, group_medians
 from tdoanet.solvers.joint.steady import steady_errors
-from tdoanet.solvers.joint.table import Table, repeats
 from tdoanet.solvers.noise import DECISIVE
 from tdoanet.solvers.solve import solve
 from tdoanet.solvers.status import Status
@@ -23,7 +23,7 @@ FEW_SPOTS, STRETCHES = 20, 32  # with fewer spots, a drift is looked for with ea
 MOST_EVENTS, MOST_ARRIVALS = 2000, 20_000  # more change nothing that matters
 MOST_SENSORS = 500  # in one event, which by then measures its own noise well
 MOST_DOF = 50.0  # real events are never all alike
-FAR = 30.0  # radii: where the fit of an event that has only a direction starts
+DIRECTION_RADII = 30.0  # where the fit of an event that has only a direction starts
 UNTRUSTED = 2 / 3  # of its events, each spot counted once: a sensor that is rejected in more hears only echoes
 # A wrong survey shows as offsets, and as residuals that repeat at each spot, of about a third of the offsets' size.
 # Fitting the offsets does not mend it, so offsets up to this many times those residuals count as an error of position.
@@ -39,11 +39,11 @@ class PooledNoise:
         std_dof: the degrees of freedom that ``std`` is worth. It is small where events differ widely in their noise,
             and 1 where they only repeat each other's errors.
         offsets: ``(sensors,)`` or ``(largest id + 1,)`` seconds by which each sensor is late at the time ``epoch``.
-            All 0 unless the evidence for them is decisive.
+            They are shrunk towards 0 as far as the evidence for them is weak.
         offset_std: seconds, how far off those may be, in so far as that moves the sources.
-        drifts: like ``offsets``, in seconds a second; None unless decisive.
+        drifts: like ``offsets``, in seconds a second; None unless they outgrow the noise.
         drifting: whether the clocks drift, though the events come from too few spots to correct that.
-        speed_factor: what the speed must be multiplied by; 1 unless decisive.
+        speed_factor: what the speed must be multiplied by; 1 if the events show no other.
         speed, speed_std: metres a second, the mean speed after that, and its error if it was fitted.
         extra_std: like ``offsets``, the further noise of each sensor that most events reject, such as one that hears
             only an echo. Its usual lateness is among the offsets. None if there is no such sensor.
@@ -96,21 +96,26 @@ class PooledNoise:
                 f"Each sensor's steady offset is taken off; the largest is {self.offsets[worst]:+.3g} s, "
                 f"at {names[worst]}."
             )
-        if self.drifts is not None:
-            fast, slow = int(self.drifts.argmax()), int(self.drifts.argmin())
-            parts.append(
-                f"The clocks drift apart: {names[fast]} gains {1e6 * (self.drifts[fast] - self.drifts[slow]):.3g} ppm "
-                f"on {names[slow]}. A steady drift is taken off; `tdoanet calibrate` also follows wander and jumps."
+        if self.drifts is not None or self.drifting:
+            done = (
+                "The events come from too few spots to correct that."
+                if self.drifting
+                else "A steady drift is taken off."
             )
-        if self.drifting:
-            parts.append(
-                "The clocks drift apart, and the events come from too few spots to correct that. The error bars grow "
-                "with the residuals. Synchronise the clocks, or run `tdoanet calibrate` with a --known source."
-            )
+            parts.append(self.describe_drift(names, done))
         if self.extra_std is not None:
             echoes = ", ".join(names[sensor] for sensor in self.extra_std.nonzero()[:, 0].tolist())
             parts.append(f"Far off in most events, and so given less weight: {echoes}. Check their lines of sight.")
         return " ".join(parts)
+
+    def describe_drift(self, names: Sequence[str], done: str = "The error bars grow with the residuals.") -> str:
+        if self.drifts is None:
+            return f"The clocks drift apart. {done} Synchronise them, or run `tdoanet calibrate` with a --known source."
+        fast, slow = int(self.drifts.argmax()), int(self.drifts.argmin())
+        return (
+            f"The clocks drift apart: {names[fast]} gains {1e6 * (self.drifts[fast] - self.drifts[slow]):.3g} ppm on "
+            f"{names[slow]}. {done} `tdoanet calibrate` finds the clocks, with their wander and jumps."
+        )
 
 
 @torch.no_grad()
@@ -138,19 +143,44 @@ def pool_noise(
     (0.0001, 343)
     """
     given = Deployment.of(sensors, **known)
-    table = Table.of(given, ids, times, arrivals=arrivals, delays=delays, pairs=pairs)
-    if len(table) < FEWEST_EVENTS or table.values.shape[1] == 0 or given.count > MOST_SENSORS:
+    table = EventTable.in_slots(given, ids, times, None, arrivals=arrivals, delays=delays, pairs=pairs)
+    if (found := _pool(table)) is None:
+        return None
+    tensors: Any = {name: value.to(table.device) for name, value in vars(found).items() if isinstance(value, Tensor)}
+    return replace(found, **tensors, stated_offsets=given.offsets)
+
+
+@torch.no_grad()
+def pool_events(table: EventTable, sample: EventTable | None = None) -> tuple[EventTable, PooledNoise | None]:
+    """The table with the offsets and the speed that its events show, or a ``sample`` of them, and what was found.
+
+    It also gets their noise, unless it has a floor under that. Noise that is stated as known leaves nothing to pool.
+    """
+    if table.is_noise_known or (found := _pool(table if sample is None else sample)) is None:
+        return table, None
+    ids = table.ids[:1] if (table.ids == table.ids[:1]).all() else table.ids
+    known = replace(found, stated_offsets=table.deployment.offsets, pairs=table.pairs).arguments(ids, table.times)
+    std, dof = torch.as_tensor(known.pop("std"), dtype=torch.float64), known.pop("std_dof")
+    table = replace(table, deployment=Deployment.of(table.deployment, **known).flatten((len(table),)))
+    return table if table.std is not None else replace(table, std=std.expand_as(table.values), std_dof=dof), found
+
+
+def _pool(table: EventTable) -> PooledNoise | None:
+    if len(table) < FEWEST_EVENTS or table.values.shape[1] == 0 or table.deployment.count > MOST_SENSORS:
         return None
     table = table[table.sample(MOST_EVENTS, MOST_ARRIVALS)]
     # Stated errors would weigh the arrivals, and the noise is to be that of a plain one.
     untied = None if (stated := table.deployment.clock_std) is None else stated.where(stated.isinf(), 0)
-    table = replace(table, deployment=replace(table.deployment, position_std=None, clock_std=untied), std=None)
-    fix = solve(table.deployment, **table.measured)
+    table = replace(table, deployment=replace(table.deployment, position_std=None, clock_std=untied))
+    table = replace(table, std=None, std_dof=None, device=torch.device("cpu"))
+    fix = solve(table)
     usable = ((fix.noise > 0) & fix.direction.isfinite().all(1)).nonzero()[:, 0]
     if len(usable) < FEWEST_EVENTS:
         return None
     table, fix = table[usable], fix.map(lambda values: values[usable])
-    positions = fix.position.where(fix.position.isfinite(), table.centres + FAR * table.radius * fix.direction)
+    positions = fix.position.where(
+        fix.position.isfinite(), table.centres + DIRECTION_RADII * table.radius * fix.direction
+    )
     spots = table.spots(positions)
     weights, steady = 1 / repeats(spots), None
     pooled = PooledNoise(1.0, 1.0, positions.new_zeros(table.sensors), pairs=table.pairs)
@@ -163,7 +193,7 @@ def pool_noise(
     if is_repetitive and table.times.any() and (steady is None or steady.drifts is None):
         # Few spots cannot tell a drift from a slow move of their sources, but they show that there is one.
         stretch = table.times.argsort().argsort() * STRETCHES // len(table)
-        by_time = steady_errors(table.as_arrivals(), positions, own, 1 / repeats(spots * STRETCHES + stretch), "drifts")
+        by_time = steady_errors(table.as_arrivals(), positions, own, 1 / repeats(spots * STRETCHES + stretch), False)
         pooled = replace(pooled, drifting=by_time is not None and by_time.drifts is not None)
     if steady is not None:
         offsets = pooled.offsets if steady.offsets is None else steady.offsets
@@ -171,10 +201,10 @@ def pool_noise(
         pooled = replace(pooled, offsets=offsets, drifts=steady.drifts, epoch=steady.epoch, speed_factor=factor)
         late = replace(pooled, stated_offsets=table.deployment.offsets).arguments(table.ids, table.times)["offsets"]
         table = replace(table, deployment=Deployment.of(table.deployment, offsets=late, speed_factor=factor))
-        fix = solve(table.deployment, **table.measured)
+        fix = solve(table)
     if (untrusted := _untrusted(table, fix, weights)).any():
         without = table.deployment.sensors.where(~untrusted[table.ids].unsqueeze(2), math.nan)
-        fix = solve(replace(table.deployment, sensors=without), **table.measured)
+        fix = solve(replace(table, deployment=replace(table.deployment, sensors=without)))
         late, scatter = _lateness(table.as_arrivals(), fix.position, untrusted)
         # Only the trusted sensors can say where the spot is, so the scatter is doubled, to keep an echo from leading.
         pooled = replace(pooled, offsets=pooled.offsets + late * untrusted, extra_std=2 * scatter * untrusted)
@@ -196,12 +226,10 @@ def pool_noise(
         if _is_one_spot(plain, spot, late := _lateness(plain, spot, untrusted)[0], variance):
             # Events that miss a sensor then agree with those that hear all. What the offsets hide stays in the ellipse.
             pooled, dof = replace(pooled, offsets=late, offset_std=math.sqrt(variance)), 1.0
-    device, std = given.sensors.device, math.sqrt(variance * (1 if table.pairs is None else 2))
-    tensors: Any = {name: value.to(device) for name, value in vars(pooled).items() if isinstance(value, Tensor)}
-    return replace(pooled, **tensors, std=std, std_dof=dof, speed=speed, stated_offsets=given.offsets)
+    return replace(pooled, std=math.sqrt(variance * (1 if table.pairs is None else 2)), std_dof=dof, speed=speed)
 
 
-def _untrusted(table: Table, fix: Fix, weights: Tensor) -> Tensor:
+def _untrusted(table: EventTable, fix: Fix, weights: Tensor) -> Tensor:
     """``(sensors,)``. Only events that reject some sensor, or could have, get a say."""
     able = table.heard & ((fix.spare + fix.rejected.sum(1) > 1) & fix.ok).unsqueeze(1)
     ids, say = table.ids[able], weights.unsqueeze(1).expand_as(able)[able]
@@ -209,7 +237,7 @@ def _untrusted(table: Table, fix: Fix, weights: Tensor) -> Tensor:
     return (rejected > UNTRUSTED * heard) & (ids.bincount(minlength=table.sensors) >= 2 * FEWEST_EVENTS)
 
 
-def _lateness(table: Table, positions: Tensor, untrusted: Tensor) -> tuple[Tensor, Tensor]:
+def _lateness(table: EventTable, positions: Tensor, untrusted: Tensor) -> tuple[Tensor, Tensor]:
     """``(sensors,)``: each one's median residual for sources at these ``positions``, and the scatter about it."""
     left = table.values - table.deployment.travel_times(positions)
     left = left - left.where(~untrusted[table.ids], math.nan).nanmedian(1, keepdim=True).values
@@ -220,7 +248,7 @@ def _lateness(table: Table, positions: Tensor, untrusted: Tensor) -> tuple[Tenso
     )
 
 
-def _is_one_spot(table: Table, spot: Tensor, late: Tensor, variance: float) -> bool:
+def _is_one_spot(table: EventTable, spot: Tensor, late: Tensor, variance: float) -> bool:
     """Whether a source at this spot, with these offsets, suits most arrivals of every event."""
     left = table.values - table.deployment.travel_times(spot) - late[table.ids]
     misfits = (left - left.nanmedian(1, keepdim=True).values).abs().nanmedian(1).values
@@ -241,7 +269,7 @@ def _spread(fix: Fix, weights: Tensor) -> tuple[float, float]:
     return float(variance[best]), float(dof[best])
 
 
-def _correlation(table: Table, fix: Fix, spots: Tensor) -> tuple[Tensor, float]:
+def _correlation(table: EventTable, fix: Fix, spots: Tensor) -> tuple[Tensor, float]:
     """Between the residuals that events from one spot leave on one measurement: at each event's spot, and over all.
 
     It is 1 where there are no repeats to tell.

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.ndimage import convolve1d
 
-from tdoanet.localize.spectrogram import moving_sum
+from tdoanet.localize.cells import moving_sum
 
 
 @pytest.mark.parametrize("axis", [0, -2, -1])

@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tdoanet.calibration.coarse import Lines
 from tdoanet.calibration.jumps import WIDEST, find_steps
 from tdoanet.solvers import solve
+from tdoanet.solvers.events import EventTable, repeats
 from tdoanet.solvers.joint.adjustment import FINEST, Adjustment, group_medians, source_prior
-from tdoanet.solvers.joint.clocks import SHORTEST_SPAN, WANDER, ClockParameters
+from tdoanet.solvers.joint.clocks import WANDER
 from tdoanet.solvers.joint.least_squares import LeastSquares, best_events, cost, event_costs
-from tdoanet.solvers.joint.table import Table, repeats
-from tdoanet.solvers.joint.terms import WIDE_CAUCHY, Linear, Prior, State
+from tdoanet.solvers.joint.terms import WIDE_CAUCHY, Linear, Prior
 from tdoanet.solvers.noise import DECISIVE
 
 # The first guess of a survey's error: this share of the array's radius, but no more metres than a handheld GPS's.
@@ -56,60 +57,61 @@ class Beliefs:
         return replace(self, sources=self.sources[rows], on_sensor=self.on_sensor[rows])
 
 
-class Network:
-    """The shared parameters are the change in slowness, the moves of the sensors and the known sources, and the clocks.
+class CalibrationFit:
+    """An `Adjustment` with a calibration's priors, which also looks for the clocks' wander and jumps.
 
     Sources always have three coordinates. Over a survey without heights theirs is held at 0 until `try_heights`.
     """
 
-    def __init__(self, table: Table, beliefs: Beliefs, coarse: Lines, epoch: float = 0.0) -> None:
+    def __init__(self, table: EventTable, beliefs: Beliefs, coarse: Lines, epoch: float = 0.0) -> None:
         self.epoch = epoch  # the time from which the table's own count
         self.beliefs, self.flat, self.dims = beliefs, table.at_places(beliefs.survey), beliefs.survey.shape[1]
-        survey = _raised(beliefs.survey)
-        self.table = table = table.at_places(survey)
+        self.table = table = replace(table, deployment=self.flat.deployment.in_three_dimensions())
         self.event, self.sensor = table.heard.nonzero()[:, 0], table.ids[table.heard]
 
         on_sensor, count = beliefs.on_sensor >= 0, table.sensors
-        places = _raised(beliefs.sources, math.nan).where(~on_sensor.unsqueeze(1), survey[beliefs.on_sensor])
+        places = functional.pad(beliefs.sources, (0, 3 - self.dims), value=math.nan)
+        places[on_sensor] = functional.pad(beliefs.survey, (0, 3 - self.dims))[beliefs.on_sensor[on_sensor]]
         self.site, apart = beliefs.on_sensor.clone(), beliefs.known & ~on_sensor
         if apart.any():
             self.site[apart] = count + places[apart].nan_to_num().unique(dim=0, return_inverse=True)[1]
-        self.moves = 1 + torch.arange(max(count, int(self.site.max()) + 1) * self.dims).view(-1, self.dims)
-
         reading = table.times[self.event] + table.values[table.heard]
         self.when = reading - torch.from_numpy(coarse(self.sensor.numpy(), reading.numpy()))
-        self.clocks = self._clock_parameters()
         self.tried: list[tuple[int, float]] = []  # the sensor and time of each jump that was ever added
-        shared = torch.zeros(int(self.clocks.offsets[-1]) + 1, dtype=torch.float64)
-        self.expected = torch.from_numpy(coarse(np.arange(count), np.array(self.clocks.middle))).nan_to_num()
-        shared[self.clocks.offsets] = self.expected
-        shared[self.clocks.drifts] = torch.from_numpy(coarse.drift).nan_to_num()[: len(self.clocks.drifts)]
 
-        free = torch.cat([torch.ones(len(table), 1, dtype=torch.bool), places.isnan()], 1)
-        self.radii = self._source_radii()
-        guess = table.centres + torch.tensor([0, 0, 0.5]) * self.radii * (self.dims == 3)
-        height = table.deployment.height
-        if height is not None or self.dims == 2:
-            free[:, 3], guess[:, 2] = False, 0.0 if height is None else height
-        state = State(torch.nn.functional.pad(places.where(places.isfinite(), guess), (1, 0)), shared)
-        site = self.site[self.event]
-        source_moves = self.moves[site].where((site >= 0).unsqueeze(1), -1) if beliefs.known.any() else None
-        arrivals = table.term(speed=0, moves=self.moves[self.sensor], source_moves=source_moves)
-        least = FINEST * table.crossing + (0.0 if table.std is None else table.std[table.heard])
-        sources = source_prior(table.centres, self.radii)
-        self.fit = Adjustment(arrivals, sources, self._priors(), LeastSquares(free), state, least)
+        self.radii, free = self._source_radii(), places.isnan()
+        guess = table.deployment.at_height(table.centres + torch.tensor([0, 0, 0.5]) * self.radii * (self.dims == 3))
+        free[:, 2] &= self.flat.deployment.unknowns == 4
+        self.fit = fit = Adjustment.of(
+            table,
+            guess.where(places.isnan(), places),
+            free,
+            source_prior(table.centres, self.radii),
+            self.when,
+            (max(count, int(self.site.max()) + 1), self.dims),
+            drifting=beliefs.clock_std is None or bool(beliefs.clock_std.any()),
+        )
+        self.expected = torch.from_numpy(coarse(np.arange(count), np.array(fit.clocks.middle))).nan_to_num()
+        fit.state.shared[fit.clocks.offsets] = self.expected
+        fit.state.shared[fit.clocks.drifts] = torch.from_numpy(coarse.drift).nan_to_num()[: len(fit.clocks.drifts)]
+        if beliefs.known.any():
+            site = self.site[self.event]
+            fit.arrivals = replace(fit.arrivals, source_moves=fit.moves[site].where((site >= 0).unsqueeze(1), -1))
+        if table.std is not None:
+            fit.least = fit.least + table.std[table.heard]
+        fit.priors = self._priors()
         self._set_clock_terms()
-        self.fit.state = self.fit.timed(state)
+        fit.state = fit.timed(fit.state)
 
     def run(self) -> None:
         """The clocks come first, with the geometry kept near its survey: it would bend to suit any fault of theirs."""
-        fit, supple = self.fit, {name: self.fit.priors[name] for name in ("survey", "speed")}
-        fit.priors |= {name: replace(prior, guess=None, knee=math.inf) for name, prior in supple.items()}
+        fit, learnable = self.fit, {name: self.fit.priors[name] for name in ("survey", "speed")}
+        fit.priors |= {name: replace(prior, guess=None, knee=math.inf) for name, prior in learnable.items()}
         fit.run(STEPS)
         self._settle()
         if fit.noise > SURVEY * self.table.crossing:
             self._follow_wander()
-        fit.priors |= supple
+        fit.priors |= learnable
         fit.run(STEPS)
         self._settle(search=True)
         if self.dims == 2 and self.try_heights():
@@ -148,44 +150,38 @@ class Network:
 
     def positions(self) -> Tensor:
         """``(sensors, dims)``, as fitted."""
-        return self.beliefs.survey + self.fit.state.shared[self.moves[: self.table.sensors]]
+        return self.beliefs.survey + self.fit.state.shared[self.fit.moves[: self.table.sensors]]
 
     def _source_radii(self) -> Tensor:
         heights = self.table.deployment.sensors[..., 2].expand_as(self.table.heard)[self.table.heard]
         radius = self.table.radius
         return torch.tensor([radius, radius, min(max(float(heights.std()) * 2, LEVEL * radius), radius)]).double()
 
-    def _clock_parameters(self) -> ClockParameters:
-        count, stated = self.table.sensors, self.beliefs.clock_std
-        start, end = float(self.when.min()), float(self.when.max())
-        steady = (stated is not None and not stated.any()) or end - start < SHORTEST_SPAN * self.table.crossing
-        return ClockParameters(1 + self.moves.numel(), count, start, end, 1 if steady else 2)
-
     def _priors(self) -> dict[str, Prior]:
         beliefs, count, radius = self.beliefs, self.table.sensors, self.table.radius
         held = FINEST**2
         priors = {"speed": Prior(of=Linear.pick(torch.tensor([0])), std=beliefs.speed_std + held, knee=WIDE_CAUCHY)}
-        surveyed = self.moves if beliefs.source_std is None else self.moves[:count]
+        surveyed = self.fit.moves if beliefs.source_std is None else self.fit.moves[:count]
         guess = min(SURVEY * radius, WORST_SURVEY)
         survey = Prior(of=Linear.pick(surveyed), std=guess, guess=guess, knee=WIDE_CAUCHY)
         if (stated := beliefs.position_std) is not None:
             stated = torch.cat([stated, stated.median().expand(len(surveyed) - count)]).clamp(held * radius, radius)
             survey = replace(survey, std=stated.repeat_interleave(self.dims), guess=None)
         if beliefs.source_std is not None:
-            priors["sources"] = Prior(of=Linear.pick(self.moves[count:]), std=beliefs.source_std + held * radius)
+            priors["sources"] = Prior(of=Linear.pick(self.fit.moves[count:]), std=beliefs.source_std + held * radius)
         if self.dims == 3 and stated is None:
             # Errors would scatter the surveyed heights, so they are no larger than that scatter.
             priors["heights"] = Prior(
-                of=Linear.pick(self.moves[:count, 2]), std=float(beliefs.survey[:, 2].std()) + held * radius
+                of=Linear.pick(self.fit.moves[:count, 2]), std=float(beliefs.survey[:, 2].std()) + held * radius
             )
-        if self.clocks.knots > 1:
-            priors["drift"] = self.clocks.drift_prior(
+        if self.fit.clocks.knots > 1:
+            priors["drift"] = self.fit.clocks.drift_prior(
                 None if beliefs.clock_std is None else beliefs.clock_std + held * self.table.crossing
             )
         return priors | {"survey": survey}
 
     def _set_clock_terms(self) -> None:
-        clocks, stated, crossing = self.clocks, self.beliefs.clock_std, self.table.crossing
+        clocks, stated, crossing = self.fit.clocks, self.beliefs.clock_std, self.table.crossing
         self.fit.arrivals = replace(self.fit.arrivals, clock=clocks.at(self.sensor, self.when))
         # With one unknown spot nothing else parts its place from the offsets, so this prior must not do so.
         free = FREE * crossing * (100 if self.beliefs.source_std else 1)
@@ -198,7 +194,7 @@ class Network:
 
     def _refresh(self) -> None:
         """Solve each event anew, as it may lie in a wrong minimum. Then weigh it by its company, and date it."""
-        fit, table, clocks = self.fit, self.table, self.clocks
+        fit, table, clocks = self.fit, self.table, self.fit.clocks
         assert fit.arrivals.clock is not None
         corrected = table.values.masked_scatter(table.heard, fit.arrivals.time - fit.arrivals.clock(fit.state.shared))
         deployment, factor = self.flat.at_places(self.positions()).deployment, 1 / (1 + float(fit.state.shared[0]))
@@ -222,14 +218,14 @@ class Network:
 
     def _follow_wander(self) -> None:
         """Measure the wander on the finest knots that the arrivals allow, then keep no more knots than it needs."""
-        count, fit, span = self.table.sensors, self.fit, self.clocks.end - self.clocks.start
+        count, fit, span = self.table.sensors, self.fit, self.fit.clocks.end - self.fit.clocks.start
         most = min(int(self.sensor.bincount(minlength=count).median()) // ARRIVALS_A_KNOT, MOST_KNOTS // count)
 
         def needed(wander: float) -> int:
             # A straight line between knots h apart misses a random walk in frequency by wander · √(h³ / 60), RMS.
             return 1 + math.ceil(span / (60 * (UNFOLLOWED * fit.noise / wander) ** 2) ** (1 / 3))
 
-        if most <= 2 or self.clocks.knots == 1:
+        if most <= 2 or self.fit.clocks.knots == 1:
             return
         wander = float(fit.priors["wander"].std) if "wander" in fit.priors else WANDER
         self._set_knots(most, wander)
@@ -240,15 +236,15 @@ class Network:
         fit.run(STEPS)
 
     def _set_knots(self, knots: int, wander: float) -> None:
-        self.clocks, shared = self.clocks.with_knots(knots, self.fit.state.shared)
+        self.fit.clocks, shared = self.fit.clocks.with_knots(knots, self.fit.state.shared)
         self.fit.state = self.fit.state._replace(shared=shared)
         self.fit.priors.pop("wander", None)
         if knots > 2:
-            self.fit.priors["wander"] = self.clocks.wander_prior(wander)
+            self.fit.priors["wander"] = self.fit.clocks.wander_prior(wander)
         self._set_clock_terms()
 
     def _add_jumps(self) -> bool:
-        if self.clocks.knots == 1:
+        if self.fit.clocks.knots == 1:
             return False
         residuals = self.fit.solver.standardised(self.fit.terms, self.fit.state)
         spots, least = self.spots[0][self.event].numpy(), FINEST * self.table.crossing
@@ -259,7 +255,7 @@ class Network:
             if not any(step.sensor == sensor and step.first <= time <= step.last for sensor, time in self.tried)
         ]
         self.tried += [(step.sensor, step.time) for step in steps]
-        jumps = {sensor: times.tolist() for sensor, times in self.clocks.jumps.items()}
+        jumps = {sensor: times.tolist() for sensor, times in self.fit.clocks.jumps.items()}
         for step in steps:
             jumps.setdefault(step.sensor, []).append(step.time)
         if steps:
@@ -268,7 +264,7 @@ class Network:
 
     def _move_jumps(self) -> bool:
         """Put each jump between the two arrivals that suit it best, by fitting those near it to its other side too."""
-        fit, clocks = self.fit, self.clocks
+        fit, clocks = self.fit, self.fit.clocks
         change, nearby = torch.zeros_like(self.when), []
         for sensor, times in clocks.jumps.items():
             own = (self.sensor == sensor).nonzero()[:, 0]
@@ -295,7 +291,7 @@ class Network:
 
     def _drop_jumps(self) -> bool:
         """Take out the jumps that the fit has shrunk to the noise, or that wander across a gap could explain."""
-        clocks = self.clocks
+        clocks = self.fit.clocks
         if not clocks.jumps:
             return False
         after = (clocks.owners.diff() == 0).nonzero()[:, 0] + 1
@@ -311,17 +307,12 @@ class Network:
         return not real.all()
 
     def _set_jumps(self, jumps: dict[int, list[float]]) -> None:
-        fit, old = self.fit, self.clocks
+        fit, old = self.fit, self.fit.clocks
         levels = fit.state.shared[old.offsets[old.segments(self.sensor, self.when)]] + fit.arrivals.residuals(fit.state)
         ordered = {
             sensor: torch.tensor(times, dtype=torch.float64).unique() for sensor, times in jumps.items() if times
         }
-        self.clocks = new = replace(old, jumps=ordered)
+        self.fit.clocks = new = replace(old, jumps=ordered)
         self.expected = group_medians(levels, new.segments(self.sensor, self.when), len(new.owners)).nan_to_num()
         fit.state = fit.state._replace(shared=torch.cat([fit.state.shared[: int(old.offsets[0])], self.expected]))
         self._set_clock_terms()
-
-
-def _raised(points: Tensor, height: float = 0.0) -> Tensor:
-    """With three coordinates: those that have two get this ``height``."""
-    return torch.nn.functional.pad(points, (0, 3 - points.shape[1]), value=height)

@@ -1,22 +1,27 @@
 """A survey: stretches of the recordings in which the calls are found, given their labels, and located."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import NamedTuple, Unpack
 
 import numpy as np
-import polars as pl
 import torch
 
-from tdoanet.inputs import Band
+from tdoanet.inputs import Array, Band, as_real
+from tdoanet.localize.cells import spectrum_of
+from tdoanet.localize.conditioning import Audio
 from tdoanet.localize.detection import WITNESSES
-from tdoanet.localize.events import FEWEST, MARGIN, Detector, Event
+from tdoanet.localize.events import FEWEST, Detector, Event
+from tdoanet.localize.history import History
+from tdoanet.localize.labels import Detections
+from tdoanet.localize.locate import checked_sources
+from tdoanet.localize.locator import Calls, Locator
+from tdoanet.localize.measurement import Estimator
 from tdoanet.localize.sounds import GAP, LONGEST
-from tdoanet.localize.spectrogram import spectrum_of
-from tdoanet.pipeline.detections import Detections
-from tdoanet.pipeline.locator import Locator
-from tdoanet.pipeline.windows import Window, frame_rows, with_columns
+from tdoanet.localize.windows import Window, batches, marked_window, steady_windows
+from tdoanet.model import Deployment, Knowledge
+from tdoanet.solvers.noise import ELLIPSE_SCALE
 
 SPARE = 3  # sensors beyond a position's unknowns: enough to name a faulty one. Further ones add cost, and echoes
 ROUGH = 0.5  # m: a survey's errors above this outweigh a faint sensor's, and two more sensors average them down
@@ -36,39 +41,30 @@ class Call(NamedTuple):
     """What is known of a call before it is located."""
 
     window: Window
-    recorders: list[int]  # that heard it, the loudest first
-    row: int | None  # its surest detection
+    label: int = 0
     duration: float = 0  # seconds, at its source, if it is known
     is_song: bool = False
 
 
 @dataclass(frozen=True)
 class Survey:
-    """Turns each `Stretch` into its rows, which have no ``event`` until `number` has given them one."""
-
-    UNIT: ClassVar = "stretch"
+    """Turns each `Stretch` into its `Calls`. No stretch needs anything of another."""
 
     locator: Locator
     detector: Detector
     spectra: np.ndarray | None  # (labels, bands)
-    no_detections: Detections | None  # none of their rows, for their headings
 
     @classmethod
-    def plan(cls, locator: Locator, band: Band, detections: Detections | None) -> tuple["Survey", list[Stretch], int]:
-        """The job, its tasks, and how many they are."""
-        recordings = locator.recordings
-        detector = Detector.of(locator.steady(0), recordings.sample_rate, band, recordings.is_iq)
-        spectra = None if detections is None else detections.spectra(recordings, detector.analysis)
-        survey = cls(locator, detector, spectra, None if detections is None else detections[:0])
-        stretches = list(survey.stretches(detections))
-        return survey, stretches, len(stretches)
+    def of(cls, locator: Locator, detections: Detections | None) -> "Survey":
+        audio = locator.audio
+        detector = Detector.of(locator.anywhere(0), audio.sample_rate, locator.estimator.band, audio.is_iq)
+        return cls(locator, detector, None if detections is None else detections.spectra(audio, detector.spectrogram))
 
     def stretches(self, detections: Detections | None) -> Iterator[Stretch]:
         """All of the recordings, or else only where there are detections."""
-        rate, length, overlap = self.locator.recordings.sample_rate, self.detector.length, self.detector.overlap
+        rate, length, overlap = self.locator.audio.sample_rate, self.detector.length, self.detector.overlap
         reached = None if detections is None else np.maximum.accumulate(detections.ends)
-        for span in self.locator.recordings.spans:
-            limits = round(span[0] * rate), round(span[1] * rate)
+        for limits in self.locator.audio.limits():
             for start in range(*limits, length):
                 stop = min(start + length, limits[1])
                 if detections is None or reached is None:
@@ -79,10 +75,10 @@ class Survey:
                 if len(some):
                     yield Stretch(start, stop, limits, some)
 
-    def __call__(self, stretch: Stretch) -> pl.DataFrame:
-        rate, detections = self.locator.recordings.sample_rate, stretch.detections
+    def __call__(self, stretch: Stretch) -> Calls:
+        rate, detections = self.locator.audio.sample_rate, stretch.detections
         if detections is None:
-            calls = [self._call(event, 0, None) for event in self._events(stretch, stretch.start, stretch.stop, None)]
+            calls = [self._call(event, -1, 0) for event in self._events(stretch, stretch.start, stretch.stop, None)]
         else:
             calls = self._detected_calls(stretch, detections)
         first, last = stretch.start == stretch.limits[0], stretch.stop == stretch.limits[1]
@@ -93,57 +89,19 @@ class Survey:
             and (last or round(call.window.start * rate) < stretch.stop)
         ]
         calls.sort(key=lambda call: call.window.start)
-        rows = self.rows(calls, detections)
-        return rows if self.locator.sources else rows.filter(~self._are_parts(rows, calls, detections))
+        found = Calls.join([Calls.none(self.locator.deployment.dims), *(self.locator([call.window]) for call in calls)])
+        return found if self.locator.sources else found[torch.from_numpy(~self._are_parts(found, calls))]
 
-    def rows(self, calls: list[Call], detections: Detections | None) -> pl.DataFrame:
-        locator, names = self.locator, self.locator.recordings.names
-        windows = [call.window for call in calls]
-        bands = np.reshape([call.window.band or (np.nan, np.nan) for call in calls], (-1, 2)).round(1)
-        facts = pl.DataFrame(
-            {
-                "recorders": pl.Series(
-                    [";".join(names[one] for one in call.recorders) for call in calls], dtype=pl.String
-                ),
-                "low_freq": pl.Series(bands[:, 0], nan_to_null=True),
-                "high_freq": pl.Series(bands[:, 1], nan_to_null=True),
-            }
-        )
-        owners = np.repeat(np.arange(len(calls)), locator.sources or 1)
-        rows = frame_rows(windows, locator.rows([[window] for window in windows]), None).hstack(facts[owners])
-        if detections is None:
-            return rows
-        return with_columns(rows, detections.columns, np.array([call.row for call in calls], int)[owners])
-
-    @staticmethod
-    def size(stretch: Stretch) -> int:
-        return 1
-
-    def headings(self) -> pl.DataFrame:
-        return self.rows([], self.no_detections)
-
-    def likelihood(self, row: dict[str, Any], points: np.ndarray) -> np.ndarray:
-        recordings = self.locator.recordings
-        sensors = tuple(self.detector.nearest[recordings.names.index(row["recorders"].split(";")[0])].tolist())
-        first, stop = (round(time * recordings.sample_rate) for time in (row["start"] - MARGIN, row["end"] + MARGIN))
-        band = None if row["low_freq"] is None else (row["low_freq"], row["high_freq"])
-        return self.locator.likelihood(Window(0, row["start"], row["end"], first, stop, sensors, band), points)
-
-    def number(self, rows: pl.DataFrame, before: int) -> pl.DataFrame:
-        """Name each call by its place in the whole table, which has ``before`` rows so far."""
-        event = (pl.int_range(pl.len()) + before) // (self.locator.sources or 1) + 1
-        return rows.with_columns(event=event.cast(pl.String))
-
-    def _are_parts(self, rows: pl.DataFrame, calls: list[Call], detections: Detections | None) -> np.ndarray:
+    def _are_parts(self, found: Calls, calls: list[Call]) -> np.ndarray:
         """Which rows belong to a longer one: by time, band and ellipse, and with its label.
 
         Spectrograms time a slow note too roughly to tell that it belongs to a song, and the waveforms do not.
         """
-        frame, ok = self.locator.site.frame, (rows["status"] == "ok").to_numpy()
-        places = frame.to_local(rows.select(frame.axes[: self.detector.deployment.dims]).to_numpy()[ok])[:, :2]
-        time, low, high, bar = rows.select("time", "low_freq", "high_freq", "ellipse_major").to_numpy()[ok].T
+        ok = found.ok.numpy()
+        places, time, (low, high) = found.position.numpy()[ok, :2], found.time.numpy()[ok], found.band.numpy()[ok].T
+        bar = ELLIPSE_SCALE * np.sqrt(np.linalg.eigvalsh(found.covariance.numpy()[ok, :2, :2])[:, 1])
         length = np.array([call.duration for call in calls])[ok]
-        labels = np.array([0 if detections is None else detections.label[call.row] for call in calls])[ok]
+        labels = np.array([call.label for call in calls])[ok]
         shared = np.minimum.outer(time + length, time + length) - np.maximum.outer(time, time)
         whole = np.maximum.outer(time + length, time + length) - np.minimum.outer(time, time)
         is_song = np.array([call.is_song for call in calls], bool)[ok]
@@ -151,19 +109,18 @@ class Survey:
         within &= np.minimum.outer(high, high) > np.maximum.outer(low, low)
         within &= np.linalg.norm(places[:, None] - places, axis=-1) < np.add.outer(bar, bar)
         within &= np.equal.outer(labels, labels) & np.less.outer(*[length.argsort(kind="stable").argsort()] * 2)
-        are_parts = np.zeros(len(rows), bool)
+        are_parts = np.zeros(len(calls), bool)
         are_parts[ok] = within.any(1)
         return are_parts
 
     def _events(self, stretch: Stretch, start: int, stop: int, sensors: list[int] | None) -> list[Event]:
-        recordings = self.locator.recordings
-        detector = replace(self.detector, deployment=self.locator.steady((start + stop) / 2 / recordings.sample_rate))
-        together = recordings.files[0].channels
-        return detector.events(recordings.read_samples, start, stop, stretch.limits, sensors, together)
+        audio = self.locator.audio
+        detector = replace(self.detector, deployment=self.locator.anywhere((start + stop) / 2 / audio.sample_rate))
+        return detector.events(audio, start, stop, stretch.limits, sensors)
 
     def _detected_calls(self, stretch: Stretch, detections: Detections) -> list[Call]:
         assert self.spectra is not None
-        rate, nearest = self.locator.recordings.sample_rate, self.detector.nearest
+        rate, nearest = self.locator.audio.sample_rate, self.detector.nearest
         start = min(max(stretch.start, round(detections.starts.min() * rate)), stretch.stop)
         stop = max(min(stretch.stop, round(detections.ends.max() * rate)), start)
         events = self._events(stretch, start, stop, np.unique(nearest[detections.sensor]).tolist())
@@ -174,12 +131,13 @@ class Survey:
                 # Where two callers side by side were taken as one, the part that earned the label is located.
                 best = detections.best(rows)
                 band = self._band(np.minimum(spectrum_of(event.pattern), self.spectra[detections.label[best]]))
-                calls.append(self._call(replace(event, band=band or event.band), int(detections.index[best]), best))
+                part = replace(event, band=band or event.band)
+                calls.append(self._call(part, int(detections.index[best]), int(detections.label[best])))
         left = np.setdiff1d(np.arange(len(detections)), np.concatenate([[], *explained]))
         return calls + [self._unfound(detections, rows, events) for rows in detections.groups(left, nearest)]
 
-    def _call(self, event: Event, index: int, row: int | None) -> Call:
-        rate, count = self.locator.recordings.sample_rate, len(event.sensors)
+    def _call(self, event: Event, index: int, label: int) -> Call:
+        rate, count = self.locator.audio.sample_rate, len(event.sensors)
         if not self.detector.is_small:
             deployment = self.detector.deployment
             is_rough = deployment.position_std is not None and bool(deployment.position_std.median() > ROUGH)
@@ -195,18 +153,19 @@ class Survey:
             event.band,
             partial(best.isolate, sample_rate=rate),
             (event.sensors[0], float(event.onsets[0])),
+            event.sensors[: event.heard],
         )
-        return Call(window, list(event.sensors[: event.heard]), row, event.duration, not event.is_impulse)
+        return Call(window, label, event.duration, not event.is_impulse)
 
     def _band(self, spectrum: np.ndarray) -> Band:
         """The hertz that hold nearly all of a spectrum, and one more band on each side."""
         first, last = spectrum.cumsum().searchsorted(spectrum.sum() * np.array([LABEL_SHARE, 1 - LABEL_SHARE]))
-        return self.detector.analysis.edges(max(0, first - 1), last + 1) if spectrum.any() else None
+        return self.detector.spectrogram.edges(max(0, first - 1), last + 1) if spectrum.any() else None
 
     def _unfound(self, detections: Detections, rows: np.ndarray, events: list[Event]) -> Call:
         """Detections that no sound explains. Their clip is searched in their label's band, if nothing else is in it."""
         assert self.spectra is not None
-        rate, best = self.locator.recordings.sample_rate, detections.best(rows)
+        best = detections.best(rows)
         start, end = float(detections.starts[best]), float(detections.ends[best])
         by_confidence = rows[np.argsort(-detections.confidence[rows], kind="stable")]
         recorders = list(dict.fromkeys(detections.sensor[by_confidence].tolist()))
@@ -217,9 +176,60 @@ class Survey:
             for event in events
             if band is None or (event.band[0] < band[1] and event.band[1] > band[0])
         )
-        margin = self.locator.travel(sensors)
-        first, stop = round((start - margin) * rate), round((end + margin) * rate)
-        isolate = torch.zeros_like if is_taken or len(recorders) < WITNESSES else None
-        return Call(
-            Window(int(detections.index[best]), start, end, first, stop, sensors, band, isolate), recorders, best
+        window = marked_window(
+            self.locator.audio, int(detections.index[best]), start, end, sensors, band, self.locator.travel
         )
+        isolate = torch.zeros_like if is_taken or len(recorders) < WITNESSES else None
+        return Call(replace(window, isolate=isolate, heard_by=tuple(recorders)), int(detections.label[best]))
+
+
+def locate_calls(
+    signals: Array,
+    sample_rate: float,
+    sensors: Array | Deployment,
+    *,
+    window: float | None = None,
+    spans: Array | None = None,
+    detections: Detections | None = None,
+    method: str | torch.nn.Module = "auto",
+    band: Band = None,
+    centre_frequency: float | None = None,
+    max_offset: float | None = None,
+    sources: int | None = None,
+    **known: Unpack[Knowledge],
+) -> Calls:
+    """Find and locate each sound of one ``(sensors, samples)`` recording, as ``tdoanet locate --detect`` does.
+
+    Args:
+        window: instead, take an event every so many seconds.
+        spans: or one for each of these ``(events, 2)`` starts and ends, in seconds.
+        detections: or each call that a detector heard, once. The other arguments are those of `locate`.
+
+    >>> from tdoanet.simulation.scene import simulate_scene
+    >>> scene = simulate_scene()
+    >>> calls = locate_calls(scene.signals, scene.sample_rate, scene.sensors, speed=scene.speed)
+    >>> len(calls), bool((calls.position - scene.positions).norm(dim=1).max() < 0.5)
+    (6, True)
+    """
+    if sum(given is not None for given in (window, spans, detections)) > 1:
+        raise ValueError("Give only one of window, spans and detections.")
+    deployment = Deployment.of(sensors, **known).at(None)
+    audio, everyone = Audio.of(signals, sample_rate, deployment), range(deployment.count)
+    estimator = Estimator(audio.sample_rate, method, band, centre_frequency, max_offset)
+    locator = Locator(audio, deployment, estimator, checked_sources(sources))
+    parts: Iterable[Calls]
+    if window is not None:
+        parts = map(locator, batches(steady_windows(audio, window, band, locator.travel)[0]))
+    elif spans is not None:
+        times = as_real(spans, "spans")
+        if times.shape[1:] != (2,) or not ((times.diff() >= 0) & (times >= 0) & (times <= audio.spans[0][1])).all():
+            raise ValueError(f"spans must be (events, 2) seconds within the recording, start first, got {spans!r:.80}.")
+        marks = enumerate(times.tolist())
+        windows = (marked_window(audio, row, start, end, everyone, band, locator.travel) for row, (start, end) in marks)
+        parts = map(locator, batches(windows))
+    else:
+        if detections is not None and (detections.sensor >= deployment.count).any():
+            raise ValueError(f"The detections must number their sensors from 0 to {deployment.count - 1}.")
+        survey = Survey.of(locator, detections)
+        parts = map(survey, survey.stretches(detections))
+    return Calls.join([Calls.none(deployment.dims), *map(History(deployment), parts)])

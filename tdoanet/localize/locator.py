@@ -1,0 +1,155 @@
+"""From windows of a recording to `Calls`: a fix for each, with the arrivals that it rests on."""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdoanet.localize.conditioning import Audio
+from tdoanet.localize.fit import Located
+from tdoanet.localize.geometry import Geometry
+from tdoanet.localize.locate import locate_windows, map_window
+from tdoanet.localize.measurement import Estimator
+from tdoanet.localize.neighbours import is_large, nearest_sensors
+from tdoanet.localize.windows import Window, read_windows
+from tdoanet.model import Deployment
+from tdoanet.solvers import EventTable, Reason
+from tdoanet.solvers.fix import unanswered
+from tdoanet.spectrogram import ONSET_FRAME, Spectrogram
+
+
+@dataclass(frozen=True)
+class Calls(Located):
+    """Rows of `Fix` on the CPU, each for one sound of a recording. Times count from the start of that.
+
+    Fields that have a value for each sensor have one for each of the row's ``ids``.
+
+    Attributes:
+        arrivals, std: ``(rows, slots)`` seconds: when each sensor that was kept heard the sound, and the least error.
+        ids: ``(rows, slots)``, the sensors that were searched, and then -1.
+        heard_by: likewise, those at which a detected sound was seen, the loudest first.
+        event: ``(rows,)``, the window, span or detection that it answers; -1 for a sound that was only found.
+        source: ``(rows,)``, from 1, where several sources are asked for.
+        span, samples: ``(rows, 2)``, the event's own start and end in seconds, and the samples that were read for it.
+        band: ``(rows, 2)`` hertz; NaN for the whole spectrum.
+        speed: ``(rows,)``.
+    """
+
+    ids: Tensor
+    heard_by: Tensor
+    event: Tensor
+    source: Tensor
+    span: Tensor
+    samples: Tensor
+    band: Tensor
+    speed: Tensor
+
+    @classmethod
+    def of(cls, located: Located, windows: list[Window], speed: float, sources: int) -> "Calls":
+        """For windows that have the same sensors. There may be none."""
+        facts = {
+            "ids": ([one.sensors for one in windows], located.arrivals.shape[1:], torch.int64),
+            "heard_by": ([one.heard_by or (-1,) for one in windows], (-1 if windows else 1,), torch.int64),
+            "event": ([one.index for one in windows], (), torch.int64),
+            "span": ([(one.start, one.end) for one in windows], (2,), torch.float64),
+            "samples": ([(one.first, one.stop) for one in windows], (2,), torch.int64),
+            "band": ([one.band or (math.nan, math.nan) for one in windows], (2,), torch.float64),
+            "speed": ([one.speed or speed for one in windows], (), torch.float64),
+        }
+        rows = {
+            name: torch.tensor(values, dtype=dtype).view(len(windows), *shape).repeat_interleave(sources, 0)
+            for name, (values, shape, dtype) in facts.items()
+        }
+        return cls(**located.map(Tensor.cpu).tensors, **rows, source=torch.arange(sources).repeat(len(windows)) + 1)
+
+    @classmethod
+    def none(cls, dims: int) -> "Calls":
+        fix = unanswered((0,), dims, 2, 2, torch.device("cpu"))
+        return cls.of(Located(**fix.tensors, arrivals=fix.residuals, std=fix.residuals), [], 0.0, 1)
+
+    def events(self, deployment: Deployment) -> EventTable:
+        """Their arrivals, for `solve`, `calibrate` and `track`. A fit that chance could give has none."""
+        arrivals = self.arrivals.masked_fill((self.reason == Reason.CHANCE_FIT.value)[:, None], math.nan)
+        times = arrivals.nan_to_num(math.inf).amin(1).fmin(self.span[:, 1])
+        measured = {"arrivals": arrivals - times[:, None], "std": self.std, "ids": self.ids.clamp(min=0)}
+        speed = self.speed if len(self.speed.unique()) > 1 else None
+        return EventTable.of(deployment, **measured, std_dof=0, times=times, speed=speed)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Locator:
+    """Turns each batch of like windows into its `Calls`. ``deployment`` has the lowest speed of any window."""
+
+    audio: Audio
+    deployment: Deployment
+    estimator: Estimator
+    sources: int | None
+    _travel: dict[tuple[int, ...], float] = field(default_factory=dict, init=False)
+
+    def __call__(self, batch: list[Window]) -> Calls:
+        if self._is_everyone(batch[0].sensors):
+            return Calls.join([self([self._near_loudest(window)]) for window in batch])
+        deployment, count, rate = self._deployment(batch), self.sources or 1, self.audio.sample_rate
+        signals = read_windows(batch, self.audio).to(deployment.sensors.device)
+        located = locate_windows(signals, replace(self.estimator, band=batch[0].band), deployment, count)[0]
+        later = located.time.new_tensor([window.first / rate for window in batch]).repeat_interleave(count)
+        if batch[0].onset:
+            sensor, onset = batch[0].onset
+            slot, offsets = batch[0].sensors.index(sensor), deployment.sensors - deployment.centre
+            plane = -located.direction @ offsets[slot] / deployment.speed
+            travel = deployment.arrivals(located.position)[:, slot]
+            shift = onset - travel.where(travel.isfinite(), plane) - located.time
+            later = shift.where(shift.isfinite(), later)
+        located = replace(located, time=located.time + later, arrivals=located.arrivals + later[:, None])
+        return Calls.of(located, batch, float(self.deployment.speed), count)
+
+    def likelihood(self, call: Calls, points: np.ndarray) -> np.ndarray:
+        """`likelihood_map` for the window of one row."""
+        (start, end), (first, stop), (low, high) = (one[0].tolist() for one in (call.span, call.samples, call.band))
+        sensors, band = tuple(call.ids[call.ids >= 0].tolist()), None if math.isnan(low) else (low, high)
+        window = Window(0, start, end, first, stop, sensors, band, speed=float(call.speed))
+        deployment = self._deployment([window]).unbounded()
+        signals = read_windows([window], self.audio).to(deployment.sensors.device)
+        return map_window(signals, replace(self.estimator, band=band), deployment, points).cpu().numpy()
+
+    def travel(self, sensors: tuple[int, ...]) -> float:
+        """The seconds by which a sound may reach one of these sensors, or of those that serve it, before another."""
+        if sensors not in self._travel:
+            if self._is_everyone(sensors):
+                self._travel[sensors] = max(self.travel(tuple(near)) for near in self.nearest.tolist())
+            else:
+                some = self.anywhere(self.audio.spans[0][0]).take(sensors)
+                self._travel[sensors] = float(Geometry(some.flatten(()), 1).limits.max())
+        return self._travel[sensors]
+
+    def anywhere(self, seconds: float) -> Deployment:
+        """As it is at about this time, for sources outside the bounds too."""
+        return self.audio.deployment_at(replace(self.deployment, low=None, high=None), seconds)
+
+    @cached_property
+    def nearest(self) -> np.ndarray:
+        return nearest_sensors(self.deployment)
+
+    def _deployment(self, batch: list[Window]) -> Deployment:
+        """With the sensors of these windows, and each one's own speed and clock errors."""
+        middles = np.array([(window.start + window.end) / 2 for window in batch])
+        deployment = self.audio.deployment_at(self.deployment, middles).take(batch[0].sensors)
+        if batch[0].speed is None:
+            return deployment
+        return replace(deployment, speed=deployment.speed.new_tensor([window.speed for window in batch]))
+
+    def _is_everyone(self, sensors: tuple[int, ...]) -> bool:
+        """Whether these are all of a large network, of which only some will be used."""
+        return is_large(self.deployment) and len(sensors) == self.deployment.count
+
+    def _near_loudest(self, window: Window) -> Window:
+        """The window with only the sensors round the one on which it was marked, or else where it is loudest."""
+        if (loudest := next(iter(window.heard_by), -1)) < 0:
+            spectrogram = Spectrogram.lasting(ONSET_FRAME, self.audio.sample_rate, window.band, self.audio.is_iq)
+            channels = read_windows([window], self.audio)[0].nan_to_num(0, 0, 0)
+            powers = [spectrogram.powers(channel).sum() * channel.real.abs().max() ** 2 for channel in channels]
+            loudest = int(torch.stack(powers).argmax())
+        return replace(window, sensors=tuple(sorted(self.nearest[loudest].tolist())))
