@@ -184,7 +184,15 @@ def resample(signals: Tensor, samples: int, band: Band = None) -> Tensor:
     if band is not None:
         frequencies = torch.fft.rfftfreq(signals.shape[-1], device=signals.device)
         spectra = spectra * ((frequencies >= band[0]) & (frequencies <= band[1]))
-    return torch.fft.irfft(spectra, samples, norm="forward")
+    return real_inverse_fft(spectra, samples, "forward")
+
+
+def real_inverse_fft(spectra: Tensor, samples: int, norm: str = "backward") -> Tensor:
+    """``irfft`` that ignores an imaginary part at 0 Hz and at the Nyquist frequency, as only the CPU's does itself."""
+    if not spectra.is_cpu:
+        is_edge = 2 * torch.arange(spectra.shape[-1], device=spectra.device) % samples == 0
+        spectra = torch.complex(spectra.real, spectra.imag.masked_fill(is_edge, 0))
+    return torch.fft.irfft(spectra, samples, norm=norm)
 
 
 def like_weights(network: nn.Module) -> Tensor:

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tdoanet import dsp
+from tdoanet.networks.base import real_inverse_fft
 
 UNIT = 64  # samples at the model's rate. Hops are whole units, so a unit of other length changes the rate for free
 MASKS = 2
@@ -135,9 +136,7 @@ class View(nn.Module):
                 weights = self.weigher(features.log() / 3)
             cross = torch.cat([cross, cross * F.softplus(weights.to(total.dtype))], -1)
             total = total.repeat(1, 1, 1, 2)
-        circular = torch.fft.irfft(
-            F.pad((cross * total.rsqrt()).permute(0, 3, 1, 2), (1, 0)), self.frame, norm="forward"
-        )
+        circular = real_inverse_fft(F.pad((cross * total.rsqrt()).permute(0, 3, 1, 2), (1, 0)), self.frame, "forward")
         after, before = circular[:, :, :-1, : self.hop], circular[:, :, 1:, -self.hop :]
         lags = F.pad(torch.addcmul(after * self.fade[self.hop :], before, self.fade[: self.hop]).flatten(-2), (0, 1))
         middle = lags.shape[-1] // 2

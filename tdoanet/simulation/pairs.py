@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tdoanet.geometry import all_pairs
+from tdoanet.networks.base import real_inverse_fft
 from tdoanet.simulation.draws import Draws
 from tdoanet.simulation.rooms import TAPS, random_paths, woodland_paths
 from tdoanet.simulation.sources import NEPERS, RATE, pulse_train, unit_power
@@ -79,7 +80,7 @@ def random_scenes(
     colour = mismatch * draws.curve(12, len(frequencies), 2, scenes, sensors)
     angle, gain = angle + 0.15 * colour[0], (4 * NEPERS * colour[1]).exp()
     spectra = source[:, None] * spectra * torch.complex(gain * angle.cos(), gain * angle.sin())
-    signals = unit_power(torch.fft.irfft(spectra, size)[..., -samples:])
+    signals = unit_power(real_inverse_fft(spectra, size)[..., -samples:])
 
     # Another scene's recording serves as a weaker second source, or stands in for a sensor that hears something else.
     others = signals.roll(1, 0)
