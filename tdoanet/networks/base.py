@@ -17,6 +17,8 @@ LONGEST = 16_384  # samples: the longest window in training
 TARGET_WIDTH = 0.6  # samples: the narrowest Gaussian whose samples still have its mean
 NEAR = 0.1 / 343  # s: 10 cm of sound in air. A larger error is a miss
 IMPOSSIBLE = -1e4  # the log odds of a lag past the limit; finite, so that its product with a target of 0 is 0
+HALF_PRECISION = (torch.float16, torch.bfloat16)  # torch.fft takes neither on a CPU, and few lengths on a GPU
+PRECISION_REMEDY = "Convert it with model.float(), and train it with trainer.precision 32 or bf16-mixed."
 
 # Signals (batch, 2, samples), true delays (batch,) in samples, then whatever else the network and its data agree on.
 Batch = Sequence[Tensor]
@@ -128,7 +130,7 @@ class DelayNetwork(nn.Module):
         starts = [round(spare * index / max(1, count - 1)) for index in range(count)]
         windows = (signals[..., start : start + length][:, pairs].flatten(0, 1) for start in starts)
         # Over the root of their number, so that windows of noise add up to no more than one of them does.
-        logits = sum(self.checked(self(self.at_level(window)), window.shape[0]) for window in windows) / count**0.5
+        logits = sum(_logits(self, window) for window in windows) / count**0.5
         ratios = logits - logits.topk(max_lag + 1).values[:, -1:]
         return within_limits(ratios.to(signals.dtype).view(*limits.shape, -1, 1), limits, reach)
 
@@ -160,11 +162,17 @@ class DelayNetwork(nn.Module):
         max_lag = self.valid_input()["max_lag"]
         lags = torch.arange(-max_lag, max_lag + 1, dtype=signals.dtype, device=signals.device)
         target = (-((lags - delays[:, None]) / TARGET_WIDTH).square() / 2).softmax(-1)
-        return (
-            lags,
-            self.checked(self(self.at_level(signals)), len(signals)),
-            target.where(delays[:, None].abs() <= max_lag, 0),
-        )
+        return lags, _logits(self, signals), target.where(delays[:, None].abs() <= max_lag, 0)
+
+
+def _logits(network: DelayNetwork, signals: Tensor) -> Tensor:
+    """``forward``'s answer, checked. It is no method, since a compiled wrapper's methods skip the compiled code."""
+    try:
+        return network.checked(network(network.at_level(signals)), signals.shape[0])
+    except RuntimeError as error:
+        if signals.dtype in HALF_PRECISION:
+            raise ValueError(f"The network failed in {signals.dtype}: {error}. {PRECISION_REMEDY}") from error
+        raise
 
 
 def within_limits(ratios: Tensor, limits: Tensor, reach: int, beyond: float = 0.0) -> Tensor:
@@ -180,11 +188,11 @@ def within_limits(ratios: Tensor, limits: Tensor, reach: int, beyond: float = 0.
 
 def resample(signals: Tensor, samples: int, band: Band = None) -> Tensor:
     """The same stretch of time in another number of ``samples``, by the FFT, with only ``band`` left in it."""
-    spectra = torch.fft.rfft(signals, norm="forward")
+    spectra = torch.fft.rfft(signals.float() if signals.dtype in HALF_PRECISION else signals, norm="forward")
     if band is not None:
         frequencies = torch.fft.rfftfreq(signals.shape[-1], device=signals.device)
         spectra = spectra * ((frequencies >= band[0]) & (frequencies <= band[1]))
-    return real_inverse_fft(spectra, samples, "forward")
+    return real_inverse_fft(spectra, samples, "forward").to(signals.dtype)
 
 
 def real_inverse_fft(spectra: Tensor, samples: int, norm: str = "backward") -> Tensor:

@@ -16,9 +16,11 @@ from torch import Tensor
 from tdoanet import dsp
 from tdoanet.geometry import all_pairs
 from tdoanet.networks.base import (
+    HALF_PRECISION,
     IMPOSSIBLE,
     LONGEST,
     NEAR,
+    PRECISION_REMEDY,
     RATE,
     TARGET_WIDTH,
     Assessment,
@@ -84,6 +86,8 @@ class GeneralNetwork(DelayNetwork):
         Returns:
             ``(batch, pairs, lags, 2)``: for like and for opposite polarity, each with its prior.
         """
+        if signals.dtype in HALF_PRECISION:
+            raise ValueError(f"The general network's FFTs cannot run in {signals.dtype}. {PRECISION_REMEDY}")
         reach, stretch = max_lag + Head.MARGIN, unit / UNIT
         views = self.long, self.short
         sums: list[CrossSpectra] = []

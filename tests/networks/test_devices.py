@@ -44,3 +44,9 @@ def test_off_the_cpu_irfft_gets_real_edges_and_gives_the_cpus_answer(monkeypatch
     monkeypatch.setattr(torch.fft, "irfft", strict)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     torch.testing.assert_close(compute(), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_general_network_in_half_precision_names_the_remedy(dtype):
+    with pytest.raises(ValueError, match=r"model\.float\(\)"):
+        tdoanet.estimate_delays(Draws(0).normal(2, 2048), 16_000, method=tdoanet.load("general").to(dtype))

@@ -139,3 +139,17 @@ def test_a_module_that_is_not_there_is_named(my_net):
     with pytest.raises(ValueError, match=r"no_net.*working folder"):
         import_networks(["no_net"])
     assert sys.path == before
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_in_half_precision_a_network_runs_at_any_rate_or_is_told_the_remedy(my_net, dtype):
+    class Direct(my_net):
+        def forward(self, signals):
+            shifted = [signals[:, 1].roll(lag, -1) for lag in range(-self.max_lag, self.max_lag + 1)]
+            return self.filter((signals[:, :1] * torch.stack(shifted, 1)).mean(-1)[:, None])[:, 0]
+
+    signals = heard([12.0, 0], rate=44_100)
+    delay = tdoanet.estimate_delays(signals, 44_100, method=Direct().to(dtype)).delay
+    assert delay.item() * 16_000 == pytest.approx(12, abs=0.25)
+    with pytest.raises(ValueError, match=r"model\.float\(\)"):
+        tdoanet.estimate_delays(signals, 44_100, method=my_net().to(dtype))
