@@ -20,5 +20,5 @@ optimizer:
 trainer:
   max_epochs: 7
   gradient_clip_val: 2.0
-  precision: bf16-mixed # on a CPU without bfloat16 instructions, 32 is faster
+  precision: auto # bf16-mixed, as the shipped weights were trained, where the device has those instructions; else 32
   log_every_n_steps: 50

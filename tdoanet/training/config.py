@@ -47,9 +47,12 @@ def build_parser() -> ArgumentParser:
     parser.add_class_arguments(OptimizerSettings, "optimizer")
     parser.add_argument("--sweep", type=SweepSettings | None, help="Train a net for each set and learning rate.")
     parser.add_class_arguments(
-        Trainer, "trainer", skip={"enable_checkpointing", "logger", "plugins"}, instantiate=False
+        Trainer, "trainer", skip={"enable_checkpointing", "logger", "plugins", "precision"}, instantiate=False
     )
     parser.add_argument("--trainer.logger", type=bool, default=True, help="Whether to log to TensorBoard.")
+    parser.add_argument(
+        "--trainer.precision", type=int | str | None, help="Lightning's, or auto: bf16-mixed where that is fast."
+    )
     parser.set_defaults({f"trainer.{name}": value for name, value in TRAINER_DEFAULTS.items()})
     return parser
 

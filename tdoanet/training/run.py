@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import TQDMProgressBar
 from tdoanet.evaluation.report import print_table
 from tdoanet.networks import ChirpMLP, DelayNetwork, load
 from tdoanet.networks.contract import check_forward, check_saving
+from tdoanet.networks.general_layers import HAS_BFLOAT16
 from tdoanet.training.chirps import ChirpDataModule
 from tdoanet.training.config import run_folder
 from tdoanet.training.module import Diverged, OptimizerSettings, TrainingModule
@@ -129,6 +130,10 @@ def _trainer(options: dict[str, Any], run: RunFolder) -> Trainer:
     options |= {"logger": False, "callbacks": callbacks, "enable_progress_bar": bar, "enable_checkpointing": False}
     if options["accelerator"] == "auto":  # Lightning would also take Apple's MPS, which has no float64
         options["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
+    if options["precision"] == "auto":  # emulated, bfloat16 is several times slower than float32
+        on_gpu = options["accelerator"] != "cpu" and torch.cuda.is_available()
+        is_native = torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else HAS_BFLOAT16
+        options["precision"] = "bf16-mixed" if is_native else "32-true"
     if options["max_epochs"] == 0 or options["max_steps"] == 0 or options["log_every_n_steps"] < 1:
         raise ValueError("trainer.max_epochs, max_steps and log_every_n_steps must each be at least 1.")
     return Trainer(**options, plugins=[AtomicCheckpoints()])

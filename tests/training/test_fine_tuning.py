@@ -126,3 +126,27 @@ def test_unreadable_and_silent_sounds_are_named(labels, tmp_path):
     soundfile.write(tmp_path / "silent.wav", np.zeros(100), 8000)
     with pytest.raises(ValueError, match=r"(?s)broken\.wav.*silent\.wav"):
         SceneDataModule(sounds=str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("flags", "has_bfloat16", "precision"),
+    [
+        ("--config general", False, "32-true"),
+        ("--config general_v1", False, "32-true"),
+        ("--config general", True, "bf16-mixed"),
+        ("--config general --trainer.precision bf16-mixed", False, "bf16-mixed"),
+    ],
+)
+def test_the_general_configs_use_bfloat16_only_where_the_cpu_has_it(train, monkeypatch, flags, has_bfloat16, precision):
+    used = []
+    monkeypatch.setattr("tdoanet.training.run.HAS_BFLOAT16", has_bfloat16)
+    monkeypatch.setattr("tdoanet.training.run.RunFolder.folder", Path(), raising=False)
+    monkeypatch.setattr("tdoanet.training.run._train_one", lambda trainer, *_: used.append(trainer.precision))
+    train(f"{flags} --trainer.accelerator cpu", small=False)
+    assert used == [precision]
+
+
+@pytest.mark.parametrize(("precision", "message"), [("bf16-true", "bf16-mixed"), ("half", "'half' is invalid")])
+def test_a_precision_that_cannot_work_is_refused(train, precision, message):
+    with pytest.raises(ValueError, match=message):
+        train(f"--config general {SMALL} --data.clips 4 --trainer.precision {precision}", small=False)
