@@ -1,7 +1,10 @@
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 
 @pytest.mark.parametrize("command", [[], ["locate"]])
@@ -49,3 +52,12 @@ def test_help_names_every_method(tdoanet):
 )
 def test_a_mistake_gives_one_message_and_status_2(tdoanet, line, message):
     assert message in tdoanet(line).error
+
+
+@pytest.mark.parametrize(
+    ("name", "broken"), [("sigmf", "1.2.1"), ("tensorboard", "2.20.0")], ids=["no data_offset", "needs pkg_resources"]
+)
+def test_the_requirements_leave_out_releases_that_fail(name, broken):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    allowed = {one.name: one.specifier for one in map(Requirement, project["dependencies"])}
+    assert broken not in allowed[name]
