@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
+from tdoanet.cli.options import count
+
 log = logging.getLogger(__name__)
 
 PAPERS = ("delays", "solvers")
@@ -67,13 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--checkpoint", action="append", metavar="PATH", help="also evaluate this model; may be repeated")
     add("--import", dest="modules", action="append", default=[], metavar="MODULE", help="holds your network's class")
     add("--sweep", type=Path, metavar="RUN", help="delays: also evaluate MLPA to MLPD of this checkpoints/RUN folder")
-    add("--samples", type=_count, metavar="N", help=f"delays: pairs a set (default: {SAMPLES}; the paper: 400000)")
+    add("--samples", type=count, metavar="N", help=f"delays: pairs a set (default: {SAMPLES}; the paper: 400000)")
     add("--data", type=Path, metavar="FOLDER", help="rooms: the sounds and room responses (default: $TDOANET_DATA)")
-    add("--windows", type=_count, metavar="N", help="rooms: windows a set")
+    add("--windows", type=count, metavar="N", help="rooms: windows a set")
     return parser
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0, like 1000")
-    return int(text)

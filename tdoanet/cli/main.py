@@ -14,17 +14,8 @@ from pathlib import Path
 
 from tdoanet import pipeline
 from tdoanet.atomic import guarding
+from tdoanet.cli.commands import COMMANDS
 
-# Each is a function of tdoanet.pipeline. Its options are in the module of its name here.
-COMMANDS = {
-    "locate": "find positions from recordings",
-    "delays": "estimate time delays between the channels of recordings",
-    "solve": "find positions from a table of arrival times or delays",
-    "calibrate": "find the clocks, the survey and the speed from the data",
-    "track": "follow moving sources through recordings, a table or live sound",
-    "plan": "map the best accuracy that an array can reach (the Cramer-Rao bound)",
-    "simulate": "write a small scene to try the other commands on",
-}
 # Commands that parse their own options, shared with train.py and evaluate.py.
 OWN_PARSERS = {
     "train": "train a delay network",
@@ -97,10 +88,10 @@ def _parser() -> argparse.ArgumentParser:
         "tdoanet locate scene --sensors scene/sensors.csv --detect --plot map.png",
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in (COMMANDS | OWN_PARSERS).items():
-        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        if name in COMMANDS:
-            import_module(f"tdoanet.cli.{name}").add_arguments(command)
+    for name, (summary, add_options) in COMMANDS.items():
+        add_options(commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."))
+    for name, summary in OWN_PARSERS.items():
+        commands.add_parser(name, help=summary)
     return parser
 
 

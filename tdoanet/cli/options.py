@@ -35,6 +35,10 @@ def add_estimator(parser: argparse._ActionsContainer) -> None:
     add("--import", dest="modules", action="append", metavar="MODULE", help="where a checkpoint's network is defined")
 
 
+def add_std(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--std", type=positive, metavar="S", help="each time's or delay's error (default: estimated)")
+
+
 def add_ticks(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--tick-rate", type=positive, metavar="HZ", help="the rate of the counter in a column of ticks")
     parser.add_argument("--tick-bits", type=int, metavar="N", help="the bits at which that counter wraps")
@@ -81,6 +85,14 @@ def add_output(parser: argparse.ArgumentParser, formats: str) -> None:
     parser.set_defaults(collect=False)
 
 
+def add_workers(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("long runs")
+    place = group.add_mutually_exclusive_group().add_argument
+    place("--workers", type=_workers, default="auto", metavar="N", help="processes (default: auto, up to 8 cores)")
+    place("--scheduler", metavar="ADDRESS", help="a Dask scheduler, as in tcp://node1:8786")
+    group.add_argument("--resume", action="store_true", help="go on with an interrupted -o FILE")
+
+
 def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
@@ -111,3 +123,7 @@ def positive(text: str) -> float:
 
 def _speed(text: str) -> float | str:
     return "light" if text.lower() == "light" else positive(text)
+
+
+def _workers(text: str) -> int | str:
+    return text if text == "auto" else count(text)
