@@ -55,7 +55,9 @@ def test_a_mistake_gives_one_message_and_status_2(tdoanet, line, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "broken"), [("sigmf", "1.2.1"), ("tensorboard", "2.20.0")], ids=["no data_offset", "needs pkg_resources"]
+    ("name", "broken"),
+    [("sigmf", "1.9.1"), ("tensorboard", "2.20.0")],
+    ids=["no data_file in an archive", "needs pkg_resources"],
 )
 def test_the_requirements_leave_out_releases_that_fail(name, broken):
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]

@@ -106,7 +106,7 @@ def test_sigmf_gives_starts_true_rates_gaps_and_places(tmp_path, second):
     counted = [capture(0, 8.2, global_index=7), {"sample_start": 1200, "global_index": 2407}]
     write_sigmf(tmp_path / "C", with_gap, counted)
     write_sigmf(tmp_path / "D", with_gap, [capture(0, 8.3), capture(0.2, 8.3, sample_start=1200)])
-    sigmffile.fromfile(str(tmp_path / "D.sigmf-meta")).archive(str(tmp_path / "E.sigmf"))
+    sigmffile.fromfile(str(tmp_path / "D.sigmf-meta")).archive(tmp_path / "E.sigmf")
     recordings = read_recordings(tmp_path)
     assert_received(recordings, atol=2e-3)
     assert not recordings.read(0.1, 0.2)[2:].any()
