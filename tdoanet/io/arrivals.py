@@ -81,11 +81,6 @@ class Arrivals:
         """``origins`` as float64 seconds, which for dates since 1970 are good to 0.2 µs."""
         return None if self.origins is None else to_seconds(self.origins)
 
-    @property
-    def dated(self) -> bool:
-        """Whether the table's clock counts from 1970."""
-        return self.origins is not None and is_dated(self.origins)
-
     def on_clock(self, seconds: np.ndarray) -> pl.Series:
         """A time for each event, counted as ``times`` are, written on the table's clock and in its form."""
         if self.origins is None or self.times is None:  # delays tell nothing of when
@@ -158,7 +153,7 @@ def read_arrivals(
         if single_pairs:
             _require_order(table)
     else:
-        arrivals = _from_columns(table, events, event, sensors, counter, columns)
+        arrivals = _from_columns(table, events, sensors, counter, columns)
     if sensors is not None and sensors.clocks is not None:
         # `tdoanet delays` marks what it measured on recordings that the same clocks had already corrected.
         arrivals = _correct(arrivals, sensors.clocks, sensors.path, is_pairs and "corrected" in table)
@@ -272,12 +267,7 @@ def _from_rows(
 
 
 def _from_columns(
-    table: Table,
-    events: pl.Series,
-    event: np.ndarray,
-    sensors: Sensors,
-    counter: TimeForm | None,
-    columns: dict[int, int],
+    table: Table, events: pl.Series, sensors: Sensors, counter: TimeForm | None, columns: dict[int, int]
 ) -> Arrivals:
     if len(events) < len(table):
         table.refuse(~table.text("event").is_first_distinct(), "event", "has an earlier row too. Give each event one")
@@ -444,7 +434,7 @@ def _event_origins(ticks: pl.Series, event: np.ndarray, events: int) -> pl.Serie
 
 
 def _std(table: Table, is_measured: np.ndarray) -> np.ndarray | None:
-    if "std" not in table or not table.text("std", required=False).count():
+    if not table.has_values("std"):
         return None
     std = np.full(len(table), np.nan)
     std[is_measured] = table.subset(is_measured).numbers("std", SECONDS)

@@ -3,15 +3,16 @@
 import logging
 import math
 import re
+import struct
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import soundfile
 
-from tdoanet.io import riff
 from tdoanet.io.mp3 import BLOCK_FRAMES as MP3_BLOCK_FRAMES
 from tdoanet.io.mp3 import Mp3Decoder
 from tdoanet.io.resampling import resample
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 AUDIO_SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".w64", ".rf64", ".bwf", ".caf"}
 BLOCK_FRAMES = 2**14  # decoded and transposed at a time, within the cache
 MAX_CHUNK_BYTES = 2**20  # of metadata
+UNKNOWN_SIZE = 2**32 - 1  # of a chunk. RF64 gives the true size in its ds64 chunk
 # What libsndfile logs on opening a W64, AIFF or Ogg file that ends before its header says.
 _CUT_OFF = re.compile(r"(riff|SSND) : \d+ \(should be|lacks an end-of-stream")
 # A triggered AudioMoth replaces silence by one block of the file, whose first samples are the bits, as ±1 and lowest
@@ -46,6 +48,31 @@ def read_audio(path: FilePath, sample_rate: int | None = None) -> tuple[np.ndarr
     signals = resample(file.read, step, 0, math.ceil(file.frames / step))
     file.close()
     return signals, rate
+
+
+class Chunk(NamedTuple):
+    """A part of a WAV file. Recorders keep in them what libsndfile does not read."""
+
+    name: str
+    offset: int  # of its content, in bytes
+    size: int  # as its header states it, which may be more than the file holds
+
+
+def wav_chunks(path: Path) -> Iterator[Chunk]:
+    """Each chunk of a WAV or RF64 file, up to its end or the first damage. A file of another format has none."""
+    with path.open("rb") as file:
+        header = file.read(36)
+        if header[:4] not in (b"RIFF", b"RF64", b"BW64"):
+            return
+        file.seek(12)
+        while len(head := file.read(8)) == 8 and all(32 <= byte < 127 for byte in head[:4]):
+            name, size = struct.unpack("<4sI", head)
+            if size == UNKNOWN_SIZE and header[12:16] == b"ds64":
+                size = int.from_bytes(header[28:36], "little")
+            yield Chunk(name.decode(), file.tell(), size)
+            file.seek(size, 1)
+            if size % 2 and file.peek(1)[:1] == b"\0":  # not every writer pads to an even size, as it should
+                file.seek(1, 1)
 
 
 class AudioFile(SampleFile):
@@ -74,12 +101,12 @@ class AudioFile(SampleFile):
         if not 0 < self.frames < 2**62:  # libsndfile gives the largest count for a length that it cannot tell
             raise ValueError(f"Cannot read the recording {path}: its header gives no length. Export it again.")
 
-        self._chunks = {chunk.name: chunk for chunk in riff.chunks(path)}
+        self._chunks = {chunk.name: chunk for chunk in wav_chunks(path)}
         self._expanded: RawFile | None = None
         self._reported = False
         if data := self._chunks.get("data"):
             size = path.stat().st_size
-            is_cut_off = data.offset + data.size > size and data.size != riff.UNKNOWN_SIZE
+            is_cut_off = data.offset + data.size > size and data.size != UNKNOWN_SIZE
             self._warn_of_unlisted_samples(max(chunk.offset + chunk.size for chunk in self._chunks.values()), size)
             if is_mono_16_bit and _TRIGGERED.search(f"{path.stem} {self.tags.get('comment')}"):
                 self._expanded = _expand(self, data.offset)

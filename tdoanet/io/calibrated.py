@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from tdoanet.calibration.recordings import ROUGH
-from tdoanet.io import positions, sensors, speeds
+from tdoanet.io import positions, sensors
 from tdoanet.io.arrivals import ROLES as ARRIVAL_ROLES
 from tdoanet.io.arrivals import Arrivals
 from tdoanet.io.events import ROLES as EVENT_ROLES
@@ -143,27 +143,14 @@ def calibrated_rows(
         clock_offset=pl.Series(offset).round(12) + 0.0,
         clock_std=pl.Series(std).round_sig_figs(3),
     )
-    if deployment.speed_std is not None:
-        rows = rows.with_columns(speed_std=pl.lit(float(deployment.speed_std)).round_sig_figs(3))
-    if deployment.survey_std is not None:
-        rows = rows.with_columns(survey_std=pl.lit(float(deployment.survey_std)).round_sig_figs(3))
+    for name, shared in (("speed_std", deployment.speed_std), ("survey_std", deployment.survey_std)):
+        if shared is not None:
+            rows = rows.with_columns(pl.lit(float(shared)).round_sig_figs(3).alias(name))
     if frame.crs not in (None, WGS84):
         rows = rows.with_columns(crs=pl.lit(frame.crs))
     if survey is not None:
-        roles = (
-            "position_std",
-            "survey_std",
-            "speed_std",
-            "time",
-            "clock_offset",
-            "clock_std",
-            *positions.ROLES,
-            *speeds.ROLES,
-        )
-        table, replaced = (
-            survey.table,
-            {"clocktime", *(name for role in roles for name in sensors.ROLES[role])},
-        )
+        table, kept = survey.table, ("sensor", "file", "channel", "start")
+        replaced = {name for role, names in sensors.ROLES.items() if role not in kept for name in names}
         for index, heading in enumerate(table.headings):
             column = table.text(index, required=False)
             is_name = column.to_list() == names and heading.name not in sensors.ROLES["channel"] + sensors.ROLES["file"]

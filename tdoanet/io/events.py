@@ -128,10 +128,7 @@ def _times(table: Table, start: str, recordings: Recordings | None) -> tuple[np.
 
 
 def _bands(table: Table) -> np.ndarray:
-    low, high = (
-        table.numbers(role, HERTZ, required=False) if role in table else np.full(len(table), np.nan)
-        for role in ("low", "high")
-    )
+    low, high = table.optional_numbers("low", HERTZ), table.optional_numbers("high", HERTZ)
     if {"infile", "fc"} <= {heading.name for heading in table.headings}:  # Kaleidoscope measures bats in kilohertz
         low, high = 1e3 * low, 1e3 * high
     table.refuse(low < 0, "low", "is a negative frequency")

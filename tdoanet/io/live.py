@@ -100,7 +100,7 @@ class LiveAudio:
                     f"Standard input is WAV at {self.sample_rate} Hz, not --rate {rate:g}. Leave --rate out."
                 )
         self._format = {"format": "RAW", "samplerate": 1, "channels": channels, "subtype": subtype, "endian": "LITTLE"}
-        if "channel" in self._sensors.table and self._sensors.table.text("channel", required=False).count():
+        if self._sensors.table.has_values("channel"):
             stated = self._sensors.table.numbers("channel")
             chosen = (stated - min(stated.min(), 1)).astype(int).tolist()
         else:

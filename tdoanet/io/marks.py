@@ -55,7 +55,7 @@ def place(table: Table, seconds: np.ndarray, recordings: Recordings) -> tuple[np
     stems = (".".join(parts[:count]) + ".wav" for count in range(len(parts) - 1, 0, -1))
     own = next((found for stem in stems if (found := files.called(stem, table.path))), [])
 
-    has_files = "file" in table and table.text("file", required=False).count() > 0
+    has_files = table.has_values("file")
     if has_files:
         named = _named_files(table, files)
         if named is None:

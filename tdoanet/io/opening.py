@@ -13,7 +13,7 @@ from tdoanet.io import radio as receivers
 from tdoanet.io.audio import AUDIO_SUFFIXES, AudioFile, audio_files
 from tdoanet.io.matching import Source, match_sources
 from tdoanet.io.names import listed
-from tdoanet.io.recordings import Recordings, Track
+from tdoanet.io.recordings import Recordings, SensorChannel
 from tdoanet.io.samples import SampleFile
 from tdoanet.io.sensors import Sensors, read_sensors, sensors_at
 from tdoanet.io.series import Series, join
@@ -122,7 +122,7 @@ def _settle_iq(files: list[SampleFile], iq: bool | None, radio: bool) -> None:
 
 def _starts(names: list[str], sources: list[Source], sensors: Sensors | None) -> Starts:
     """The start of each source."""
-    if sensors is not None and "start" in sensors.table and sensors.table.text("start", required=False).count():
+    if sensors is not None and sensors.table.has_values("start"):
         if len(sources) > len(names):
             raise ValueError(
                 f"{sensors.path} gives each sensor one start, but some have several recordings. "
@@ -140,7 +140,7 @@ def _starts(names: list[str], sources: list[Source], sensors: Sensors | None) ->
     return Starts([by_file[source.file] for source in sources], basis)
 
 
-def _tracks(names: list[str], sources: list[Source], stamps: list[Stamp], origin: Fraction) -> list[Track]:
+def _tracks(names: list[str], sources: list[Source], stamps: list[Stamp], origin: Fraction) -> list[SensorChannel]:
     own: dict[tuple[int, int], list[tuple[SampleFile, Stamp]]] = {}
     for (sensor, file, channel), stamp in zip(sources, stamps, strict=True):
         own.setdefault((sensor, channel), []).append((file, stamp))
@@ -156,7 +156,7 @@ def _tracks(names: list[str], sources: list[Source], stamps: list[Stamp], origin
                         "Leave one out, or name each sensor's file in a file column of the sensor table."
                     )
             joined[key] = join(timed)
-        tracks += [Track(sensor, series, channel) for series in joined[key]]
+        tracks += [SensorChannel(sensor, series, channel) for series in joined[key]]
     return tracks
 
 

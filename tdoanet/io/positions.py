@@ -68,7 +68,7 @@ def read_positions(
     else:
         columns = [_metres(table, role) for role in roles]
     vertical = next((role for role in ("height", "depth") if role in table), None)
-    if vertical and table.text(vertical, required=False).count():
+    if vertical and table.has_values(vertical):
         columns.append(_metres(table, vertical) if vertical == "height" else -_metres(table, vertical))
     coordinates = np.stack(columns, -1)
     across = _unit(table, roles[0])
@@ -108,9 +108,9 @@ def _metres(table: Table, role: str) -> np.ndarray:
 def _stated_crs(table: Table) -> str | None:
     """The coordinate system that a column names. A UTM zone does only with a letter that tells the hemisphere."""
     for role in ("crs", "zone"):
-        values = table.text(role, required=False) if role in table else pl.Series(dtype=pl.String)
-        if not values.count():
+        if not table.has_values(role):
             continue
+        values = table.text(role, required=False)
         first = values.drop_nulls()[0]
         if role == "crs":
             table.refuse((values != first).fill_null(False), role, f"differs from {first!r}. Use one for all rows")

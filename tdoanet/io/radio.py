@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tdoanet.io import riff
-from tdoanet.io.audio import AudioFile
+from tdoanet.io.audio import AudioFile, wav_chunks
 from tdoanet.io.samples import RawFile
 from tdoanet.io.stamps import find_stamp
 
@@ -32,7 +31,7 @@ _FREQUENCY = re.compile(r"(?i)(?<![\d.])(\d+(?:\.\d+)?)([kMG]?)Hz|\d{8}T\d{6}Z_(
 
 
 def is_kiwi(path: Path) -> bool:
-    return path.suffix.lower() == ".wav" and any(chunk.name == "kiwi" for chunk in islice(riff.chunks(path), 3))
+    return path.suffix.lower() == ".wav" and any(chunk.name == "kiwi" for chunk in islice(wav_chunks(path), 3))
 
 
 def open_radio(path: Path, rate: float | None) -> RawFile:
@@ -137,7 +136,7 @@ def _kiwi(path: Path) -> RawFile:
     size, rows, stamp = path.stat().st_size, [], (KIWI_OLDEST_FIX, 0, 0)
     with path.open("rb") as file:
         channels, rate = struct.unpack("<22xHI", file.read(28))
-        for chunk in riff.chunks(path):
+        for chunk in wav_chunks(path):
             if chunk.name == "kiwi" and chunk.offset + 10 <= size:
                 file.seek(chunk.offset)
                 stamp = struct.unpack("<BxII", file.read(10))

@@ -27,7 +27,7 @@ MAX_SAMPLES = 2**27  # in one read, over all channels: half a gigabyte, or 17 mi
 MAX_RATIO_TERMS = 1000  # of a change of rate; what a simple ratio leaves over is treated as drift
 
 
-class Track(NamedTuple):
+class SensorChannel(NamedTuple):
     """One channel of one series of files: part or all of what a sensor recorded."""
 
     sensor: int
@@ -53,7 +53,12 @@ class Recordings:
     """
 
     def __init__(
-        self, names: list[str], tracks: list[Track], origin: Fraction | None, zones: set[int], sensors: Sensors | None
+        self,
+        names: list[str],
+        tracks: list[SensorChannel],
+        origin: Fraction | None,
+        zones: set[int],
+        sensors: Sensors | None,
     ) -> None:
         self.names, self.tracks, self.origin, self.zones, self.sensors = names, tracks, origin, zones, sensors
         self.files = list(dict.fromkeys(file for series in {t.series: 0 for t in tracks} for file in series.files))

@@ -1,14 +1,16 @@
-"""Sensor tables."""
+"""Sensor tables, and the waypoints of handheld receivers and Google Earth."""
 
+import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import polars as pl
 
 from tdoanet.atomic import reading
-from tdoanet.io import positions, speeds, waypoints
+from tdoanet.io import positions, speeds
 from tdoanet.io.delimited import Grid
 from tdoanet.io.frames import Frame
 from tdoanet.io.names import channel_names
@@ -34,6 +36,7 @@ ROLES = {
     **positions.ROLES,
     **speeds.ROLES,
 }
+WAYPOINT_SUFFIXES = {".gpx", ".kml", ".kmz"}
 MAX_SENSORS = 100_000
 ROWS_AT_ONCE = 2**18  # of a long table, to bound the memory of intermediate results
 
@@ -73,8 +76,8 @@ def read_sensors(path: FilePath, *, crs: str | None = None) -> Sensors:
     Heights may be left out. Without a column of names the sensors are 1, 2, ... ``crs`` names the map projection of
     eastings and northings, as in ``"EPSG:32612"``. A GPX or KML file gives its waypoints.
     """
-    if Path(path).suffix.lower() in waypoints.SUFFIXES:
-        return sensors_at(Path(path), *waypoints.read_waypoints(reading(Path(path))))
+    if Path(path).suffix.lower() in WAYPOINT_SUFFIXES:
+        return sensors_at(Path(path), *_read_waypoints(reading(Path(path))))
     return _sensors_of(read_table(path, ROLES), crs)
 
 
@@ -86,6 +89,30 @@ def sensors_at(path: Path, names: Sequence[str | None], places: Sequence[Sequenc
     if not all(columns["height"]) or not any(str(text).strip("0.") for text in columns["height"]):
         del columns["height"]
     return _sensors_of(Table(path, Grid.of(pl.DataFrame(columns), "point"), ROLES), None)
+
+
+def _read_waypoints(path: Path) -> tuple[list[str | None], list[list[str]]]:
+    """Each point's name, and its longitude, latitude and height as text. Tracks, routes and outlines are skipped."""
+    try:
+        if path.suffix.lower() == ".kmz":
+            with zipfile.ZipFile(path) as archive:
+                content = archive.read(next((name for name in archive.namelist() if name.endswith(".kml")), "doc.kml"))
+        else:
+            content = path.read_bytes()
+        root = ElementTree.fromstring(content.lstrip())
+    except (OSError, KeyError, zipfile.BadZipFile, ElementTree.ParseError) as error:
+        raise ValueError(f"Cannot read the waypoints of {path}: {error}. Export them again.") from error
+    points = {
+        point: [point.get("lon", ""), point.get("lat", ""), point.findtext("{*}ele", "")]
+        for point in root.iterfind("{*}wpt")
+    } | {
+        mark: coordinates.split(",")
+        for mark in root.iterfind(".//{*}Placemark")
+        if (coordinates := mark.findtext(".//{*}Point/{*}coordinates"))
+    }
+    if not points:
+        raise ValueError(f"{path} holds no waypoints. Mark one at each sensor, under the sensor's name.")
+    return [point.findtext("{*}name") for point in points], list(points.values())
 
 
 def _sensors_of(table: Table, crs: str | None) -> Sensors:
@@ -117,7 +144,7 @@ def _sensors_of(table: Table, crs: str | None) -> Sensors:
 def _clocks(table: Table, sensor: np.ndarray) -> tuple[Clocks | None, bool]:
     """The clocks, if the table gives any, and whether their times are dates without a zone."""
     std = _std(table, "clock_std", SECONDS)
-    offset = table.numbers("clock_offset", SECONDS, required=False) if "clock_offset" in table else np.array([np.nan])
+    offset = table.optional_numbers("clock_offset", SECONDS)
     if std is None and np.isnan(offset).all():
         return None, False
     time, dated, form = np.full(len(table), np.nan), False, TimeForm()
@@ -125,8 +152,8 @@ def _clocks(table: Table, sensor: np.ndarray) -> tuple[Clocks | None, bool]:
     if has_several.any():
         table.subset(has_several).text("clock_offset")
         # Dates hold for any of a deployment's files, and seconds only if the earliest is among them.
-        has_dates = "clock_time" in table and table.text("clock_time", required=False).count()
-        ticks, form = table.subset(has_several).times_and_form("clock_time" if has_dates else "time")
+        role = "clock_time" if table.has_values("clock_time") else "time"
+        ticks, form = table.subset(has_several).times_and_form(role)
         time[has_several], dated = to_seconds(ticks), is_dated(ticks)
     std = np.nan_to_num(0.0 if std is None else std, posinf=np.inf)
     clocks = Clocks.of(sensor=sensor, offset=np.nan_to_num(offset), time=time, std=std, dated=dated)

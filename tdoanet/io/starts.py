@@ -202,8 +202,8 @@ def _sdr_chunk(file: AudioFile) -> str:
     return "{:04}-{:02}-{:02}T{:02}:{:02}:{:02}.{:03}".format(*fields)
 
 
-def _tag(name: str) -> Callable[[AudioFile], str]:
-    return lambda file: file.tags.get(name, "")
+def _comment(file: AudioFile) -> str:
+    return file.tags.get("comment", "")
 
 
 class _Format(NamedTuple):
@@ -214,11 +214,11 @@ class _Format(NamedTuple):
 
 # Where each recorder or program keeps the start. The first that a file has is used, and then its Broadcast WAV header.
 FORMATS = {
-    "OpenSoundscape": _Format(_tag("comment"), r'^opso_metadata.*"recording_start_time": ?"([^"]+)'),
+    "OpenSoundscape": _Format(_comment, r'^opso_metadata.*"recording_start_time": ?"([^"]+)'),
     "GUANO": _Format(lambda file: file.chunk("guan"), r"(?m)^Timestamp *:(.+)"),
     "Song Meter": _Format(lambda file: file.chunk("wamd"), r"(?s)\x05\x00.{4}(\d{4}-[\d\- T:.+Z]+)"),
     "AudioMoth": _Format(
-        _tag("comment"), r"Recorded at ([\d:.]+) (\d\d)/(\d\d)/(\d{4})(?: \(UTC([+-][\d:]+))?", r"\4-\3-\2T\1Z\5"
+        _comment, r"Recorded at ([\d:.]+) (\d\d)/(\d\d)/(\d{4})(?: \(UTC([+-][\d:]+))?", r"\4-\3-\2T\1Z\5"
     ),
     "Frontier Labs": _Format(_flac_header, r"RecordingStart=([\d\- T:.+Z]{19,})"),
     "SoundTrap": _Format(_soundtrap_log),

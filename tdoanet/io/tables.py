@@ -89,6 +89,10 @@ class Table:
     def __contains__(self, role: str) -> bool:
         return bool(self._matches(role))
 
+    def has_values(self, role: str) -> bool:
+        """Whether a role has a column, and that is not empty."""
+        return role in self and self.text(role, required=False).count() > 0
+
     def keep(self, rows: pl.Series | np.ndarray) -> None:
         """Drop the rows where the mask ``rows`` is false."""
         if not rows.all():
@@ -145,6 +149,10 @@ class Table:
             values = self._plain_numbers(column).cast(pl.Float64, strict=False)
         self._check_read(values.is_finite().fill_null(False), column, "is not a number", required)
         return values.to_numpy() * scale
+
+    def optional_numbers(self, role: str, units: Mapping[str, float] | None = None) -> np.ndarray:
+        """As `numbers`, with NaN for empty cells, and in every row if there is no such column."""
+        return self.numbers(role, units, required=False) if role in self else np.full(len(self), np.nan)
 
     def times(self, column: Column, *, required: bool = True) -> pl.Series:
         """A column of numbers or ISO 8601 times as exact 128-bit ``times.TICKS``; empty cells are null."""

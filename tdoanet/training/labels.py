@@ -68,14 +68,10 @@ def read_labels(path: Path, window: int, max_delay: float | None, rate: int) -> 
 def _rows(
     table: Table, delays: np.ndarray, longest: float, window: int, rate: int
 ) -> Iterator[LabelledPair | ValueError]:
-    def column(role: str, default: float, timed: bool = False) -> np.ndarray:
-        values = (
-            table.numbers(role, SECONDS if timed else None, required=not timed) if role in table else np.nan * delays
-        )
-        return np.where(np.isnan(values), default, values)
-
-    channels = {"first": column("first", 1), "second": column("second", 2)}
-    starts, ends = column("start", 0, timed=True), column("end", np.inf, timed=True)
+    has_channels = "first" in table
+    channels = [table.numbers("first"), table.numbers("second")] if has_channels else np.tile([[1], [2]], len(table))
+    starts = np.nan_to_num(table.optional_numbers("start", SECONDS))
+    ends = np.nan_to_num(table.optional_numbers("end", SECONDS), nan=np.inf)
     files, read = table.text("file"), lru_cache(maxsize=1)(lambda name: read_audio(table.path.parent / name, rate)[0])
 
     def pair(row: int) -> LabelledPair:
@@ -86,7 +82,7 @@ def _rows(
             recording = read(files[row])
         except ValueError as error:
             raise ValueError(f"{table.place(row)}: {error}") from error
-        numbers = [values[row] for values in channels.values()]
+        numbers = [values[row] for values in channels]
         if numbers[0] == numbers[1] or not set(numbers) <= set(range(1, len(recording) + 1)):
             raise table.error(
                 row, "file", f"has the channels 1 to {len(recording)}, so no pair ({numbers[0]:g}, {numbers[1]:g})"
