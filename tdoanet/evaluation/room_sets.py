@@ -58,11 +58,11 @@ def window_sets(data: Path, windows: int, seed: int = 0) -> Iterator[tuple[str, 
     near = _join([_near(random, speech) for _ in trange(rooms, desc="near rooms", leave=False, disable=None)])
     yield "near", _with_noise(random, near, 6.0 * random.integers(6, size=len(near.delays)))
     wide = _join([_wide(random, speech) for _ in trange(rooms, desc="wide rooms", leave=False, disable=None)])
-    yield "wide", _with_noise(random, wide, random.uniform(0, 30, len(wide.delays)))
+    yield "wide", _with_noise(random, wide)
     for rate in (8_000, 44_100, 96_000):
         resampled = replace(near, signals=resample_poly(near.signals, rate, RATE, axis=-1), sample_rate=rate)
-        yield f"near, {rate / 1000:g} kHz", _with_noise(random, resampled, random.uniform(0, 30, len(near.delays)))
-    yield "near, common noise", _with_noise(random, _with_hiss(random, near), random.uniform(0, 30, len(near.delays)))
+        yield f"near, {rate / 1000:g} kHz", _with_noise(random, resampled)
+    yield "near, common noise", _with_noise(random, _with_hiss(random, near))
     animals = [read_birds(data), [sound for sound in other if sound[0] in ANIMALS]]
     if not (animals := [sounds for sounds in animals if sounds]):
         log.warning(f"The outdoor set is left out: {data} has neither birds nor sounds of {' or '.join(ANIMALS)}.")
@@ -74,15 +74,14 @@ def outdoor_set(random: np.random.Generator, animals: list[Sounds], woods: int) 
     """Each wood has one group of ``animals``. Half of the windows hold a second animal, 3 to 12 dB weaker."""
     everyone = [sound for sounds in animals for sound in sounds]
     clean = _join([_wood(random, animals[index % len(animals)], everyone) for index in range(woods)])
-    return _with_noise(random, clean, random.uniform(0, 30, len(clean.delays)))
+    return _with_noise(random, clean)
 
 
 def measured_set(
     random: np.random.Generator, sounds: Sounds, responses: list[np.ndarray], rooms: int, samples: int = 2048
 ) -> WindowSet:
     """``WINDOWS_A_ROOM`` windows for each of ``rooms`` random pairs of measured responses, at 0 to 30 dB."""
-    clean = _join([_measured(random, sounds, responses, samples) for _ in range(rooms)])
-    return _with_noise(random, clean, random.uniform(0, 30, len(clean.delays)))
+    return _with_noise(random, _join([_measured(random, sounds, responses, samples) for _ in range(rooms)]))
 
 
 def read_sounds(data: Path, name: str) -> Sounds:
@@ -229,7 +228,9 @@ def _with_hiss(random: np.random.Generator, clean: WindowSet) -> WindowSet:
     return replace(clean, signals=clean.signals + level * random.standard_normal(clean.signals[:, :1].shape))
 
 
-def _with_noise(random: np.random.Generator, clean: WindowSet, snr: np.ndarray) -> WindowSet:
+def _with_noise(random: np.random.Generator, clean: WindowSet, snr: np.ndarray | None = None) -> WindowSet:
+    """Add each sensor's own white noise, at ``snr`` or else at 0 to 30 dB."""
+    snr = random.uniform(0, 30, len(clean.delays)) if snr is None else snr
     level = clean.signals.std(-1, keepdims=True) * 10 ** (-snr[:, None, None] / 20)
     noisy = clean.signals + level * random.standard_normal(clean.signals.shape, np.float32)
     return replace(clean, signals=noisy.astype(np.float32), snr=snr)

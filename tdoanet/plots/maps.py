@@ -178,6 +178,14 @@ def label_points(axes: Axes, labels: list[str], points: np.ndarray, colour: str)
             text.set(color=colour, size="small", path_effects=[halo], in_layout=False, zorder=2.5)
 
 
+def add_ellipses(axes: Axes, centres: np.ndarray, ellipses: np.ndarray, **look: Any) -> None:
+    """Draw ``ellipses``, given as in `Marks`, without widening the view for them."""
+    major, minor, turn = ellipses.T
+    shapes = EllipseCollection(2 * major, 2 * minor, turn, units="xy", offsets=centres, offset_transform=axes.transData)
+    shapes.set(**look)
+    axes.add_collection(shapes, autolim=False)
+
+
 def _draw_network(axes: Axes, network: Network, corners: np.ndarray) -> None:
     positions = network.positions[:, :2]
     x, y = positions.T
@@ -223,12 +231,8 @@ def _draw_marks(axes: Axes, network: Network, marks: Marks, colours: np.ndarray,
     outlined = np.flatnonzero(is_placed & (2 * marks.ellipses[:, 0] < np.ptp(corners, axis=0).max()))
     if len(outlined):
         outlined = outlined[:: -(-len(outlined) // MOST_ELLIPSES)]
-        major, minor, turn = marks.ellipses[outlined].T
-        outlines = EllipseCollection(
-            2 * major, 2 * minor, turn, units="xy", offsets=positions[outlined], offset_transform=axes.transData
-        )
-        outlines.set(facecolor="none", edgecolor=colours[outlined], linewidth=0.4 if is_many else 1.0, zorder=2)
-        axes.add_collection(outlines, autolim=False)
+        look = {"facecolor": "none", "edgecolor": colours[outlined], "linewidth": 0.4 if is_many else 1.0}
+        add_ellipses(axes, positions[outlined], marks.ellipses[outlined], zorder=2, **look)
         key("95% ellipse", "ok", linewidth=1.0)
 
     azimuths = np.radians(np.unique(marks.azimuths[marks.statuses == "direction_only"].round()))

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.collections import EllipseCollection
 from matplotlib.figure import Figure
 
 from tdoanet.plots import literal, new_figure
-from tdoanet.plots.maps import GROUP_COLOURS, MOST_LABELS, Network, add_legend
+from tdoanet.plots.maps import GROUP_COLOURS, MOST_LABELS, Network, add_ellipses, add_legend
 
 BAND = 1.96  # standard deviations
 MOST_POINTS = 4000  # of one track; a longer one is thinned
@@ -98,12 +97,7 @@ def _path(axes: Axes, course: Course, colour: str) -> None:
         label=None if axes.collections else "start",
     )
     some = placed[:: -(-len(placed) // ELLIPSES)]
-    major, minor, turn = course.ellipses[some].T
-    shapes = EllipseCollection(
-        2 * major, 2 * minor, turn, units="xy", offsets=course.values[some, :2], offset_transform=axes.transData
-    )
-    shapes.set(facecolor=colour, alpha=0.2)
-    axes.add_collection(shapes, autolim=False)
+    add_ellipses(axes, course.values[some, :2], course.ellipses[some], facecolor=colour, alpha=0.2)
 
 
 def _fit(axes: Axes, values: list[np.ndarray], stds: list[np.ndarray]) -> None:
