@@ -24,7 +24,7 @@ from tdoanet.localize.conditioning import Audio
 from tdoanet.localize.neighbours import NEAREST
 from tdoanet.model import Clocks, Deployment
 from tdoanet.solvers import EventTable
-from tdoanet.solvers.joint.adjustment import MEDIAN_DEVIATE
+from tdoanet.solvers.joint.evidence import MEDIAN_DEVIATE
 from tdoanet.solvers.pairs import arrivals_from_pairs
 from tdoanet.spectrogram import Cells, Spectrogram
 

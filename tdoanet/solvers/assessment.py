@@ -63,7 +63,8 @@ def assess(
     hard = where_true(doubtful & enough if distant is None else (doubtful & enough) | distant)
     if hard.shape[0]:
         some, fit = take(kept, hard), take(best, hard)
-        bent = second_order_covariance(some, fit.position, pick(information, hard), wide[hard])
+        prior = pick(information, hard) - pick(curvature.information, hard)
+        bent = second_order_covariance(some, fit.position, pick(information, hard), prior, wide[hard])
         unit_covariance, heading = unit_covariance.index_copy(2, hard, bent), heading.clone()
         far, blind, tested = torch.zeros_like(loose), torch.zeros_like(loose), hard
         if distant is not None:

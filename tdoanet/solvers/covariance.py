@@ -80,15 +80,19 @@ def angle_errors(heading: Tensor, covariance: Tensor) -> Tensor:
     return variances.clamp(0.0, math.pi**2).sqrt().rad2deg()
 
 
-def second_order_covariance(kept: Problem, position: Tensor, information: Tensor, scale: Tensor) -> Tensor:
+def second_order_covariance(
+    kept: Problem, position: Tensor, information: Tensor, prior: Tensor, scale: Tensor
+) -> Tensor:
     """The covariance, over ``scale``, with the cost followed to second order along its weakest axis v.
+
+    ``prior`` is the part of the ``information`` that comes from bounds.
 
     A move of δ along v changes the ranges by Jvδ + kδ²/2. The part of k that no other move can undo limits δ, even in
     the plane of a flat array, where Jv is 0. The rest bends the valley, and widens the other axes.
     """
     local, linear = kept.linearise(position), inverse(information)
     axis = longest_axis(linear)
-    across = inverse(information + trace(information) * outer(axis))
+    across = inverse(local.information + prior + trace(local.information + prior) * outer(axis))
     curvature = kept.centred((1.0 - dot(local.rows[:-1], axis.unsqueeze(1)).square()) / local.ranges)
     bend = times(across, times(local.weighted[:-1], curvature))
     rest = kept.centred(curvature - dot(local.rows[:-1], bend.unsqueeze(1)))

@@ -1,6 +1,7 @@
 """The solver's assessment of positions that something else estimated, such as the states of a track.
 
-A position with its covariance stands for the arrivals that it implies, at the noise that would give such an ellipse.
+A position with its covariance stands for the arrivals that it implies, at the noise that would give such an ellipse,
+or at that of one measurement if that is less: the ellipse also holds steady errors, which hide no range.
 Those go through the same tests as the minimum of one event, with the mirror image as the only other candidate.
 """
 
@@ -31,6 +32,7 @@ class Estimates(NamedTuple):
 
     position: Tensor
     covariance: Tensor  # over the coordinates that are not known
+    noise: Tensor  # seconds, of one measured arrival
     distant: Tensor  # whether only the direction was estimated, by a point far away
     misfit: Tensor  # whether the measurements contradict the estimate
     paused: Tensor  # whether nothing was measured, so that the row keeps the reason of the one before it
@@ -51,6 +53,7 @@ def assess_estimates(deployment: Deployment, estimates: Estimates) -> Fix:
     position = scaling.to_radii(estimates.position.T)[: problem.dims]
     covariance = estimates.covariance.permute(1, 2, 0) / scaling.radius**2
     variance = (problem.linearise(position).information * covariance).sum((0, 1)) / (problem.dims - distant.double())
+    variance = variance.minimum((estimates.noise * straight.speed / scaling.radius) ** 2 / problem.variance())
     problem = problem.reweighted(problem.weights / variance.clamp(min=1e-30))
 
     # A flat array hears a source and its mirror image alike.

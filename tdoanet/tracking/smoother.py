@@ -2,8 +2,8 @@
 
 The unknowns are the position and velocity at each node, and each event's time of emission. The cost has calibration's
 `ArrivalTerm`, and the term of `motion` between neighbouring nodes, so its normal equations are block tridiagonal. Both
-terms have heavy tails: an echo is left out, and a sharp turn is followed. Between Gauss-Newton steps, the noise is
-measured from the residuals, and the density q by MacKay's (1992) evidence maximisation.
+terms have heavy tails: an echo is left out, and a sharp turn is followed. Between Gauss-Newton steps, the noise and
+the density q are estimated anew, as a calibration's noise and priors are.
 """
 
 import math
@@ -18,7 +18,8 @@ from tdoanet.model.medium import PathErrors
 from tdoanet.solvers.covariance import SHARED_PATH
 from tdoanet.solvers.estimates import Estimates
 from tdoanet.solvers.events import EventTable
-from tdoanet.solvers.joint.adjustment import FASTEST_SHRINKING, FINEST, MEDIAN_DEVIATE
+from tdoanet.solvers.joint.adjustment import FINEST
+from tdoanet.solvers.joint.evidence import learned_noise, learned_width
 from tdoanet.solvers.joint.terms import CAUCHY, ArrivalTerm, State
 from tdoanet.tracking.measurement import OUTLIER, RANGE_HELD
 from tdoanet.tracking.motion import on_axes, process_noise, transition
@@ -111,8 +112,8 @@ class _Fit:
         first = np.quantile(np.abs(self._residuals(self.state, self.emission)) / self.relative, 0.9)
         self.scale = max(float(first), self.least_scale)
         bends = np.quantile(np.abs(np.diff(position, 2, 0)), 0.9) if self.count > 2 else 0.0
-        self.density = np.full(self.dims, max(bends, self._blur) ** 2 / self.interval**3)
-        self.turns = np.ones(self.count - 1)
+        self.guess = max(bends, self._blur) ** 2 / self.interval**3
+        self.density, self.turns = np.full(self.dims, self.guess), np.ones(self.count - 1)
 
     def run(self) -> None:
         for _ in range(MOST_STEPS):
@@ -142,9 +143,12 @@ class _Fit:
         )
         far, misfit, earlier = (torch.full((self.count,), value) for value in (self.far, bool(is_misfit), -1))
         places, paused = plain.at_height(torch.from_numpy(position)), torch.from_numpy((spare == 0) & gridded)
+        noise = torch.tensor(np.median(self._std))
         times = self.nodes.times if gridded else self.emission + self.far * self.reach / self.speed
         measured = map(torch.from_numpy, (times, self.state[:, dims:], residuals, inliers, spare))
-        return report(plain, Estimates(places, torch.from_numpy(covariance), far, misfit, paused, earlier), *measured)
+        return report(
+            plain, Estimates(places, torch.from_numpy(covariance), noise, far, misfit, paused, earlier), *measured
+        )
 
     @property
     def _std(self) -> np.ndarray:
@@ -255,25 +259,16 @@ class _Fit:
         return 0.0
 
     def _learn_noise(self, linear: _Linear) -> float:
-        """From the median residual, each scaled up by what the fit took from it. Returns the relative change."""
-        wanted = 1.0
-        if not self.is_noise_known:
-            covariances = self.covariances[self.nodes.node[self.event], : self.dims, : self.dims]
-            fitted = (
-                np.einsum("ri,rij,rj->r", linear.gradient, covariances, linear.gradient) + 1 / linear.totals[self.event]
-            )
-            left = 1 - linear.weights * fitted
-            sizes = (np.abs(self._residuals(self.state, self.emission)) / self._std)[left > 0.1] / np.sqrt(
-                left[left > 0.1]
-            )
-            wanted = self.scale * float(np.median(sizes)) / MEDIAN_DEVIATE if len(sizes) else self.scale
-        before = np.median(self._std)
-        self.scale = max(wanted, FASTEST_SHRINKING * self.scale, self.least_scale)
-        return abs(math.log(np.median(self._std) / before))
+        """Returns the relative change."""
+        covariances, before = self.covariances[self.nodes.node[self.event], : self.dims, : self.dims], self._std
+        of_position = np.einsum("ri,rij,rj->r", linear.gradient, covariances, linear.gradient)
+        sizes = self.scale * np.abs(self._residuals(self.state, self.emission)) / before * (not self.is_noise_known)
+        spare = len(sizes) - linear.weights @ (of_position + 1 / linear.totals[self.event])
+        self.scale = max(learned_noise(self.scale, sizes, np.ones(len(sizes)), spare), self.least_scale)
+        return abs(math.log(np.median(self._std) / np.median(before)))
 
     def _learn_motion(self, across: np.ndarray) -> float:
-        """q = Σ stray² / (γ − 1), where γ counts the strays that the arrivals decide. The 1 comes from a flat prior on
-        √q, and keeps a short path from being taken for straight. Height has a q of its own."""
+        """Likewise for q, from the strays and the share of each that the arrivals decide. Height has its own."""
         if self.count < 2:
             return 0.0
         before, after, strays = self.covariances[:-1], self.covariances[1:], self._strays(self.state)
@@ -284,9 +279,9 @@ class _Fit:
         self.turns = (TURNS + decided.sum(1)) / (TURNS + squares.sum(1) / self.turns)
         groups = np.arange(self.dims) // 2
         total, count = (np.bincount(groups, values.sum(0))[groups] for values in (squares, decided))
-        factors = np.maximum(total, 1 - count).clip(1e-9) / (count - 1).clip(0.1)
+        learned = np.vectorize(learned_width)(total * self.density, count, math.sqrt(self.guess)) ** 2
         limits = np.array([STIFFEST * self._blur, self.radius + self.reach.max()]) ** 2 / self.interval**3
-        density, self.density = self.density, (self.density * factors.clip(0.03, 10)).clip(*limits)
+        density, self.density = self.density, learned.clip(*limits)
         # Where little is decided, q is vague, and a change of it matters that much less.
         return float((np.abs(np.log(self.density / density)) * np.sqrt(count / (count + 50))).max())
 

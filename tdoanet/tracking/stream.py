@@ -124,25 +124,26 @@ class Tracker:
             return self._none
         order = torch.tensor([row[0] for row in rows]).argsort(stable=True)
         columns = (torch.from_numpy(np.array(column))[order] for column in zip(*rows, strict=True))
-        numbers, times, far, position, velocity, covariance, residuals = columns
+        numbers, times, far, position, velocity, covariance, noise, residuals = columns
         spare = (residuals.isfinite().sum(1) - 1).clamp(min=0)
         follows_on = (spare == 0) & (numbers.diff(prepend=numbers[:1] * 0) > 0)
         earlier = torch.tensor([self._reasons.get(number, -1) for number in numbers.tolist()]).where(follows_on, -1)
         paused, position = (spare == 0) & ~follows_on, model.to_site(position.numpy())
-        estimates = Estimates(position, covariance, far, torch.zeros_like(far), paused, earlier)
+        estimates = Estimates(position, covariance, noise, far, torch.zeros_like(far), paused, earlier)
         tracks = report(self._flat, estimates, times, velocity, residuals, residuals.isfinite(), spare)
         reasons = self._reasons | dict(zip(numbers.tolist(), tracks.reason.tolist(), strict=True))
         self._reasons = {track.number: reasons.get(track.number, -1) for track in manager.confirmed}
         return self._emitted(replace(tracks, track=numbers)[order.argsort()])
 
     def _state(self, track: SoundTrack, time: float, detection: Detection | None) -> tuple[np.ndarray, ...]:
-        """The position, the velocity, the position's covariance, and the residuals in seconds."""
+        """The position, the velocity, the position's covariance, and in seconds the noise and the residuals."""
         model, state, dims = self._follower.model, track.filter.predict(time), self._follower.model.dims
         residuals = np.full(model.count, np.nan)
         if detection is not None:
             residuals = detection.arrivals - model.ranges(track.filter.state.mean[:dims])
             residuals = (residuals - np.nanmean(residuals)) / model.speed
-        return state.mean[:dims], state.mean[dims : 2 * dims], state.covariance[:dims, :dims], residuals
+        noise = np.nanmean(track.entries[-1].detection.std) / model.speed
+        return state.mean[:dims], state.mean[dims : 2 * dims], state.covariance[:dims, :dims], noise, residuals
 
     def _smoothed(self, track: SoundTrack) -> Tracks:
         follower, model, parts = self._follower, self._follower.model, list[Tracks]()

@@ -139,3 +139,13 @@ def test_a_fixed_source_is_placed_alike_whichever_sensors_hear_it_and_echoes_do_
     assert together.position[together.ok].std(0).max() < alone.position[alone.ok].std(0).max() / 2
     assert (6 * together.covariance[:, 0, 0]).sqrt().nanmedian() < 4
     assert scene.covered(together)[together.ok].all()
+
+
+def test_spots_that_are_each_heard_by_their_own_sensors_are_not_taken_for_one(heard):
+    spot, towns = torch.arange(24) % 3, torch.tensor([[0.0, 0], [4000, 500], [1500, 6000]])
+    sensors = (towns[:, None] + torch.rand(3, 8, 2) * 600).flatten(0, 1)
+    scene = heard(sensors, (towns + 300)[spot], noise=0.2)
+    arrivals = (scene.arrivals + 2 / 343 * torch.randn(24)).where(torch.arange(24) // 8 == spot[:, None], torch.nan)
+    _, together, _ = both(scene, arrivals)
+    assert together.ok.all()
+    assert scene.errors(together).max() < 8

@@ -2,7 +2,6 @@
 
 The shared parameters are the change in slowness, the moves of the sensors and of any known sources, and the clocks.
 Between the steps of least squares, the noise and the priors' widths are estimated anew.
-The noise follows the residuals down, so the Cauchy loss starts as wide as least squares and narrows by itself.
 """
 
 import math
@@ -14,12 +13,11 @@ from torch.nn import functional
 
 from tdoanet.solvers.events import EventTable
 from tdoanet.solvers.joint.clocks import SHORTEST_SPAN, ClockParameters
+from tdoanet.solvers.joint.evidence import evidence, learned_noise
 from tdoanet.solvers.joint.least_squares import LeastSquares, Normal
 from tdoanet.solvers.joint.terms import ArrivalTerm, EventPrior, Prior, State, Term
 from tdoanet.solvers.noise import DECISIVE
 
-MEDIAN_DEVIATE = 0.6745  # the median of the size of a standard normal variable
-FASTEST_SHRINKING = 0.5  # of the noise in one step, so that good arrivals are not left behind as outliers
 SETTLED = 0.02  # the relative change in the noise and widths below which they have converged
 SETTLED_GAIN = 0.003  # the same for the fall in cost, for each arrival
 FAR_WIDER = 4.0  # times: a width that is nearer than this to its best gets there by steps
@@ -168,13 +166,9 @@ class Adjustment:
         return float((self._weights() * (1 - needed[event])).sum())
 
     def measure_noise(self) -> None:
-        """From the median residual, leaving out as many of the smallest as the fit could have made zero."""
-        sizes = self.arrivals.residuals(self.state).abs() / self.relative
-        order = torch.from_numpy(sizes.numpy().argsort())  # several times faster than torch's
-        ranks = self._weights().take(order).cumsum(0)
-        middle = torch.searchsorted(ranks, ranks[-1] - max(self.spare() - self.determined, 0) / 2)
-        noise = float(sizes[order[middle.clamp(max=len(sizes) - 1)]]) / MEDIAN_DEVIATE
-        self.noise = max(noise, FASTEST_SHRINKING * self.noise, float(torch.as_tensor(self.least).min()))
+        sizes = (self.arrivals.residuals(self.state).abs() / self.relative).numpy()
+        noise = learned_noise(self.noise, sizes, self._weights().numpy(), self.spare() - self.determined)
+        self.noise = max(noise, float(torch.as_tensor(self.least).min()))
         std = torch.as_tensor((self.noise * self.relative) ** 2 + self.least**2, dtype=torch.float64).sqrt()
         self.arrivals = replace(self.arrivals, std=std)
 
@@ -183,16 +177,6 @@ class Adjustment:
 
     def _widths(self) -> list[float]:
         return [self.noise, *(float(prior.std) for prior in self.priors.values() if prior.guess is not None)]
-
-
-def evidence(information: Tensor, pull: Tensor, widths: Tensor) -> Tensor:
-    """Twice the log of the Bayes factor against zeros, for parameters drawn from a normal prior of each of ``widths``.
-
-    Without that prior, their normal equations are information · x = pull.
-    """
-    strength, axes = torch.linalg.eigh(information)
-    strength, variances = strength.clamp(min=0), widths.unsqueeze(1) ** 2
-    return ((pull @ axes) ** 2 / (strength + 1 / variances) - (strength * variances).log1p()).sum(1)
 
 
 def group_medians(values: Tensor, group: Tensor, count: int) -> Tensor:

@@ -82,7 +82,7 @@ class ClockParameters:
         sensor, knot = torch.cartesian_prod(torch.arange(self.sensors), torch.arange(self.knots - 2)).T
         bend = torch.tensor([1, -2, 1], dtype=torch.float64) / math.sqrt(self._spacing**3)
         bends = self._wander(sensor, knot.unsqueeze(1) + torch.arange(3), bend)
-        return Prior(of=bends, std=wander, guess=WANDER, spread=3.0, knee=WIDE_CAUCHY)
+        return Prior(of=bends, std=wander, guess=WANDER, knee=WIDE_CAUCHY)
 
     def with_knots(self, knots: int, shared: Tensor) -> tuple["ClockParameters", Tensor]:
         """The same drifting clocks on another number of knots, and the shared parameters for that."""

@@ -12,7 +12,8 @@ from tdoanet.inputs import Array, as_real, as_tensor
 from tdoanet.model import Deployment, Knowledge
 from tdoanet.solvers.events import EventTable, repeats
 from tdoanet.solvers.fix import Fix
-from tdoanet.solvers.joint.adjustment import MEDIAN_DEVIATE, group_medians
+from tdoanet.solvers.joint.adjustment import group_medians
+from tdoanet.solvers.joint.evidence import MEDIAN_DEVIATE
 from tdoanet.solvers.joint.steady import steady_errors
 from tdoanet.solvers.noise import DECISIVE
 from tdoanet.solvers.solve import solve
@@ -249,9 +250,12 @@ def _lateness(table: EventTable, positions: Tensor, untrusted: Tensor) -> tuple[
 
 
 def _is_one_spot(table: EventTable, spot: Tensor, late: Tensor, variance: float) -> bool:
-    """Whether a source at this spot, with these offsets, suits most arrivals of every event."""
-    left = table.values - table.deployment.travel_times(spot) - late[table.ids]
-    misfits = (left - left.nanmedian(1, keepdim=True).values).abs().nanmedian(1).values
+    """Whether a source at this spot suits most arrivals of every event, both with these offsets and without.
+
+    Offsets alone would make one spot of any number that are each heard by other sensors.
+    """
+    left = table.values - table.deployment.travel_times(spot) - torch.stack([late, 0 * late])[:, table.ids]
+    misfits = (left - left.nanmedian(2, keepdim=True).values).abs().nanmedian(2).values
     return bool((misfits**2 < DECISIVE * variance).all())
 
 

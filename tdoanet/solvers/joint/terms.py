@@ -10,6 +10,7 @@ from torch import Tensor
 from tdoanet.geometry import dot
 from tdoanet.model import Deployment
 from tdoanet.solvers.events import EventTable
+from tdoanet.solvers.joint.evidence import learned_width
 
 CAUCHY = 2.385  # standard deviations: the scale at which a Cauchy loss is 95% efficient on normal noise
 WIDE_CAUCHY = 4.0  # the same for a prior that is nearly normal, but lets one member be far off alone
@@ -185,13 +186,11 @@ class Prior(Term):
 
     Attributes:
         guess: given, ``std`` is one number that is itself estimated, and this is what was expected of it.
-        spread: the standard deviation of the logarithm of that guess.
     """
 
     of: Linear
     mean: Tensor | float = 0.0
     guess: float | None = None
-    spread: float = 2.0
 
     def linearise(self, state: State, shared: bool = True) -> Rows:
         return Rows(self.mean - self.of(state.shared), None, self.of)
@@ -201,14 +200,9 @@ class Prior(Term):
         return (1 - self.precisions(self.residuals(state)) * self.of.variance(covariance)).clamp(0, 1)
 
     def learned(self, state: State, covariance: Tensor) -> "Prior":
-        """After one step of MacKay's evidence maximisation, std² = Σ residual² / Σ γ, drawn toward the guess."""
+        """With the width that its residuals show, if that is estimated."""
         if self.guess is None:
             return self
         residuals = self.residuals(state)
-        squares = float((self.precisions(residuals) * (residuals * self.std).square()).sum()) / self.guess**2
-        determined, (low, high) = float(self.determined(state, covariance).sum()), (-8.0, 20.0)
-        while high - low > 1e-3:  # the slope of the log evidence in log(std / guess) falls steadily
-            middle = (low + high) / 2
-            rising = squares * math.exp(-2 * middle) > determined + middle / self.spread**2
-            low, high = (middle, high) if rising else (low, middle)
-        return replace(self, std=self.guess * math.exp(low))
+        squares = float((self.precisions(residuals) * (residuals * self.std).square()).sum())
+        return replace(self, std=learned_width(squares, float(self.determined(state, covariance).sum()), self.guess))
