@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tdoanet import io, optim, pipeline, training
-    from tdoanet.calibration import Calibration, calibrate
+    from tdoanet.calibration import Calibration
+    from tdoanet.calibration.calibrate import calibrate
     from tdoanet.estimators import Delays, estimate_delays
     from tdoanet.geometry import speed_of_sound
     from tdoanet.localize import Calls, Detections, locate_calls

@@ -23,6 +23,14 @@ def spectrum(signals: Tensor, size: int) -> Tensor:
     return torch.fft.fft(signals, size) if signals.is_complex() else torch.fft.rfft(signals, size)
 
 
+def real_inverse_fft(spectra: Tensor, samples: int, norm: str = "backward") -> Tensor:
+    """``irfft`` that ignores an imaginary part at 0 Hz and at the Nyquist frequency, as only the CPU's does itself."""
+    if not spectra.is_cpu:
+        is_edge = 2 * torch.arange(spectra.shape[-1], device=spectra.device) % samples == 0
+        spectra = torch.complex(spectra.real, spectra.imag.masked_fill(is_edge, 0))
+    return torch.fft.irfft(spectra, samples, norm=norm)
+
+
 def frequencies(size: int, like: Tensor) -> Tensor:
     """The bins of ``spectrum(like, size)``, in cycles a sample."""
     bins = torch.fft.fftfreq if like.is_complex() else torch.fft.rfftfreq
@@ -31,6 +39,8 @@ def frequencies(size: int, like: Tensor) -> Tensor:
 
 def power(values: Tensor) -> Tensor:
     """Squared magnitudes; several times faster than through the complex ``abs``."""
+    if not values.is_complex():
+        return values.square()
     real, imaginary = torch.view_as_real(values.resolve_conj()).unbind(-1)
     return torch.addcmul(real * real, imaginary, imaginary)
 
@@ -41,13 +51,13 @@ def taper(samples: int, ramp: float, like: Tensor) -> Tensor:
     return (torch.minimum(rise, rise.flip(0)) * (math.pi / 2)).sin().square()
 
 
-def shift_frequency(signals: Tensor, shifts: Tensor) -> Tensor:
-    """Move complex ``(..., samples)`` up by ``shifts``, ``(...)`` cycles a sample."""
+def shift_frequency(signals: Tensor, shifts: Tensor, first: int = 0) -> Tensor:
+    """Move complex ``(..., samples)``, numbered from ``first``, up by ``shifts``, ``(...)`` cycles a sample."""
     samples = signals.shape[-1]
     block = math.isqrt(samples) + 1
     # Phases need float64, which is slow, so they are the products of a coarse and a fine table.
     phases = 2 * math.pi * shifts[..., None] * torch.arange(block, dtype=torch.float64, device=signals.device)
-    fine, coarse = ((1j * turn).exp().to(signals.dtype) for turn in (phases, block * phases))
+    fine, coarse = ((1j * turn).exp().to(signals.dtype) for turn in (phases, block * phases + first * phases[..., 1:2]))
     return (coarse[..., None] * fine[..., None, :]).flatten(-2)[..., :samples].mul_(signals)
 
 

@@ -21,3 +21,16 @@ def data():
 )
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def assert_honest():
+    """Horizontal 95% ellipses must hold `least` of the errors, and be at most `widest` times as wide as those need."""
+
+    def check(errors, covariance, least=0.92, widest=1.3):
+        errors, covariance = errors[..., :2].double(), covariance[..., :2, :2]
+        squares = (errors * torch.linalg.solve_ex(covariance, errors).result).sum(-1).nan_to_num(torch.inf)
+        assert (squares < 5.991).double().mean() > least  # the 95% point of χ²(2), whose median is 1.386
+        assert (1.386 / squares.median()).sqrt() < widest
+
+    return check

@@ -48,3 +48,24 @@ print(*sorted({"lightning", "matplotlib", "scipy", "polars", "torch"} & set(sys.
     assert subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     ).stdout.split() == ["torch"]
+
+
+def calls(*names):
+    """The files that call a function of one of these names."""
+    return {
+        path.relative_to(PACKAGE).as_posix()
+        for path in PACKAGE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", "")) in names
+    }
+
+
+def test_one_module_makes_frames_for_every_listener():
+    assert calls("stft", "istft", "hann_window") - {"networks/general_layers.py", "evaluation/room_sets.py"} == {
+        "spectrogram.py"
+    }
+
+
+def test_the_pipeline_decides_no_status():
+    assert "solvers/assessment.py" in (deciding := calls("decide"))
+    assert not [path for path in deciding if path.startswith(("pipeline", "io", "cli"))]

@@ -1,7 +1,7 @@
 """Many events → a better `Deployment`: its clocks, its survey and its speed."""
 
 from tdoanet.calibration.calibrate import calibrate
-from tdoanet.calibration.knots import Jump
+from tdoanet.calibration.jumps import Jump
 from tdoanet.calibration.report import Calibration
 
 __all__ = ["Calibration", "Jump", "calibrate"]

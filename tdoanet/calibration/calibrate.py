@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from tdoanet.calibration.coarse import Lines, coarse_clocks
-from tdoanet.calibration.fit import FREE, Beliefs, CalibrationFit
-from tdoanet.calibration.knots import Narrow
+from tdoanet.calibration.fit import FREE_CROSSINGS, Beliefs, CalibrationFit
+from tdoanet.calibration.jumps import Narrow
 from tdoanet.calibration.layout import find_layout
 from tdoanet.calibration.report import Calibration, report
 from tdoanet.inputs import Array, as_real, as_tensor
@@ -82,7 +82,7 @@ def calibrate(
     table, epoch = _from_middles(table)
 
     coarse, stated = Lines(*np.zeros((2, given.count))), beliefs.clock_std
-    if stated is None or (stated.any() and (not surveyed or stated.max() > FREE * table.crossing)):
+    if stated is None or (stated.any() and (not surveyed or stated.max() > FREE_CROSSINGS * table.crossing)):
         event, sensor = table.heard.nonzero()[:, 0].numpy(), table.ids[table.heard].numpy()
         coarse = coarse_clocks(event, sensor, table.values[table.heard].numpy(), table.times.numpy(), given.count)
         tied = torch.from_numpy(coarse.offset).isfinite()

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tdoanet.calibration.coarse import Lines
-from tdoanet.calibration.jumps import WIDEST, find_steps
+from tdoanet.calibration.jumps import MOST_SIDE, find_steps
 from tdoanet.solvers import solve
 from tdoanet.solvers.events import EventTable, repeats
 from tdoanet.solvers.joint.adjustment import FINEST, Adjustment, group_medians, source_prior
@@ -20,9 +20,9 @@ from tdoanet.solvers.noise import DECISIVE
 
 # The first guess of a survey's error: this share of the array's radius, but no more metres than a handheld GPS's.
 SURVEY, WORST_SURVEY = 0.02, 3.0
-FREE = 3.0  # crossings of the radius: the prior on a free clock, about its coarse offset
-LEVEL = 0.1  # radii: the least height of the region that sources are expected in, however flat the network
-ARRIVALS_A_KNOT = 6  # at the median sensor: fewer cannot tell wander from noise
+FREE_CROSSINGS = 3.0  # crossings of the radius: the prior on a free clock, about its coarse offset
+LEAST_HEIGHT = 0.1  # radii: the least height of the region that sources are expected in, however flat the network
+ARRIVALS_A_KNOT = 6  # With fewer at the median sensor, wander cannot be told from noise.
 MOST_KNOTS = 1500  # over all clocks. The time of a step grows with the cube of this
 REAL_JUMP = 4.0  # standard deviations of one arrival. A smaller step is left to the wander
 UNFOLLOWED = 0.1  # of the noise: the part of the wander that may be left between the knots
@@ -140,7 +140,7 @@ class CalibrationFit:
         fit, lifted = self.fit, self.fit.solver.free.clone()
         lifted[:, 3] = lifted[:, 1]
         solver, events = LeastSquares(lifted), fit.state.events.clone()
-        events[:, 3] = LEVEL * self.table.radius * lifted[:, 3]
+        events[:, 3] = LEAST_HEIGHT * self.table.radius * lifted[:, 3]
         state = solver.move_events(fit.terms, fit.state._replace(events=events), 10)
         count = float(fit.sources.weight[::3] @ lifted[:, 3].double())  # type: ignore[index]
         if cost(fit.terms, fit.state) - cost(fit.terms, state) < count + DECISIVE:
@@ -155,7 +155,9 @@ class CalibrationFit:
     def _source_radii(self) -> Tensor:
         heights = self.table.deployment.sensors[..., 2].expand_as(self.table.heard)[self.table.heard]
         radius = self.table.radius
-        return torch.tensor([radius, radius, min(max(float(heights.std()) * 2, LEVEL * radius), radius)]).double()
+        return torch.tensor(
+            [radius, radius, min(max(float(heights.std()) * 2, LEAST_HEIGHT * radius), radius)]
+        ).double()
 
     def _priors(self) -> dict[str, Prior]:
         beliefs, count, radius = self.beliefs, self.table.sensors, self.table.radius
@@ -184,12 +186,13 @@ class CalibrationFit:
         clocks, stated, crossing = self.fit.clocks, self.beliefs.clock_std, self.table.crossing
         self.fit.arrivals = replace(self.fit.arrivals, clock=clocks.at(self.sensor, self.when))
         # With one unknown spot nothing else parts its place from the offsets, so this prior must not do so.
-        free = FREE * crossing * (100 if self.beliefs.source_std else 1)
+        free = FREE_CROSSINGS * crossing * (100 if self.beliefs.source_std else 1)
         prior = Prior(of=Linear.pick(clocks.offsets), std=free, mean=self.expected, knee=WIDE_CAUCHY)
         if stated is not None:
             # Of the stated error and the coarse offsets' own, the narrower says where a clock is.
-            std, narrow = stated[clocks.owners] + FINEST**2 * crossing, stated[clocks.owners] < FREE * crossing
-            prior = replace(prior, std=std.clamp(max=FREE * crossing), mean=self.expected * ~narrow)
+            std = stated[clocks.owners] + FINEST**2 * crossing
+            narrow = stated[clocks.owners] < FREE_CROSSINGS * crossing
+            prior = replace(prior, std=std.clamp(max=FREE_CROSSINGS * crossing), mean=self.expected * ~narrow)
         self.fit.priors["offsets"] = prior
 
     def _refresh(self) -> None:
@@ -272,7 +275,7 @@ class CalibrationFit:
             cuts = [0, *torch.searchsorted(self.when[own], times).tolist(), len(own)]
             for number, size in enumerate(fit.state.shared[clocks.offsets[clocks.owners == sensor]].diff()):
                 last, cut, following = cuts[number : number + 3]
-                first, stop = cut - min(WIDEST, (cut - last) // 2), cut + min(WIDEST, (following - cut) // 2)
+                first, stop = cut - min(MOST_SIDE, (cut - last) // 2), cut + min(MOST_SIDE, (following - cut) // 2)
                 change[own[first:cut]], change[own[cut:stop]] = -size, size
                 nearby.append((sensor, number, own[max(first - 1, 0) : stop + 1], cut - max(first - 1, 0)))
         if not nearby:

@@ -1,32 +1,15 @@
 """From the clocks' fitted parameters to the knots of a `Clocks`, against the reference clock or else the median one."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tdoanet.calibration.fit import CalibrationFit
+from tdoanet.calibration.jumps import Jump, Narrow
 from tdoanet.model import Clocks
-
-
-class Jump(NamedTuple):
-    """A clock that stepped ahead by ``size`` seconds, at some true time from ``earliest`` to ``latest``."""
-
-    sensor: int
-    earliest: float
-    latest: float
-    size: float
-
-    def shifted(self, seconds: float) -> "Jump":
-        return self._replace(earliest=self.earliest + seconds, latest=self.latest + seconds)
-
-
-# Given the clocks and one of their jumps, the same jump with its time narrowed down.
-Narrow = Callable[[Clocks, Jump], Jump]
 
 
 def fitted_clocks(

@@ -9,7 +9,7 @@ from tdoanet.calibration.coarse import Lines
 from tdoanet.calibration.fit import Beliefs, CalibrationFit
 from tdoanet.solvers.events import EventTable
 
-MOST_EVENTS, ARRIVALS_A_SENSOR = 1000, 100  # that each start is fitted to
+MOST_EVENTS, ARRIVALS_A_SENSOR = 1000, 100  # Each start is fitted to no more.
 STARTS, STEPS = 12, 40
 AGREEING = 3  # starts that must reach the best fit before the others are skipped
 SAME_FIT = 1.1  # the ratio of their noises

@@ -7,12 +7,12 @@ import numpy as np
 
 from tdoanet.solvers.joint.clocks import DRIFT
 
-SEARCH = 600.0  # seconds by which free clocks may differ: a year at 20 ppm
-SLACK = 1.5  # times the longest travel time: room for a wrong speed, a rough survey and late paths
+MOST_OFFSET = 600.0  # seconds by which free clocks may differ: a year at 20 ppm
+TRAVEL_MARGIN = 1.5  # times the longest travel time: room for a wrong speed, a rough survey and late paths
 BLOCK, MOST_BLOCKS = 24, 48  # a receiver's offset is found from so many detections in a row, at so many times
 LEAST_VOTES = 4  # detections of a block that must agree on an offset
-LEAD = 2  # and they must be this many times more than agree on any other
-CHANCE = 1e-5  # and the odds that so many agree on some wrong offset must be below this
+VOTE_RATIO = 2  # An offset needs this many times the votes of any other.
+FALSE_ALARM_RATE = 1e-5  # A wrong offset may get as many votes no more often than this.
 MOST_GAPS = 10_000  # detections of each tag, from which the interval between pings is taken
 MOST_CANDIDATES = 2000  # pings on either side of a detection that are tried
 
@@ -57,10 +57,10 @@ def ping_window(tag: np.ndarray, sensor: np.ndarray, time: np.ndarray, crossing:
     gaps = np.concatenate([np.diff(time[own])[np.diff(sensor[own]) == 0] for own in by_receiver])
     gaps = gaps[gaps > 0]
     if len(gaps) <= LEAST_VOTES:
-        return SLACK * crossing
+        return TRAVEL_MARGIN * crossing
     # Echoes make gaps far shorter than the interval, and missed pings make multiples of it.
     interval = np.quantile(gaps[gaps > np.quantile(gaps, 0.75) / 10], 0.25)
-    return float(min(SLACK * crossing, interval / 2))
+    return float(min(TRAVEL_MARGIN * crossing, interval / 2))
 
 
 def align_clocks(tag: np.ndarray, sensor: np.ndarray, time: np.ndarray, window: float, search: float) -> np.ndarray:
@@ -134,10 +134,10 @@ def _vote(keys: np.ndarray, pings: np.ndarray, width: float, search: float) -> f
     best = int(votes.argmax())
     spacing = np.median(pings[(middle + 4).clip(max=len(pings) - 1)] - pings[(middle - 4).clip(0)]) / 8
     expected = len(keys) * width / max(spacing, width)  # votes for a wrong offset, which are Poisson
-    if votes[best] * math.log(expected) - math.lgamma(votes[best] + 1) > math.log(CHANCE * width / search):
+    if votes[best] * math.log(expected) - math.lgamma(votes[best] + 1) > math.log(FALSE_ALARM_RATE * width / search):
         return None
     others = votes[np.abs(offsets - offsets[best]) > 2 * width]
-    return float(offsets[best + votes[best] // 2]) if votes[best] >= LEAD * others.max(initial=0) else None
+    return float(offsets[best + votes[best] // 2]) if votes[best] >= VOTE_RATIO * others.max(initial=0) else None
 
 
 def _from_nearest(keys: np.ndarray, pings: np.ndarray) -> np.ndarray:

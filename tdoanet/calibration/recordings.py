@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from tdoanet import dsp
-from tdoanet.calibration.audio import narrow_jump
 from tdoanet.calibration.calibrate import calibrate
 from tdoanet.calibration.coarse import coarse_clocks
+from tdoanet.calibration.jumps import narrow_jump
 from tdoanet.calibration.report import Calibration
 from tdoanet.estimators import estimate_delays
 from tdoanet.localize.conditioning import Audio
@@ -28,17 +28,17 @@ from tdoanet.solvers.joint.evidence import MEDIAN_DEVIATE
 from tdoanet.solvers.pairs import arrivals_from_pairs
 from tdoanet.spectrogram import Cells, Spectrogram
 
-SEARCH = 10.0  # seconds by which free clocks may differ, unless clock_std says more
+MOST_OFFSET = 10.0  # seconds by which free clocks may differ, unless clock_std says more
 STRETCH, MOST_STRETCHES = 60.0, 20  # seconds that are aligned as one, and how many of those are read
 FRAME, BANDS = 0.032, 32  # seconds and bands of the spectrograms that are aligned
 ALIGNED = 7.0  # standard deviations by which two maps' correlation must stand out
 WINDOW, FEWEST_WINDOWS = 1.0, 40  # seconds of a sound, which is less in a recording too short for so many
-SOUNDS_A_SENSOR = 25  # that are measured at most, and at least 12 times as many in all
-LOUD = 4.0  # times the noise floor, beyond it and over a window: a band that holds a sound
+SOUNDS_A_SENSOR = 25  # No more are measured, but a small network is allowed as many as one of NEAREST sensors.
+LOUD_RATIO = 4.0  # times the noise floor, beyond it and over a window: a band that holds a sound
 FAINTEST = 30  # A band or a frame that is this many times weaker than the loudest is no part of a sound.
 UNSURVEYED = 0.3  # seconds of delay that are allowed for without a survey: 100 m in air
-SLACK = 1.2  # times the longest delay: room for a wrong speed and a rough survey
-ROUGH = 1.0  # seconds by which the start and end of a known sound may be off
+TRAVEL_MARGIN = 1.2  # times the longest delay: room for a wrong speed and a rough survey
+MARK_ERROR = 1.0  # seconds by which the start and end of a known sound may be off
 
 
 class KnownSound(NamedTuple):
@@ -89,7 +89,7 @@ def calibrate_audio(
     travel = deployment.travel_times(deployment.sensors).nan_to_num(UNSURVEYED).fill_diagonal_(0).numpy()
     recording = _Recording(audio, deployment, Spectrogram.lasting(FRAME, audio.sample_rate, bands=BANDS))
     stated = math.inf if deployment.clock_std is None else float(deployment.clock_std.max())
-    search = SEARCH if stated == math.inf else 4 * stated
+    search = MOST_OFFSET if stated == math.inf else 4 * stated
     stretches = _stretches(audio.spans, search)
     clocks, slack = Clocks.of(sensor=np.arange(len(travel)), offset=0.0), search
     if search > travel.max():
@@ -97,7 +97,7 @@ def calibrate_audio(
         slack = np.median(travel[travel > 0]) + FRAME  # the sources' places pass for offsets
     sounds = _find_sounds(recording, stretches, clocks, known, travel)
 
-    limits = SLACK * (travel + slack)
+    limits = TRAVEL_MARGIN * (travel + slack)
     table = _measure(recording, sounds, clocks, limits)
     found = _calibrate(table, [sound.known for sound in sounds])
     heard = table.values.isfinite().sum(1) >= min(deployment.unknowns, deployment.count)
@@ -147,7 +147,7 @@ def _align(recording: _Recording, stretches: list[tuple[float, float]], travel: 
         peak, lag = scores.max(1)
         apart = (torch.arange(2 * lags + 1) - lag.unsqueeze(1)).abs() * frame > 2 * travel.max() + 4 * frame
         clear = (peak > ALIGNED * scores.abs().median(1).values / MEDIAN_DEVIATE) & (
-            peak > SLACK * (scores * apart).amax(1)
+            peak > TRAVEL_MARGIN * (scores * apart).amax(1)
         )
         row[clear] = (lag[clear] - lags).double() * frame
     late = arrivals_from_pairs(delays, pairs, count).numpy()
@@ -183,11 +183,13 @@ def _find_sounds(
 
     sounds = []
     for sound in known:
-        context = 3 * max(sound.end - sound.start, ROUGH)  # which shows what the usual power is
-        first, last = (round((context + seconds) / frame) for seconds in (-ROUGH, sound.end - sound.start + ROUGH))
+        context = 3 * max(sound.end - sound.start, MARK_ERROR)  # which shows what the usual power is
+        first, last = (
+            round((context + seconds) / frame) for seconds in (-MARK_ERROR, sound.end - sound.start + MARK_ERROR)
+        )
         power = maps(sound.start - context, sound.end + context)[..., first:last]
         loudest = _loudest(power, min(round(2 * WINDOW / frame), max(round((sound.end - sound.start) / frame), width)))
-        sounds.append(_sound(spectrogram, sound.start - ROUGH, *loudest)._replace(known=sound))
+        sounds.append(_sound(spectrogram, sound.start - MARK_ERROR, *loudest)._replace(known=sound))
 
     others: list[_Sound] = []
     for start, end in stretches:
@@ -228,9 +230,9 @@ def _sound(spectrogram: Spectrogram, start: float, sensor: int, first: int, powe
     """Cut down to the bands and frames that hold most of it, unless it is no louder than usual."""
     frame, bands = 1 / spectrogram.rate, power.mean(1)
     start, strength = start + first * frame, float(bands.max())
-    if strength < LOUD:
+    if strength < LOUD_RATIO:
         return _Sound(start, start + power.shape[1] * frame, sensor, None, strength)
-    loud = (bands >= max(LOUD, strength / FAINTEST)).nonzero()[:, 0]
+    loud = (bands >= max(LOUD_RATIO, strength / FAINTEST)).nonzero()[:, 0]
     low, high = int(loud[0]), int(loud[-1]) + 1
     level = power[low:high].mean(0)
     frames = (level > level.max() / FAINTEST).nonzero()[:, 0]

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tdoanet.calibration.fit import CalibrationFit
-from tdoanet.calibration.knots import Jump, Narrow, fitted_clocks
+from tdoanet.calibration.jumps import Jump, Narrow
+from tdoanet.calibration.knots import fitted_clocks
 from tdoanet.model import Clocks, Deployment
 from tdoanet.solvers.events import SPOT
 
@@ -181,10 +182,8 @@ def report(network: CalibrationFit, given: Deployment, reference: int | None, na
 
 def _whole_motions(network: CalibrationFit) -> Tensor:
     """The projection of the sensors' moves onto shifts, turns and stretches of the whole array."""
-    points, axes = (
-        torch.nn.functional.pad(network.positions(), (0, 3 - network.dims)),
-        torch.eye(3).double().unsqueeze(1),
-    )
+    points = torch.nn.functional.pad(network.positions(), (0, 3 - network.dims))
+    axes = torch.eye(3).double().unsqueeze(1)
     turns = torch.linalg.cross(axes, (points - points.mean(0)).unsqueeze(0))
     motions = torch.cat([axes.expand_as(turns), turns, (points - points.mean(0)).unsqueeze(0)])[
         ..., : network.dims

@@ -1,14 +1,15 @@
-"""The commands that are functions of ``tdoanet.pipeline``, and the options of each."""
+"""The commands that are functions of ``tdoanet.pipeline``, and their options."""
 
 import argparse
+import math
 from pathlib import Path
 
-from tdoanet.cli import options
+POSITION_FORMATS = "CSV, or GeoJSON if FILE ends in .geojson"
 
 
 def _locate(parser: argparse.ArgumentParser) -> None:
-    options.add_recordings(parser)
-    options.add_sensors(parser, required=False)
+    add_recordings(parser)
+    add_sensors(parser, required=False)
     events = parser.add_argument_group("events (default: the whole recording is one)").add_mutually_exclusive_group()
     events.add_argument(
         "--events",
@@ -17,39 +18,39 @@ def _locate(parser: argparse.ArgumentParser) -> None:
         metavar="TABLE",
         help="a Raven, BirdNET, Kaleidoscope, Audacity or locaR table, or a folder of them; may be repeated",
     )
-    events.add_argument("--window", type=options.positive, metavar="S", help="an event every S seconds")
+    events.add_argument("--window", type=positive, metavar="S", help="an event every S seconds")
     events.add_argument("--detect", action="store_true", help="find the sounds, and locate each")
-    parser.add_argument("--sources", type=options.count, metavar="K", help="find K sources at once in each event")
-    options.add_iq(parser)
-    options.add_max_offset(parser)
-    options.add_site(parser)
-    options.add_output(parser, options.POSITION_FORMATS)
-    options.add_workers(parser)
+    parser.add_argument("--sources", type=count, metavar="K", help="find K sources at once in each event")
+    add_iq(parser)
+    add_max_offset(parser)
+    add_site(parser)
+    add_output(parser, POSITION_FORMATS)
+    add_workers(parser)
 
 
 def _delays(parser: argparse.ArgumentParser) -> None:
-    options.add_recordings(parser)
-    options.add_iq(parser)
+    add_recordings(parser)
+    add_iq(parser)
     add = parser.add_argument
     add("--sensors", type=Path, metavar="TABLE", help="names and start times for the recordings")
-    add("--max-delay", type=options.positive, metavar="S", help="the longest delay to search (default: any)")
+    add("--max-delay", type=positive, metavar="S", help="the longest delay to search (default: any)")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--events", type=Path, metavar="TABLE", help="the stretches to use (default: the whole recording)")
-    add("--window", type=options.positive, metavar="S", help="an event every S seconds")
-    options.add_output(parser, "CSV")
-    options.add_workers(parser)
+    add("--window", type=positive, metavar="S", help="an event every S seconds")
+    add_output(parser, "CSV")
+    add_workers(parser)
 
 
 def _solve(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("inputs", type=Path, metavar="TABLE", help="arrival times, delays or detections; - for standard input")
-    options.add_sensors(parser, required=False)
+    add_sensors(parser, required=False)
     add("--method", default="auto", metavar="M", help="auto (default), sgd, sgd_momentum, rmsprop, adam or rmsprop_af")
-    options.add_std(parser)
+    add_std(parser)
     add("--no-pool", action="store_true", help="estimate each event's noise from that event alone")
-    options.add_ticks(parser)
-    options.add_site(parser)
-    options.add_output(parser, options.POSITION_FORMATS)
+    add_ticks(parser)
+    add_site(parser)
+    add_output(parser, POSITION_FORMATS)
 
 
 def _calibrate(parser: argparse.ArgumentParser) -> None:
@@ -60,13 +61,13 @@ def _calibrate(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument
     add("inputs", type=Path, nargs="+", metavar="INPUT", help="recordings, an arrival table or a detection table")
-    options.add_sensors(parser, required=False)
+    add_sensors(parser, required=False)
     add("--known", type=Path, metavar="TABLE", help="sources at known places: sync tags, playbacks, claps")
     add("--reference", metavar="SENSOR", help="the clock that is taken to be right (default: the clocks' median)")
-    options.add_iq(parser)
-    options.add_ticks(parser)
-    options.add_site(parser)
-    options.add_output(parser, "the calibrated sensor table, as CSV")
+    add_iq(parser)
+    add_ticks(parser)
+    add_site(parser)
+    add_output(parser, "the calibrated sensor table, as CSV")
 
 
 def _track(parser: argparse.ArgumentParser) -> None:
@@ -78,31 +79,31 @@ def _track(parser: argparse.ArgumentParser) -> None:
         metavar="INPUT",
         help="recordings; a table of arrivals, detections or timed pairs; or - for live sound",
     )
-    options.add_sensors(parser, required=False)
-    add("--sources", type=options.count, metavar="K", help="follow at most K at once (default: as many as there are)")
+    add_sensors(parser, required=False)
+    add("--sources", type=count, metavar="K", help="follow at most K at once (default: as many as there are)")
     sound = parser.add_argument_group("sound")
-    options.add_estimator(sound)
-    options.add_iq(sound)
-    options.add_max_offset(sound)
+    add_estimator(sound)
+    add_iq(sound)
+    add_max_offset(sound)
     add = sound.add_mutually_exclusive_group().add_argument
-    add("--window", type=options.positive, metavar="S", help="the sound in each measurement (default: 0.1)")
+    add("--window", type=positive, metavar="S", help="the sound in each measurement (default: 0.1)")
     add("--detect", action="store_true", help="locate each separate sound first, and join those into tracks")
     add("--events", type=Path, action="append", metavar="TABLE", help="the same for the sounds that a table marks")
     tables = parser.add_argument_group("tables")
-    options.add_std(tables)
+    add_std(tables)
     tables.add_argument("--no-pool", action="store_true", help="fit no offsets of the sensors, and no speed")
-    options.add_ticks(tables)
-    options.add_site(parser)
-    options.add_output(parser, options.POSITION_FORMATS)
-    options.add_workers(parser)
+    add_ticks(tables)
+    add_site(parser)
+    add_output(parser, POSITION_FORMATS)
+    add_workers(parser)
 
 
 def _plan(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--sensors", dest="inputs", type=Path, metavar="TABLE", required=True, help="names and positions")
-    add("--std", type=options.positive, metavar="S", required=True, help="an arrival time's error, in seconds")
-    options.add_site(parser)
-    options.add_output(parser, "the bound at each point of the map as CSV, or the map itself if FILE is a picture")
+    add("--std", type=positive, metavar="S", required=True, help="an arrival time's error, in seconds")
+    add_site(parser)
+    add_output(parser, "the bound at each point of the map as CSV, or the map itself if FILE is a picture")
 
 
 def _simulate(parser: argparse.ArgumentParser) -> None:
@@ -123,3 +124,125 @@ COMMANDS = {
     "plan": ("map the best accuracy that an array can reach (the Cramer-Rao bound)", _plan),
     "simulate": ("write a small scene to try the other commands on", _simulate),
 }
+
+
+def add_recordings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "inputs", type=Path, nargs="+", metavar="RECORDING", help="a multichannel file, a file a sensor or a folder"
+    )
+    add_estimator(parser)
+
+
+def add_iq(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--iq", action="store_true", default=None, help="a file's two channels are I and Q")
+    parser.add_argument("--rate", type=positive, metavar="HZ", help="the sample rate of raw files")
+
+
+def add_max_offset(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--max-offset", type=error, metavar="HZ", help="how far each IQ receiver's tuning may be off")
+
+
+def add_estimator(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--method",
+        default="auto",
+        metavar="M",
+        help="auto (default), neural, phat, scot, roth, ml, ncc, xcorr, unbiased, aed, onset, or a checkpoint's path",
+    )
+    parser.add_argument("--band", type=finite, nargs=2, metavar=("LOW", "HIGH"), help="the band to use, in hertz")
+    add = parser.add_argument
+    add("--import", dest="modules", action="append", metavar="MODULE", help="where a checkpoint's network is defined")
+
+
+def add_std(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--std", type=positive, metavar="S", help="each time's or delay's error (default: estimated)")
+
+
+def add_ticks(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--tick-rate", type=positive, metavar="HZ", help="the rate of the counter in a column of ticks")
+    parser.add_argument("--tick-bits", type=int, metavar="N", help="the bits at which that counter wraps")
+
+
+def add_sensors(parser: argparse.ArgumentParser, required: bool) -> None:
+    parser.add_argument(
+        "--sensors", type=Path, metavar="TABLE", required=required, help="names and positions, in metres or WGS 84"
+    )
+
+
+def add_site(parser: argparse.ArgumentParser) -> None:
+    """The fields of ``tdoanet.pipeline.site.SiteOptions``, but for the device."""
+    medium = parser.add_argument_group("medium (default: a speed or temperature column, and the errors typical of it)")
+    speed = medium.add_mutually_exclusive_group()
+    speed.add_argument("--speed", type=_speed, metavar="M_PER_S|light", help="how fast the signal travels")
+    speed.add_argument("--temperature", type=finite, metavar="C", help="of the air, for the speed of sound")
+    add = medium.add_argument
+    add("--speed-std", type=error, metavar="M_PER_S", help="the error of the speed")
+    add("--wind", type=finite, nargs=2, metavar=("EAST", "NORTH"), help="metres a second, the way that it blows")
+    add("--wind-std", type=error, metavar="M_PER_S", help="the error of each of those")
+    add("--path-std", type=error, metavar="SHARE", help="what bending adds to each path, as a share of its length")
+    add = parser.add_argument_group("geometry").add_argument
+    add("--height", type=finite, metavar="M", help="the source's known z or height")
+    add(
+        "--bounds",
+        type=finite,
+        nargs="+",
+        metavar="V",
+        help="a box that holds the source, in the sensors' coordinates: XMIN YMIN [ZMIN] XMAX YMAX [ZMAX], "
+        "or SOUTH WEST [LOW] NORTH EAST [HIGH]",
+    )
+    add("--dims", type=int, choices=(2, 3), help="2 ignores the sensors' heights")
+    add("--crs", metavar="CODE", help="the map projection of eastings and northings, as in EPSG:32612")
+    add("--clock-std", type=error, metavar="S", help="the error of the sensors' clocks")
+    add("--position-std", type=error, metavar="M", help="the error of each sensor's position")
+    add("--survey-std", type=error, metavar="M", help="the error that all their positions share")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw a map: .png, .pdf, .svg or .html")
+
+
+def add_output(parser: argparse.ArgumentParser, formats: str) -> None:
+    parser.add_argument("-o", "--output", default="-", metavar="FILE", help=f"{formats} (default: standard output)")
+    parser.add_argument("--device", default="cpu", help="cpu (default), cuda, cuda:1, ...")
+    parser.set_defaults(collect=False)
+
+
+def add_workers(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("long runs")
+    place = group.add_mutually_exclusive_group().add_argument
+    place("--workers", type=_workers, default="auto", metavar="N", help="processes (default: auto, up to 8 cores)")
+    place("--scheduler", metavar="ADDRESS", help="a Dask scheduler, as in tcp://node1:8786")
+    group.add_argument("--resume", action="store_true", help="go on with an interrupted -o FILE")
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def finite(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number like 12.5")
+    return value
+
+
+def error(text: str) -> float:
+    if finite(text) < 0:
+        raise argparse.ArgumentTypeError(f"{text!r} must not be negative")
+    return float(text)
+
+
+def positive(text: str) -> float:
+    if finite(text) <= 0:
+        raise argparse.ArgumentTypeError(f"{text!r} must be above zero")
+    return float(text)
+
+
+def _speed(text: str) -> float | str:
+    return "light" if text.lower() == "light" else positive(text)
+
+
+def _workers(text: str) -> int | str:
+    return text if text == "auto" else count(text)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-from tdoanet.cli.options import count
+from tdoanet.cli.commands import count
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,5 @@
 """Signals → delays."""
 
-from tdoanet.estimators.delays import Delays
-from tdoanet.estimators.estimate import METHODS, estimate_delays
+from tdoanet.estimators.estimate import METHODS, Delays, estimate_delays
 
 __all__ = ["METHODS", "Delays", "estimate_delays"]

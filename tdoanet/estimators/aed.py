@@ -24,7 +24,6 @@ STEP = 0.5
 SPARE_TAPS = 32  # on each side of the lags searched, for the filters' echoes
 BLOCK = 8  # samples a solve
 STRETCH = 128 * BLOCK  # samples whose products are prepared at once
-CACHE_TAPS = 2**15  # taps adapted at once on a CPU
 MAX_WORK = 2**32  # samples times taps of one pair: a few seconds
 
 
@@ -43,8 +42,8 @@ def adapt(job: Job) -> Correlation:
         whole = make_transform(samples, dsp.fast_length(2 * samples), job.band, signals.dtype, signals.device)
         signals = torch.fft.irfft(dsp.spectrum(signals, whole.size) * whole.band)[..., :samples]
     stacked = signals[:, job.pairs.flip(-1)].flatten(0, 1)
-    parts = stacked.split(max(1, CACHE_TAPS * torch.get_num_threads() // taps) if signals.is_cpu else len(stacked))
-    filters = torch.cat([eigenvector(part, reach) for part in parts]).unflatten(0, job.limits.shape)
+    at_once = max(1, dsp.CACHE_VALUES // 4 * torch.get_num_threads() // taps) if signals.is_cpu else len(stacked)
+    filters = torch.cat([eigenvector(part, reach) for part in stacked.split(at_once)]).unflatten(0, job.limits.shape)
 
     transform = make_transform(taps, dsp.fast_length(taps), job.band, signals.dtype, signals.device)
     cross = (

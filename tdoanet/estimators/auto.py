@@ -32,7 +32,7 @@ def choose_method(job: Job) -> Response:
     answer = Amended(classical, peak := classical.best())
     height, bins = classical.height_at(peak.delay), classical.statistics.bins[..., 0]
     nats = -bins * (1 - height.square()).clamp(min=1e-3).log()
-    sure = peak.valid & (peak.confidence > neural.SURE)
+    sure = peak.valid & (peak.confidence > neural.SETTLED_CONFIDENCE)
     coherent = sure & (height > COHERENT_HEIGHT) & (nats > COHERENT_NATS)
     clean = coherent & ((height > CLEAN_HEIGHT) | (bins > CLEAN_SHARE * classical.samples / 2))
     at_zero = _may_be_common_noise(job, peak)

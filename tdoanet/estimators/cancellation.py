@@ -20,15 +20,15 @@ from tdoanet import dsp
 from tdoanet.spectrogram import Spectrogram
 
 FRAME = 512  # samples: enough bins for one frame to show a click
-FRAMES, BINS = 3, 17  # over which powers are averaged: about 30 independent cells
-BURST_BINS = 65  # over which a burst must stand out: wider than a voice's harmonics or formants
+FRAMES, BINS = 3, 17  # Powers are averaged over so many, which are about 30 independent cells.
+BURST_BINS = 65  # A burst must stand out over so many: more than a voice's harmonics or formants fill.
 BURST_RATIO = 2.0  # times the power that the private signals explain
 CLICK_RATIO = 30.0  # the same in a compact array's upper octave, which a sound a tenth of a sample off lag 0 can reach
 PAUSES = 0.25  # of the frames: in so many a talker leaves each frequency empty
-SCATTER = 2.5  # times that quantile: the most that an interferer's averaged power reaches by chance
-MATCHING = 1e-2  # in power: how far a recorder's channels differ in response, and so how well subtraction can work
+CHANCE_POWER = 2.5  # times that quantile: the most that an interferer's averaged power reaches by chance
+MATCHING = 1e-2  # A recorder's channels differ in response by this share of the power, which limits subtraction.
 ORIGIN = 0.05  # of the others' private power: a channel with less is the interferer itself
-OVERLAP_LOSS = 1.06  # in power: cells that are scaled one by one partly cancel where their frames overlap
+OVERLAP_LOSS = 1.06  # Cells that are scaled one by one lose this factor of power where their frames overlap.
 SILENCE = 17  # samples: so many zeros in a row are no signal
 TINY = 1e-20  # of power, for signals of unit variance
 
@@ -121,7 +121,7 @@ def _interference(spectra: Tensor, gains: Tensor, noise: Tensor, steady: bool, c
     level = _smooth(level, 1, 3)
     interferer = interferer.maximum(-wanted / 4)  # chance goes both ways, and cutting it off would be a bias
     if compact:
-        wanted = wanted.maximum(power - SCATTER * interferer.relu())
+        wanted = wanted.maximum(power - CHANCE_POWER * interferer.relu())
     kept = wanted / (wanted + interferer)
     kept = kept.minimum(kept.sqrt())
     fill = noise * ((1 - kept).relu() * level).sqrt()

@@ -27,7 +27,6 @@ from tdoanet.spectrogram import short_time_spectra
 
 RAMP = FRAME // 8  # samples of taper at each end of a frame, by which the frames overlap
 HOP = FRAME - RAMP
-SAMPLES_AT_ONCE = 2**18  # about a CPU's cache
 LONGEST = 2**19  # samples that are judged together, which bounds the memory
 DYNAMIC_RANGE = 1e-5  # of the mean power: weaker bins hold the taper's leakage, which is alike in all channels
 SIGNIFICANT = 5.0  # standard deviations: chance gets there once in two million tries
@@ -42,7 +41,7 @@ ECHO_TIME = 0.05  # s within which the first echoes arrive
 RINGING = 4  # samples for which the channels' own filters ring
 FAINTEST_ECHO = 0.01  # of the direct sound's energy
 EXCESS = 1.5  # of a correlation over its counterpart. An unrelated source in a room stays below 9 times in 10
-LEVEL_RATIO = 4.0  # in amplitude: sensors that are equally far from a source hear it about equally loud
+LEVEL_RATIO = 4.0  # Sensors that are equally far from a source differ by less than this in amplitude.
 COMPACT = 2 * NEIGHBOURHOOD  # samples to cross an array in which every source lies close to lag 0
 LEAST_DELAY = 0.25  # samples from lag 0, for a peak to be another source
 REMNANT = 0.15  # of a normalised correlation: what cancelling a strong signal can leave
@@ -78,7 +77,7 @@ def remove_common_mode(
         return signals
     lags = torch.as_tensor(crossing, device=signals.device).expand(batch) * sample_rate
     length = math.ceil(samples / math.ceil(samples / LONGEST))
-    rows_at_once, cleaned = max(1, SAMPLES_AT_ONCE // (sensors * length)), signals
+    rows_at_once, cleaned = max(1, 2 * dsp.CACHE_VALUES // (sensors * length)), signals
     for first, start in itertools.product(range(0, batch, rows_at_once), range(0, samples, length)):
         rows, span = slice(first, first + rows_at_once), slice(start, start + length)
         found = _zero_lag(signals[rows, :, span], lags[rows])
@@ -117,7 +116,7 @@ def _zero_lag(signals: Tensor, crossing: Tensor) -> ZeroLag:
     bursts = bursts & (_gram(phasors, phasors * (1j * angular)).abs() < 2 * angular.norm() / math.sqrt(2))
     found.bursts[rows] = (agreement[rows].abs() * bursts).sum((-2, -1))
     counted = torch.stack([steady[:, None].expand_as(bursts), bursts], 1)
-    places, at_once = (steady | bursts.any(1)).nonzero(), max(1, SAMPLES_AT_ONCE // signals.shape[-1])
+    places, at_once = (steady | bursts.any(1)).nonzero(), max(1, 2 * dsp.CACHE_VALUES // signals.shape[-1])
     for start in range(0, len(places), at_once):
         item, first, second = places[start : start + at_once].T
         cross = torch.view_as_real(phasors[item, :, first].mul_(phasors[item, :, second].conj())).flatten(-2)

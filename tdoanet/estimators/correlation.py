@@ -24,7 +24,7 @@ from tdoanet.estimators.response import INVERTED_LOG_ODDS, Peak
 
 OVERSAMPLING = 2  # values a sample: enough that no peak hides between two of them
 MARGIN = 2  # samples past the largest lag, for interpolating a peak that lies on the limit
-FEW_PEAKS, MANY_PEAKS = 4, 24  # that compete: a narrow band has many near the top of its envelope
+FEW_PEAKS, MANY_PEAKS = 4, 24  # So many compete. A narrow band has many near the top of its envelope.
 FALSE_ALARM = 1e-3  # the share of unrelated pairs that may come back valid
 # Echoes are as far from chance as the direct sound is. Once well clear of chance, one peak's lead over another
 # therefore counts by this many times the log of their nats' ratio, and no longer by the difference.
@@ -139,22 +139,22 @@ class Correlation:
         # Cycles of a carrier under one envelope count as one peak: doubt between them widens the std.
         distance = (delay - best_delay).square()
         same_peak = distance < self.statistics.lobe
-        # By Rice's formula, chance crosses a level of λ nats about `exp(looks - λ)` times within the limits.
-        looks = (self.limits * self.statistics.crossings).log1p()
+        # By Rice's formula, chance crosses a level of λ nats about `exp(log_trials - λ)` times within the limits.
+        log_trials = (self.limits * self.statistics.crossings).log1p()
         gap = (nats - best_nats) * same_peak
         if self.candidates > FEW_PEAKS:
             # A cycle that trails by less than the weights' bandwidth implies shows a source narrower than the
             # weights. The rest of their band then adds noise to the gap, and it counts for that much less.
             implied = self._nats(best_height * (distance * (-(LOBE**2) / 2) / self.statistics.lobe).exp())
             gap = gap * (gap.abs() / (self._nats(best_height) - implied + 1e-30)).clamp(max=1)
-        excess = best_nats.where(same_peak, nats) - (looks + CLEAR_NATS)
+        excess = best_nats.where(same_peak, nats) - (log_trials + CLEAR_NATS)
         odds = excess.minimum(ECHO_NATS * (excess.relu() / ECHO_NATS).log1p()) + gap + prior
         shares = F.pad(odds, (0, 1)).softmax(-1)[..., :-1] * same_peak
         confidence = shares.sum(-1, keepdim=True)
         variance = self._widened(self._bounded_variance(best_height), best_delay, best_height, polarity)
         variance = variance + (shares * distance).sum(-1, keepdim=True) / (confidence + 1e-300)
         fields = torch.cat(
-            [best_delay * self.step, variance.sqrt() * self.step, confidence, polarity, best_nats - looks],
+            [best_delay * self.step, variance.sqrt() * self.step, confidence, polarity, best_nats - log_trials],
             -1,
         )
         delay, std, confidence, polarity, lead = fields.unbind(-1)

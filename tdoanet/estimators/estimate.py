@@ -1,8 +1,8 @@
-"""``estimate_delays``: one entry point for every method."""
+"""``estimate_delays``: one entry point for every method, and its result."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -11,12 +11,11 @@ from torch import Tensor
 from tdoanet import dsp
 from tdoanet.estimators import aed, auto, checks, gcc, neural, validity
 from tdoanet.estimators.common_mode import remove_common_mode
-from tdoanet.estimators.delays import Delays
 from tdoanet.estimators.onset import correlate_onsets
 from tdoanet.estimators.response import Amended, Job, Peak, Response
 from tdoanet.estimators.tuning import AMBIGUOUS, Tuning, retune
 from tdoanet.geometry import all_pairs
-from tdoanet.inputs import Array, as_pairs, choose, needs_graph, positive
+from tdoanet.inputs import Array, as_pairs, as_tensor, choose, needs_graph, positive
 
 PART_SAMPLES = 2**21  # of signals conditioned at once
 PART_LAGS = 2**18  # of responses searched at once
@@ -30,6 +29,45 @@ METHODS: dict[str, Callable[[Job], Response]] = {
     "onset": correlate_onsets,
     "neural": neural.run_shipped,
 }
+
+
+@dataclass(frozen=True)
+class Delays:
+    """The delay ``t_i - t_j`` of each pair ``(i, j)``. Fields are ``(..., pairs)`` unless noted.
+
+    Attributes:
+        delay: Seconds; positive when the signal reaches ``i`` later. NaN where a channel is silent or not finite.
+        std: The spread within the chosen peak, in seconds.
+        confidence: The probability that the true delay lies in the chosen peak.
+        polarity: 1, or -1 where one channel is the other's negative.
+        valid: False where the peak is no more than chance would give, or one delay does not describe the pair.
+            ``delay`` is then still the best guess.
+        pairs: ``(pairs, 2)`` sensor indices.
+        lags: ``(lags,)`` seconds, with ``response=True``.
+        response: ``(..., pairs, lags)``: a normalised correlation, or a network's probability of each lag.
+        evidence: ``(..., pairs, lags)``: the log-likelihood ratio of a delay at each lag against unrelated channels;
+            minus infinity past the pair's limit, and 0 for a dead channel.
+        frequency_offset: For IQ, the hertz by which the signal lies higher at ``i`` than at ``j``; NaN where the pair
+            shares none.
+    """
+
+    delay: Tensor
+    std: Tensor
+    confidence: Tensor
+    polarity: Tensor
+    valid: Tensor
+    pairs: Tensor
+    lags: Tensor | None = None
+    response: Tensor | None = None
+    evidence: Tensor | None = None
+    frequency_offset: Tensor | None = None
+    _near: Callable[[Tensor], tuple[Tensor, Tensor]] | None = field(default=None, repr=False, compare=False)
+
+    def near(self, guess: Array) -> tuple[Tensor, Tensor]:
+        """The delay and std of the peak at or beside each ``guess`` in seconds, whether or not it is the highest."""
+        if self._near is None:
+            raise ValueError("near() needs the whole response. Call estimate_delays with response=True.")
+        return self._near(as_tensor(guess, "guess").detach().to(self.delay.device, torch.float64).expand_as(self.delay))
 
 
 def estimate_delays(
@@ -130,7 +168,7 @@ def _judged(
         peak = Peak(*(field.where(alive, dead) for field, dead in zip(peak, DEAD, strict=True)))
     if examined := validity.examine(job, peak, response.step, onsets=onsets, drift=strict):
         valid, nats = examined
-        peak = peak._replace(valid=valid, confidence=peak.confidence * (nats - validity.CLEAR**2 / 2).sigmoid())
+        peak = peak._replace(valid=valid, confidence=peak.confidence * (nats - validity.CLEAR_STDS**2 / 2).sigmoid())
         ceiling = None if onsets else nats
     if tuning is not None:
         ambiguous = tuning.coupling > AMBIGUOUS

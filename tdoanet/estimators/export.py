@@ -11,7 +11,7 @@ from torch._dynamo.exc import UserError
 
 from tdoanet.atomic import replacing
 from tdoanet.estimators.checks import MIN_SAMPLES
-from tdoanet.estimators.probability import Probability
+from tdoanet.estimators.neural import Probability
 from tdoanet.inputs import positive
 from tdoanet.networks import DelayNetwork
 from tdoanet.networks.base import RATE

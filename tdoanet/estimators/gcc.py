@@ -20,8 +20,7 @@ from tdoanet.estimators.response import Job
 from tdoanet.estimators.transform import LONGEST_RAMP, Transform, make_transform
 
 SEGMENT = 2**13  # samples, or 8 times the largest lag. Past two segments, one FFT of it all only costs time and memory
-CACHE_BINS = 2**17  # bins in flight at once on a CPU; more would leave its cache
-GAP = 3e7  # the mean of samples / P for signals that span 1: about 60 dB below the strong bins
+GAP_WEIGHT = 3e7  # the mean of samples / P for signals that span 1: about 60 dB below the strong bins
 FLOOR = 1e-10  # of the power in a bin, for signals scaled to span 1: single precision's rounding
 
 
@@ -142,7 +141,7 @@ def _has_gaps(spectra: Spectra, weights: Tensor | None, samples: int) -> bool:
     if not spectra.cross.is_cpu:  # asking would make a GPU wait
         return True
     weights = spectra.scale.square() if weights is None else weights  # type: ignore[union-attr]
-    return weights.sum(-1).max().item() * samples > GAP
+    return weights.sum(-1).max().item() * samples > GAP_WEIGHT
 
 
 def _join(parts: list[Tensor], size: tuple[int, ...]) -> Tensor:
@@ -157,7 +156,7 @@ def _cross_spectra(
     With ``phases`` the spectra come already weighted by PHAT.
     """
     _, sensors, count, _ = segments.shape
-    at_once = max(1, (CACHE_BINS * torch.get_num_threads() if segments.is_cpu else 2**26) // transform.bins)
+    at_once = max(1, (dsp.CACHE_VALUES * torch.get_num_threads() if segments.is_cpu else 2**26) // transform.bins)
     blocks = [
         (some, some.tolist() if some.shape[0] == 1 and some.is_cpu else None) for some in dsp.split(pairs, at_once)
     ]

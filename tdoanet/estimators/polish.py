@@ -23,7 +23,6 @@ RAMP = 16  # samples over which the shared stretch fades in and out
 WHOLE = 2**15  # samples: a longer window's spectra are summed over segments
 SEGMENT = 2**12  # samples
 LEAST_STD = 1e-6  # samples: single precision's rounding, for channels that are the same
-SAMPLES_AT_ONCE = 2**16
 
 
 def polish(job: Job, delay: Tensor, polarity: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,7 +32,7 @@ def polish(job: Job, delay: Tensor, polarity: Tensor, wanted: Tensor) -> tuple[T
     transform = make_transform(length, dsp.fast_length(length), job.band, job.signals.dtype, delay.device)
     padded = job.signals if length < samples - job.max_lag else F.pad(job.signals, (0, job.max_lag + 1))
     delays, stds = [], []
-    for places in wanted.nonzero().split(max(1, SAMPLES_AT_ONCE // length)):
+    for places in wanted.nonzero().split(max(1, dsp.CACHE_VALUES // 2 // length)):
         rows, pairs = places.unbind(-1)
         # The later channel goes first, so that a pair's two orders get the same answer.
         start = delay.detach()[rows, pairs]

@@ -28,13 +28,10 @@ from tdoanet import dsp
 LEAST_SAMPLES = 64
 STRETCH = 2**14  # samples that are tried first
 LONGEST = 2**18  # samples that are tried next, if there are too many lags to search
-SEARCH = 2**22  # samples times lags of a search: about 10 ms
+SEARCH_VALUES = 2**22  # samples times lags of a search: about 10 ms
 PADDING = 2  # times, of a lag product's FFT
 DECIMATION = 0.35  # cycles of the largest offset that are summed into one value: it loses a fifth of its height
-LINE_BINS, LINE_POWER = (
-    64,
-    12.0,
-)  # a bin this many times above so many neighbours is a carrier, a spur or the 0 Hz spike
+LINE_BINS, LINE_POWER = 64, 12.0  # A bin so far above so many neighbours is a carrier, a spur or the 0 Hz spike.
 NEIGHBOURS = 64  # cells either side of a line that give its noise
 CHANCE_NATS = 10.0  # above the usual highest cell of noise. Some of them cover the error of that noise's estimate
 IN_TUNE = 1.6  # cycles over the window, times √nats: four times the Cramér-Rao bound of √(3 / 2π²)
@@ -91,14 +88,14 @@ def _measure(both: Tensor, max_lag: int, largest: float, band: tuple[float, floa
     """The offset and the coupling of ``(rows, 2, samples)``, as ``(rows, 2)``. The offset is NaN where none shows."""
     samples, lags = both.shape[-1], 2 * max_lag + 1
     found = torch.full((len(both), 2), math.nan, dtype=torch.float64, device=both.device)
-    searchable = SEARCH // lags >= min(samples, 4 * lags)
+    searchable = SEARCH_VALUES // lags >= min(samples, 4 * lags)
     attempts = [
         (max(STRETCH, 4 * lags), False),
-        (SEARCH // lags, True) if searchable else (max(LONGEST, 4 * lags), False),
+        (SEARCH_VALUES // lags, True) if searchable else (max(LONGEST, 4 * lags), False),
     ]
     for length, search in attempts[: 1 + (searchable or samples > attempts[0][0])]:
         rows = found[:, 0].isnan().nonzero()[:, 0]
-        for some in rows.split(max(1, SEARCH // (lags * samples)) if search else len(both)) if len(rows) else ():
+        for some in rows.split(max(1, SEARCH_VALUES // (lags * samples)) if search else len(both)) if len(rows) else ():
             stretch = _without_lines(_loudest(_take(both, some), length), band)
             if search:
                 tried = torch.arange(-max_lag, max_lag + 1, device=both.device).expand(len(some), -1)
@@ -154,7 +151,7 @@ def _products(both: Tensor, lags: Tensor, block: int) -> Tensor:
     return torch.cat(
         [
             shifted[rows, some + reach].mul_(second).unflatten(-1, (-1, block)).sum(-1)
-            for some in lags.split(max(1, 2**17 // samples), 1)
+            for some in lags.split(max(1, dsp.CACHE_VALUES // samples), 1)
         ],
         1,
     )

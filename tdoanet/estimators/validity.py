@@ -28,24 +28,23 @@ from tdoanet.estimators.response import Job, Peak
 from tdoanet.estimators.transform import make_transform
 
 LEAST_SAMPLES = 256  # a shorter window has no parts to compare
-SAMPLES_AT_ONCE = 2**17
 BLOCK = 32  # samples of a coarse envelope
 STEADY = 3.0  # times the variance that steady channels would give: a method's own test has that much to spare
 EXCERPT = 2**13  # samples round the loudest overlap, in which a transient is tested
 SMOOTHING = 9  # samples of a fine envelope
-CLEAR = 4.5  # standard deviations: the highest of a few hundred lags, at any instant, seldom gets there by chance
-CFAR_LOSS = 1.5  # by which a few cells beside a peak can understate the spread at it
+CLEAR_STDS = 4.5  # standard deviations: the highest of a few hundred lags, at any instant, seldom gets there by chance
+CFAR_LOSS = 1.5  # A few cells beside a peak can understate the spread at it by this factor.
 ALIKE = 0.8  # of the squared correlation coefficient: waveforms so alike are one sound, however simple
 GUARD, REFERENCE = 1.5, 12.0  # half widths of a peak: that belong to it, and that are compared with it on each side
 NEARBY = 512  # samples either side of the peak that are looked at
 PARTS = 4
 LONGEST_PART = 2**14  # samples
-LOUD = 0.2  # of the energy in the part that shows the delay best: fainter parts may hold only its echoes
+LOUD_SHARE = 0.2  # of the energy in the part that shows the delay best: fainter parts may hold only its echoes
 EQUAL = 0.5  # of the best part's correlation coefficient: if all reach it, the delay holds
 RIVAL = 6.0  # standard deviations of a part's own peak
 ABSENT = 0.4  # of that peak: the height below which the part does not show the window's delay
 CLOSURE_STDS, CLOSURE_STEPS = 4.0, 1.0  # of a loop's misfit; echoes shift a peak by a fraction of a step beyond its std
-MOST_LOOPS = 16  # for each pair
+MOST_LOOPS = 16  # Each pair is tested in no more loops.
 SURER = 10.0  # times less doubt than the loop's weakest pair, for a pair to escape the blame
 
 
@@ -88,27 +87,23 @@ def _examined(job: Job, peak: Peak, wanted: Tensor, step: float, onsets: bool, d
     suspects = Suspects(rows, sensors, delay, slack, job.limits[places], overlap)
     nats, tested = torch.full_like(delay, math.inf), inflation > STEADY
     if onsets:  # several sensors, or several sounds, bear each other out
-        tested &= (job.signals.shape[1] == 2) & (_sliding(overlap, EXCERPT // BLOCK).amax(-1) > 1 - LOUD)
+        tested &= (job.signals.shape[1] == 2) & (_sliding(overlap, EXCERPT // BLOCK).amax(-1) > 1 - LOUD_SHARE)
     for some in _split(tested, min(EXCERPT, job.signals.shape[-1])):
         nats[some] = _deviations(job, suspects.select(some)).double().square() / 2
-    valid = nats > CLEAR**2 / 2
+    valid = nats > CLEAR_STDS**2 / 2
     if drift:
         # The waveforms of sounds that match only in their onsets peak anywhere.
         for some in _split(
             valid & (inflation <= STEADY) if onsets else valid, min(PARTS * LONGEST_PART, job.signals.shape[-1])
         ):
             valid[some] = ~_drifts(job, suspects.select(some))
-    ceiling = torch.full_like(peak.delay, math.inf).index_put_(places, nats.where(nats <= CLEAR**2 / 2, math.inf))
+    ceiling = torch.full_like(peak.delay, math.inf).index_put_(places, nats.where(nats <= CLEAR_STDS**2 / 2, math.inf))
     return peak.valid.index_put(places, valid), ceiling
 
 
 def _split(wanted: Tensor, samples: int) -> Iterator[Tensor]:
-    places, at_once = wanted.nonzero()[:, 0], max(1, SAMPLES_AT_ONCE // samples)
+    places, at_once = wanted.nonzero()[:, 0], max(1, dsp.CACHE_VALUES // samples)
     return (places[start : start + at_once] for start in range(0, len(places), at_once))
-
-
-def _squares(signals: Tensor) -> Tensor:
-    return dsp.power(signals) if signals.is_complex() else signals.square()
 
 
 def _sliding(values: Tensor, width: int) -> Tensor:
@@ -165,7 +160,7 @@ def _deviations(job: Job, suspects: Suspects) -> Tensor:
     spectra, size = _spectra(cut, reach, job.band)
     cross = spectra[..., 0, :] * spectra[..., 1, :].conj()
     weights = dsp.power(cross)
-    squares = _squares(dsp.central_lags(cross, size, reach, real=real, oversampling=OVERSAMPLING))
+    squares = dsp.power(dsp.central_lags(cross, size, reach, real=real, oversampling=OVERSAMPLING))
     lags = torch.linspace(-reach, reach, squares.shape[-1], dtype=squares.dtype, device=squares.device)
     lags = lags - (suspects.delay - suspects.delay.round()).to(lags)[:, None]
     top, place = (squares * (lags.abs() <= suspects.slack[:, None])).max(-1)
@@ -178,7 +173,7 @@ def _deviations(job: Job, suspects: Suspects) -> Tensor:
     degrees = 1 if real else 2  # of freedom, in the square of a value
     variances = (top / beside * degrees).nan_to_num(0).amax(0)
 
-    rest = (variances <= CLEAR**2).nonzero()[:, 0]
+    rest = (variances <= CLEAR_STDS**2).nonzero()[:, 0]
     if len(rest):
         turn = angular * ((place[:, rest] - reach * OVERSAMPLING) / OVERSAMPLING)[..., None]
         energy = weights[:, rest].sum(-1) * (2 * size if real else size) + 1e-30
@@ -195,11 +190,11 @@ def _over_envelopes(spectra: Tensor, turn: Tensor, energy: Tensor, size: int, re
     """
     inverse = torch.fft.irfft if real else torch.fft.ifft
     first, second = inverse(spectra[..., 0, :] * torch.complex(turn.cos(), turn.sin())), inverse(spectra[..., 1, :])
-    powers = _squares(first), _squares(second)
+    powers = dsp.power(first), dsp.power(second)
     totals = powers[0].sum(-1) * powers[1].sum(-1) + 1e-30
     # The sum runs from the start to every instant, since echoes may bury a direct sound that matched.
     variance = (powers[0] * _sliding(powers[1], SMOOTHING)).cumsum(-1) * (energy / totals / SMOOTHING)[..., None]
-    running = _squares((first * second.conj()).cumsum(-1) * size) / (variance + 1e-4 * variance[..., -1:])
+    running = dsp.power((first * second.conj()).cumsum(-1) * size) / (variance + 1e-4 * variance[..., -1:])
     return running.amax(-1), totals
 
 
@@ -228,7 +223,7 @@ def _holds_throughout(cut: Tensor, energies: Tensor) -> Tensor:
     coefficients = products / (torch.linalg.vector_norm(first, dim=-1) * torch.linalg.vector_norm(second, dim=-1))
     coefficients = coefficients * coefficients.sum(-1, keepdim=True).sign()
     best, part = coefficients.max(-1, keepdim=True)
-    return ((coefficients > EQUAL * best) | (energies < LOUD**2 * energies.gather(-1, part))).all(-1)
+    return ((coefficients > EQUAL * best) | (energies < LOUD_SHARE**2 * energies.gather(-1, part))).all(-1)
 
 
 def _peaks_elsewhere(job: Job, suspects: Suspects, cut: Tensor, energies: Tensor) -> Tensor:
@@ -236,7 +231,7 @@ def _peaks_elsewhere(job: Job, suspects: Suspects, cut: Tensor, energies: Tensor
     reach = min(cut.shape[-1] // 2, max(NEARBY // 2, 2 * job.max_lag))
     spectra, size = _spectra(cut, reach, job.band)
     cross = spectra[..., 0, :] * spectra[..., 1, :].conj()
-    squares = _squares(dsp.central_lags(cross, size, reach, real=not cut.is_complex(), oversampling=OVERSAMPLING))
+    squares = dsp.power(dsp.central_lags(cross, size, reach, real=not cut.is_complex(), oversampling=OVERSAMPLING))
     squares = (squares / squares.sqrt().mean(-1, keepdim=True).square()).nan_to_num_(0, 0) * (
         2 / math.pi
     )  # in variances
@@ -247,7 +242,7 @@ def _peaks_elsewhere(job: Job, suspects: Suspects, cut: Tensor, energies: Tensor
     place = (squares.sum(-2, keepdim=True) * same).argmax(-1, keepdim=True) + torch.arange(-1, 2, device=lags.device)
     here = squares.gather(-1, place.clamp(0, squares.shape[-1] - 1).expand(-1, -1, PARTS, -1)).amax(-1)
     highest = (squares * (lags.abs() <= suspects.limit[:, None, None])).amax(-1)
-    loud = energies > LOUD**2 * energies.gather(-1, here.amax(0).argmax(-1, keepdim=True))
+    loud = energies > LOUD_SHARE**2 * energies.gather(-1, here.amax(0).argmax(-1, keepdim=True))
     elsewhere = ((highest > RIVAL**2) & (here < ABSENT**2 * highest)).any(0) & ~(here > RIVAL**2).all(0)
     return (loud & elsewhere).any(-1)
 

@@ -9,13 +9,20 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from tdoanet.evaluation.delays_methods import CLASSICAL, RECIPE, Method, classical, limit, network, sweep_picks
-from tdoanet.evaluation.delays_published import published
-from tdoanet.evaluation.metrics import Tally, q_kl
-from tdoanet.evaluation.report import Rows, print_table, write_csv
+from tdoanet.evaluation.delays_methods import (
+    CLASSICAL,
+    RECIPE,
+    Method,
+    classical,
+    limit,
+    network,
+    published,
+    sweep_picks,
+)
+from tdoanet.evaluation.report import Rows, Tally, print_table, q_kl, write_csv
 from tdoanet.networks.checkpoint import shipped_folder
 from tdoanet.plots import save_figure
-from tdoanet.plots.delays import plot_errors, plot_responses, plot_signals
+from tdoanet.plots.studies import plot_errors, plot_responses, plot_signals
 from tdoanet.simulation.chirps import PAPER_SETS, ChirpRecipe, chirp_pairs, noise_variances
 
 PAIRS_AT_ONCE = 1000

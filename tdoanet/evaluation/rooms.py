@@ -15,10 +15,10 @@ from tdoanet.evaluation.room_sets import WindowSet, window_sets
 from tdoanet.networks import load
 from tdoanet.networks.base import NEAR
 from tdoanet.plots import save_figure
-from tdoanet.plots.rooms import plot_accuracy
+from tdoanet.plots.studies import plot_accuracy
 
 WINDOWS = 1000  # a set: a share is then good to about 1.5 points, a little more since ten windows share a room
-SURE = 0.9
+CONFIDENT = 0.9
 BASELINE = "plain phat"
 # Each slice of a set: the windows' values, or the middles of their ranges.
 SLICES: dict[str, Callable[[WindowSet], np.ndarray]] = {
@@ -111,11 +111,11 @@ def _shares(windows: WindowSet, answers: dict[str, Answers]) -> Iterator[dict[st
 
 
 def _calibration(found: Answers) -> dict[str, float | None]:
-    sure = found.confidence > SURE
+    sure = found.confidence > CONFIDENT
     return {
         "within 10 cm": 100 * found.hits.mean(),
         "mean confidence": 100 * found.confidence.mean(),
-        f"confidence over {SURE}": 100 * sure.mean(),
+        f"confidence over {CONFIDENT}": 100 * sure.mean(),
         "of those, within 10 cm": 100 * found.hits[sure].mean() if sure.any() else None,
         "of the hits, within 2 std": 100 * (found.error <= 2 * found.std)[found.hits].mean()
         if found.hits.any()

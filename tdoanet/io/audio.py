@@ -16,7 +16,7 @@ import soundfile
 from tdoanet.io.mp3 import BLOCK_FRAMES as MP3_BLOCK_FRAMES
 from tdoanet.io.mp3 import Mp3Decoder
 from tdoanet.io.resampling import resample
-from tdoanet.io.samples import RawFile, SampleFile
+from tdoanet.io.series import RawFile, SampleFile
 from tdoanet.io.tables import FilePath
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from tdoanet.calibration.recordings import ROUGH
+from tdoanet.calibration.recordings import MARK_ERROR
 from tdoanet.io import positions, sensors
 from tdoanet.io.arrivals import ROLES as ARRIVAL_ROLES
 from tdoanet.io.arrivals import Arrivals
@@ -53,7 +53,7 @@ class Known:
                 column = columns[role]
                 picked &= False if column is None else column.eq_missing(names[role][row]).to_numpy()
             if np.isfinite(start):
-                picked &= False if times is None else (start - ROUGH <= times) & (times <= end + ROUGH)
+                picked &= False if times is None else (start - MARK_ERROR <= times) & (times <= end + MARK_ERROR)
             if not picked.any():
                 problem = "matches no event of the input. Correct it, or remove the row"
                 raise self.table.error(row, "start" if np.isfinite(start) else named[0], problem)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tdoanet.calibration.pings import SEARCH, align_clocks, group_pings, ping_window
+from tdoanet.calibration.pings import MOST_OFFSET, align_clocks, group_pings, ping_window
 from tdoanet.io.arrivals import Arrivals, read_arrivals
 from tdoanet.io.names import listed
 from tdoanet.io.sensors import Sensors
@@ -65,7 +65,7 @@ def _group(
             )
         return pings
 
-    search = SEARCH if clock_std is None else error + across
+    search = MOST_OFFSET if clock_std is None else error + across
     time, pings = align_clocks(tag, sensor, time, window, search), np.full(len(time), -1)
     tied = np.isfinite(time)
     if 2 * tied.sum() <= len(time) or len(np.unique(sensor[tied])) < min(FEWEST_TIED, len(np.unique(sensor))):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from tdoanet.io import cells, marks, speeds
+from tdoanet.io import delimited, marks, speeds
 from tdoanet.io.names import channel_names, listed
 from tdoanet.io.recordings import Recordings
 from tdoanet.io.tables import FilePath, Table, read_table
@@ -61,7 +61,7 @@ def read_events(path: FilePath, recordings: Recordings | None = None) -> Events:
     # locaR tables have rows that hold only a comment. A row with a station or a frequency is more than that.
     stations = [index for index, heading in enumerate(table.headings) if re.fullmatch(r"station\d+", heading.name)]
     telling = [*(role for role in ("start", "end", "duration", "low", "high") if role in table), *stations]
-    is_event = ~np.all([cells.is_missing(table.text(column, required=False)).to_numpy() for column in telling], 0)
+    is_event = ~np.all([delimited.is_missing(table.text(column, required=False)).to_numpy() for column in telling], 0)
     if "code" in table:  # BirdNET writes this row for a recording in which it found nothing
         is_event &= table.text("code", required=False).ne_missing("nocall").to_numpy()
     table.keep(is_event)
@@ -139,7 +139,7 @@ def _bands(table: Table) -> np.ndarray:
 def _listed_sensors(table: Table, index: int, recordings: Recordings | None) -> list[str | None]:
     names = table.text(index, required=False)
     known = recordings.sensors.names if recordings and recordings.sensors else []
-    names = names.set(cells.is_missing(names) & ~names.is_in(known).fill_null(False), None)
+    names = names.set(delimited.is_missing(names) & ~names.is_in(known).fill_null(False), None)
     if recordings and recordings.sensors:
         problem = f"is not in {recordings.sensors.path}, which names {listed(known)}"
         table.refuse(~names.is_in(known).fill_null(True), index, problem)

@@ -163,6 +163,7 @@ def is_geographic(crs: str) -> bool:
         system = pyproj.CRS(crs)
     except pyproj.exceptions.CRSError as error:
         raise ValueError(f"Unknown coordinate system {crs!r}. Give a code such as EPSG:32612.") from error
+    system = system.to_2d() if system.is_compound else system  # whose is_vertical is true as well
     if system.is_geocentric or system.is_vertical or system.axis_info[0].unit_name not in ("metre", "degree"):
         raise ValueError(f"{crs!r} is not a map in metres or degrees. Convert the positions to UTM or WGS 84.")
     return system.is_geographic
@@ -208,3 +209,8 @@ def _transformer(source: str, target: str) -> Any:
     import pyproj  # tables in plain metres never need it
 
     return pyproj.Transformer.from_crs(source, target, always_xy=True)
+
+
+def unbroken(longitude: np.ndarray, middle: np.ndarray | float) -> np.ndarray:
+    """Degrees within half a turn of ``middle``, so that a shape stays whole at the 180th meridian."""
+    return middle + (longitude - middle + 180) % 360 - 180

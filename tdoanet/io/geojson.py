@@ -7,7 +7,7 @@ from typing import TextIO
 import numpy as np
 import polars as pl
 
-from tdoanet.io.frames import EarthFrame
+from tdoanet.io.frames import EarthFrame, unbroken
 from tdoanet.io.results import in_own_units, position_columns
 
 ELLIPSE_CORNERS = 48
@@ -107,7 +107,7 @@ def _rings(centres: np.ndarray, major: np.ndarray, minor: np.ndarray, azimuth: n
     )
     longitude, latitude = (np.broadcast_to(centres[:, [axis]], offsets.shape) for axis in (0, 1))
     east, north, _ = pyproj.Geod(ellps="WGS84").fwd(longitude, latitude, 90 - np.angle(offsets, True), np.abs(offsets))
-    return np.stack([longitude + (east - longitude + 180) % 360 - 180, north], -1)  # unbroken at the 180th meridian
+    return np.stack([unbroken(east, longitude), north], -1)
 
 
 def _encode(rows: pl.DataFrame, kind: str, geometry: str, coordinates: np.ndarray) -> pl.Series:

@@ -12,12 +12,13 @@ from typing import BinaryIO
 import numpy as np
 import soundfile
 
+from tdoanet.io.matching import stated_channels
 from tdoanet.io.names import listed, match_channels
 from tdoanet.io.sensors import Sensors
 
 log = logging.getLogger(__name__)
 
-READ_BYTES = 2**16  # at once: what a pipe holds
+READ_BYTES = 2**16  # A pipe holds so many, and they are read at once.
 QUEUED = 1024  # reads that may wait their turn, so that a recorder is not held up by a slow moment: 64 MB at most
 PATIENCE = 0.1  # s of one wait. Ctrl-C may go to another thread, and would not wake an endless one
 LONGEST_CHUNK = 2**24  # bytes of a header's chunk
@@ -41,10 +42,8 @@ class LiveAudio:
 
     def blocks(self) -> Iterator[np.ndarray]:
         """Float32 ``(sensors, samples)``: all that has arrived, up to about a second, as soon as there is any."""
-        most, unchecked = (
-            max(round(self.sample_rate), 1) * self._width,
-            np.zeros(0, np.float32) if self._is_raw else None,
-        )
+        most = max(round(self.sample_rate), 1) * self._width
+        unchecked = np.zeros(0, np.float32) if self._is_raw else None
         while self._wait(self._width):
             while len(self._held) < most and not self._queue.empty() and self._wait(len(self._held) + 1):
                 pass
@@ -100,12 +99,9 @@ class LiveAudio:
                     f"Standard input is WAV at {self.sample_rate} Hz, not --rate {rate:g}. Leave --rate out."
                 )
         self._format = {"format": "RAW", "samplerate": 1, "channels": channels, "subtype": subtype, "endian": "LITTLE"}
-        if self._sensors.table.has_values("channel"):
-            stated = self._sensors.table.numbers("channel")
-            chosen = (stated - min(stated.min(), 1)).astype(int).tolist()
-        else:
-            chosen = match_channels(channels, names) if channels == len(names) else None
-        if chosen is None or max(chosen) >= channels or len(set(chosen)) < len(chosen):
+        stated = stated_channels(self._sensors) or (match_channels(channels, names) if channels == len(names) else None)
+        chosen = stated and list(map(int, stated))
+        if not chosen or max(chosen) >= channels or len(set(chosen)) < len(chosen):
             raise ValueError(
                 f"Standard input has {channels} channel(s), which do not match the {len(names)} sensors of "
                 f"{self._sensors.path}: {listed(names)}. Record a channel for each, or give the table a channel column."

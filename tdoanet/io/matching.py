@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from tdoanet.io.audio import AudioFile
 from tdoanet.io.names import NameFinder, PathFinder, channel_names, listed, match_channels, name_numbers
-from tdoanet.io.samples import SampleFile
 from tdoanet.io.sensors import Sensors
+from tdoanet.io.series import SampleFile
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def match_sources(
             return channel_names(len(sources)), sources
         return _own_names(files), [Source(index, file, min(_tracks(file))) for index, file in enumerate(files)]
 
-    find, channels = NameFinder(sensors.names), _stated_channels(sensors)
+    find, channels = NameFinder(sensors.names), stated_channels(sensors)
     if "file" in sensors.table:
         sources = _by_column(files, sensors, channels)
     elif _is_one_recorder(files, owners := [find(_labels(file.path)) for file in files], sensors, unreadable):
@@ -168,9 +168,9 @@ def _by_column(files: Sequence[SampleFile], sensors: Sensors, stated: list[float
     return sources
 
 
-def _stated_channels(sensors: Sensors) -> list[float] | None:
+def stated_channels(sensors: Sensors) -> list[float] | None:
     """The channels, from 0, that the table's column gives. It counts from 1, or from 0 if one of them is 0."""
-    if "channel" not in sensors.table:
+    if not sensors.table.has_values("channel"):
         return None
     numbers = name_numbers(sensors.table.text("channel").to_list()) or sensors.table.numbers("channel").tolist()
     first = min(*numbers, 1)

@@ -14,9 +14,8 @@ from tdoanet.io.audio import AUDIO_SUFFIXES, AudioFile, audio_files
 from tdoanet.io.matching import Source, match_sources
 from tdoanet.io.names import listed
 from tdoanet.io.recordings import Recordings, SensorChannel
-from tdoanet.io.samples import SampleFile
 from tdoanet.io.sensors import Sensors, read_sensors, sensors_at
-from tdoanet.io.series import Series, join
+from tdoanet.io.series import SampleFile, Series, join
 from tdoanet.io.stamps import Stamp
 from tdoanet.io.starts import Starts, start_times
 from tdoanet.io.tables import FilePath, as_paths

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from tdoanet.io.audio import AudioFile, wav_chunks
-from tdoanet.io.samples import RawFile
+from tdoanet.io.series import RawFile
 from tdoanet.io.stamps import find_stamp
 
 log = logging.getLogger(__name__)

@@ -15,9 +15,8 @@ import polars as pl
 from tdoanet.io.audio import AudioFile
 from tdoanet.io.names import listed
 from tdoanet.io.resampling import resample, shift
-from tdoanet.io.samples import SampleFile
 from tdoanet.io.sensors import Sensors
-from tdoanet.io.series import Series
+from tdoanet.io.series import SampleFile, Series
 from tdoanet.io.times import DATED_SECONDS, TICKS, TimeForm
 from tdoanet.model.clocks import Clocks
 
@@ -138,7 +137,7 @@ class Recordings:
         shared: dict[tuple[Series, int], list[int]] = {}
         for index in np.flatnonzero(is_reached & np.isin(self.owners, list(rows))).tolist():
             sensor, series, _ = self.tracks[index]
-            shared.setdefault((series, self._clock_twins[sensor]), []).append(index)
+            shared.setdefault((series, self._same_clock[sensor]), []).append(index)
 
         signals = np.zeros((len(rows), stop - first), self.slowest.dtype)
         for (series, clock), indices in shared.items():
@@ -201,7 +200,7 @@ class Recordings:
         return any(isinstance(file, AudioFile) and file.format == "MP3" for file in self.files)
 
     @cached_property
-    def _clock_twins(self) -> list[int]:
+    def _same_clock(self) -> list[int]:
         """For each sensor, the first that has the same clock."""
         if self.clocks is None:
             return [0] * len(self.names)

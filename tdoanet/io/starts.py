@@ -13,7 +13,7 @@ import numpy as np
 
 from tdoanet.io.audio import AudioFile
 from tdoanet.io.names import listed
-from tdoanet.io.samples import SampleFile
+from tdoanet.io.series import SampleFile
 from tdoanet.io.stamps import Stamp, find_in_name, find_stamp, read_stamp
 
 log = logging.getLogger(__name__)

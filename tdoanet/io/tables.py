@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from tdoanet.atomic import reading
-from tdoanet.io import cells, delimited
+from tdoanet.io import delimited
 from tdoanet.io.times import LOOKS_LIKE_CLOCK, TICKS, TimeForm, clock_form, clock_ticks, decimal_ticks
 from tdoanet.io.units import CLOCKS, SECONDS, Heading, known_unit, parse_heading
 
@@ -163,7 +163,7 @@ class Table:
         text = self.text(column, required=required)
         unit = self.scale(column, SECONDS | dict.fromkeys(CLOCKS, 1.0))
         sample = text.drop_nulls().head(100)
-        if 2 * sample.str.contains(LOOKS_LIKE_CLOCK).sum() > (~cells.is_missing(sample)).sum():
+        if 2 * sample.str.contains(LOOKS_LIKE_CLOCK).sum() > (~delimited.is_missing(sample)).sum():
             ticks, forms = clock_ticks(text)
             self._check_read(ticks.is_not_null(), column, "is not a time like 2024-05-01T05:30:00.123Z", required)
             self.refuse(forms != forms.min(), column, "lacks the date or time zone that other rows have. Add it")
@@ -238,7 +238,7 @@ class Table:
             return
         row = [(cell or "").strip("-") for cell in self._cells.row(0)[: len(self.headings)]]
         has_numbers = self._cells.head(100).select(pl.col(pl.String).str.contains(r"^[+-]?[.,]?\d").any()).row(0)
-        is_data = any(cell.lstrip("+.")[:1].isdigit() or cell.lower() in cells.MISSING for cell in row)
+        is_data = any(cell.lstrip("+.")[:1].isdigit() or cell.lower() in delimited.MISSING for cell in row)
         names_a_unit = any(known_unit(cell) and numbers for cell, numbers in zip(row, has_numbers, strict=False))
         if not any(row) or (names_a_unit and not is_data):
             self.headings = [
@@ -250,7 +250,7 @@ class Table:
     def _check_read(self, read: pl.Series, column: Column, problem: str, required: bool) -> None:
         unread = ~read
         if not required and unread.sum() > self._blanks(column):
-            unread &= ~cells.is_missing(self.text(column, required=False))
+            unread &= ~delimited.is_missing(self.text(column, required=False))
         elif not required:
             return
         self.refuse(unread, column, problem)
@@ -259,7 +259,7 @@ class Table:
     def _table_mark(self) -> str | None:
         # Only known columns have a say: a remark such as "1,2" is no decimal comma.
         sample = [self._cells.to_series(index).head(1000) for role in self._roles for index in self._matches(role)]
-        return cells.decimal_mark(pl.concat(sample)) if sample else None
+        return delimited.decimal_mark(pl.concat(sample)) if sample else None
 
     @cached_property
     def _may_group_digits(self) -> bool:
@@ -270,11 +270,11 @@ class Table:
         text = self.text(column, required=False)
         # Spreadsheets separate with semicolons in just the countries where the decimal mark is a comma.
         semicolons = self._grid.separator == ";" and text.str.contains(",", literal=True).any()
-        mark = cells.decimal_mark(text) or self._table_mark or ("," if semicolons else None)
+        mark = delimited.decimal_mark(text) or self._table_mark or ("," if semicolons else None)
         if mark is None:
             self.refuse(
                 text.str.contains(r"^[+-]?\d{1,3},\d{3}$"),
                 column,
                 "could have a decimal comma or a thousands comma. Write numbers like 1234.5",
             )
-        return cells.plain_numbers(text, mark or ".")
+        return delimited.plain_numbers(text, mark or ".")

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from tdoanet.atomic import replacing
 from tdoanet.io import geojson
 from tdoanet.io.frames import EarthFrame, Frame
+from tdoanet.io.geojson import ROWS_AT_ONCE
 from tdoanet.io.opening import SUFFIXES
 from tdoanet.io.results import in_own_units
 
@@ -22,7 +23,6 @@ log = logging.getLogger(__name__)
 
 GEOJSON_SUFFIXES = {".geojson", ".json"}
 FOREIGN_SUFFIXES = SUFFIXES | {".xlsx", ".xls", ".ods", ".kml", ".kmz", ".gpx", ".shp", ".gpkg", ".parquet"}
-ROWS_AT_ONCE = 20_000
 # What a spreadsheet would run as a formula, unless it is a plain number.
 _FORMULA, _NUMBER = r"^[=+\-@\t\r]", r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
 

@@ -20,7 +20,7 @@ WINDOW = 6.0  # tolerances either side of the expected delay in which a pair loo
 AGREEMENT = 2.0  # steps between lags: how closely the peaks of one arrival agree
 FAVOUR = 30.0  # odds for the cycle of a narrow band that a pair is sure of on its own
 SUPPORT = 0.25  # of the best sensor's summed log-likelihood: a sensor with less fits by chance
-HEARD = 1.7  # log odds, summed over a sensor's pairs and over the root of their number, for it to have heard the source
+HEARD_ODDS = 1.7  # A sensor heard the source if its pairs' log odds, summed over √(their number), exceed this.
 
 
 class Association(NamedTuple):
@@ -70,7 +70,7 @@ def associate(delays: Delays, likelihoods: Likelihoods, geometry: Geometry, posi
     score = likelihoods.at(fitted)
     odds = (score + likelihoods.strength) * agreeing
     # A sensor's pairs share its noise, and so its chance peaks.
-    support, needed = score.double() @ ends, HEARD * math.sqrt(ends.shape[1] - 1)
+    support, needed = score.double() @ ends, HEARD_ODDS * math.sqrt(ends.shape[1] - 1)
     heard = (odds @ ends > needed) & (support > SUPPORT * support.amax(-1, keepdim=True))
     shared = likelihoods.strength.clamp_min(0) @ ends > needed
     among = (heard.double() @ ends.T == 2).double()

@@ -19,14 +19,23 @@ from tdoanet.localize import sounds
 from tdoanet.localize.cells import moving_sum, runs, spread
 from tdoanet.localize.neighbours import NEAREST, Neighbourhoods, Neighbours
 from tdoanet.localize.sounds import BROAD, ECHO_TIME, FADED, FAINTEST, GAP, LONGEST, NOTE, STRONG, Sound
-from tdoanet.localize.template import HEARD, SURE, Match, confirmed, lags_from, match, matched_filter, rematch
+from tdoanet.localize.template import (
+    HEARD_NATS,
+    WITNESS_NATS,
+    Match,
+    confirmed,
+    lags_from,
+    match,
+    matched_filter,
+    rematch,
+)
 from tdoanet.model import Deployment
 from tdoanet.spectrogram import Spectrogram
 
 WITNESSES = 3  # sensors that must surely hear a sound; an array of two or three may do with one fewer
 HELD = 2.0  # nats, 9 dB: a held note stays within this of its peak for as long as GAP
-DRIFT = 3  # frames by which a lag may change within a train, as its source moves
-STEP = 0.1  # nats: cells are stored in bytes
+LAG_DRIFT = 3  # frames by which a lag may change within a train, as its source moves
+QUANTUM = 0.1  # nats: cells are stored in bytes
 
 
 class Seed(NamedTuple):
@@ -58,14 +67,12 @@ class Pursuit:
         for sensor, channel in channels:
             level, _, onset, _ = spectrogram.cells(channel)
             self.level[sensor], self.onset[sensor] = (
-                (nats / STEP + 0.5).byte().cpu().numpy() for nats in (level, onset)
+                (nats / QUANTUM + 0.5).byte().cpu().numpy() for nats in (level, onset)
             )
             self.untried[sensor] = _priority(self.onset[sensor], self.level[sensor])
             working += [sensor] * bool(self.level[sensor].any())
-        self.spectrogram, self.network = (
-            spectrogram,
-            Neighbourhoods(deployment, np.array(working, int), spectrogram.rate),
-        )
+        self.spectrogram = spectrogram
+        self.network = Neighbourhoods(deployment, np.array(working, int), spectrogram.rate)
         self.witnesses = max(2, min(WITNESSES, len(working) - 1))
         self.found: list[Sound] = []
 
@@ -173,14 +180,16 @@ class Pursuit:
             has_seed = start - note <= seed.frame < stop
             if not (cells.any() and pattern[start:stop].any() and (has_seed or is_impulse)):
                 continue  # another song may be clearer at another sensor
-            shifts, heights, strengths = rematch(cells, found, start, DRIFT * is_impulse)
-            shares = heights[found.heights > SURE] / found.heights[found.heights > SURE]
+            shifts, heights, strengths = rematch(cells, found, start, LAG_DRIFT * is_impulse)
+            shares = heights[found.heights > WITNESS_NATS] / found.heights[found.heights > WITNESS_NATS]
             if not has_seed and np.quantile(shares, 0.25) < shares[0] / 2:
                 continue  # an impulse from another place, which has some of the same lags
             heights[0], lags = np.inf, found.lags + shifts
             levels = _cut(self.level, seed.near.sensors, seed.first + start + lags, max(note, len(cells)))
             means = np.tensordot(levels[:, : len(cells)], cells / cells.sum(), 2)
-            if (heights > SURE).sum() < self.witnesses or means[heights > SURE].max() > means[0] + FADED:
+            if (heights > WITNESS_NATS).sum() < self.witnesses or means[heights > WITNESS_NATS].max() > means[
+                0
+            ] + FADED:
                 continue  # too few heard it, or it is a remnant of a sound that was louder elsewhere
             order = np.argsort(-heights, kind="stable")
             yield Sound(
@@ -189,10 +198,10 @@ class Pursuit:
                 blur=found.blur,
                 levels=means[order],
                 opening=moving_sum(levels[order, :note], 1, -1).max(1) / 3,
-                heard=int((heights > HEARD).sum()),
+                heard=int((heights > HEARD_NATS).sum()),
                 first=seed.first + start,
                 pattern=pattern[start : start + len(np.trim_zeros(pattern[start:stop].max(1), "b"))].copy(),
-                strength=float(strengths[heights > HEARD].sum()),
+                strength=float(strengths[heights > HEARD_NATS].sum()),
                 is_impulse=is_impulse,
             )
 
@@ -218,7 +227,7 @@ class Pursuit:
             scores = matched_filter(
                 sound.pattern, _cut(self.onset, ring, sound.first + lags, len(sound.pattern) + 2 * reach)
             )
-            has = scores.max(1) > HEARD
+            has = scores.max(1) > HEARD_NATS
             heard = int(has.sum())
             self._erase(
                 sound, ring[has], (lags + scores.argmax(1))[has], np.full(heard, sound.levels[: sound.heard].min())
@@ -228,8 +237,8 @@ class Pursuit:
         """Erase the onsets in a sound's cells, but for those of a far louder one."""
         slack = max(self.spectrogram.frames(NOTE / 2), sound.blur)
         bound = spread(spread(np.pad(sound.pattern, ((slack, slack), (0, 0))), slack, slack), 1, 1, -1)
-        bound = np.where(bound > 0, (bound - sound.levels[0] + FADED) / STEP, -np.inf)
-        for sensor, first, gain in zip(sensors, sound.first + lags - slack, levels / STEP, strict=True):
+        bound = np.where(bound > 0, (bound - sound.levels[0] + FADED) / QUANTUM, -np.inf)
+        for sensor, first, gain in zip(sensors, sound.first + lags - slack, levels / QUANTUM, strict=True):
             inside = slice(max(0, first), max(0, first + len(bound)))
             onset, level, untried = self.onset[sensor, inside], self.level[sensor, inside], self.untried[sensor, inside]
             explained = level < bound[inside.start - first :][: len(level)] + gain
@@ -242,13 +251,13 @@ def _cut(cells: np.ndarray, sensors: np.ndarray, firsts: np.ndarray | int, count
     parts = np.zeros((len(sensors), count, cells.shape[2]), np.float32)
     for part, sensor, first in zip(parts, sensors, np.broadcast_to(firsts, len(sensors)), strict=True):
         inside = cells[sensor, max(0, first) : max(0, first + count)]
-        np.multiply(inside, np.float32(STEP), out=part[max(0, -first) :][: len(inside)])
+        np.multiply(inside, np.float32(QUANTUM), out=part[max(0, -first) :][: len(inside)])
     return parts
 
 
 def _priority(onset: np.ndarray, level: np.ndarray) -> np.ndarray:
     """For each stored frame with STRONG onsets, their amplitude, and else 0. The loudest make the best template."""
     priority = np.zeros(len(onset), np.float32)
-    strong = np.flatnonzero(moving_sum(onset.sum(1, dtype=np.uint16), 1, 0) > STRONG / STEP)
-    priority[strong] = (onset[strong] * np.exp(level[strong] * np.float32(STEP / 2))).sum(1)
+    strong = np.flatnonzero(moving_sum(onset.sum(1, dtype=np.uint16), 1, 0) > STRONG / QUANTUM)
+    priority[strong] = (onset[strong] * np.exp(level[strong] * np.float32(QUANTUM / 2))).sum(1)
     return priority

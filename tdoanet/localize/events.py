@@ -26,9 +26,9 @@ PIECE = 60.0  # s examined at once, besides the overlap; noise floors follow the
 PIECE_SECONDS = 16_000.0  # over all sensors, for a network so large that a piece must be shorter: 500 MB of cells
 MARGIN = 0.15  # s kept before and after a sound: its onset is judged against what came before
 FADE = 0.005  # s over which `Event.isolate` opens and closes a channel
-SMALL = 0.05  # s to cross an array whose sensors all hear every sound, and are cheap to search together
+SMALL_CROSSING = 0.05  # s to cross an array whose sensors all hear every sound, and are cheap to search together
 LEAD = 1.5  # frames from the first that holds some of a sound to its start, as a cell spans three
-FEWEST = 6  # sensors that an event gets, whether or not each was seen to hear it: its waveform may yet be found there
+FEWEST_SENSORS = 6  # An event gets so many, seen to hear it or not: its waveform may yet be found there.
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class Detector:
         travel = float((places[nearest] - places[:, None]).norm(dim=-1).max()) / speed + late
         seconds = max(min(PIECE, max(PIECE_SECONDS / len(places) - 2 * LONGEST, 2 * LONGEST)), 4 * travel)
         overlap, length = (spectrogram.frames(time) * spectrogram.hop for time in (LONGEST + travel, seconds))
-        is_small = not is_large(deployment) and float(torch.pdist(places).max()) / speed + late < SMALL
+        is_small = not is_large(deployment) and float(torch.pdist(places).max()) / speed + late < SMALL_CROSSING
         return cls(deployment, spectrogram, nearest, is_small, overlap, length)
 
     def events(
@@ -166,10 +166,10 @@ class Detector:
 
     def _event(self, sound: Sound, first: int, limits: tuple[int, int]) -> Event:
         spectrogram, count = self.spectrogram, self.deployment.count
-        used, blur = count if self.is_small else max(sound.heard, FEWEST), sound.blur
+        used, blur = count if self.is_small else max(sound.heard, FEWEST_SENSORS), sound.blur
         sensors, lags, levels = sound.sensors[:used], sound.lags[:used], sound.levels[:used]
         if self.is_small and len(others := np.setdiff1d(np.arange(count), sensors)):
-            sensors, blur = np.r_[sensors, others], blur + spectrogram.frames(SMALL)
+            sensors, blur = np.r_[sensors, others], blur + spectrogram.frames(SMALL_CROSSING)
             lags, levels = (np.pad(values, (0, len(others))) for values in (lags, levels))
         onsets = first / spectrogram.sample_rate + (sound.first + lags + LEAD) / spectrogram.rate
         spans = np.full((count, 2), onsets.min())

@@ -14,14 +14,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from tdoanet.localize.geometry import Geometry
-from tdoanet.localize.measurement import Measurement
+from tdoanet.localize.measurement import PRESENT, Measurement
 from tdoanet.model import Deployment
 from tdoanet.solvers import Fix, Status, solve
-from tdoanet.solvers.fix import FixRows
+from tdoanet.solvers.fix import FixRows, decide, has_position, status_of
 from tdoanet.solvers.noise import DECISIVE, RISK
-from tdoanet.solvers.status import decide, has_position, status_of
 
-PRESENT = 5.0  # log odds of a source against unrelated channels, below which a window is empty
 IMPRECISE = 0.1  # of the array's size or the range: a standard deviation at which two far-apart places fit
 HANDHELD = 0.3  # m: an array this small seldom has a source among its sensors
 UNRELATED = 0.3  # of the time to cross the array: the residual of an arrival that has nothing to do with the others

@@ -18,8 +18,8 @@ from tdoanet.localize.locator import Calls
 from tdoanet.model import Deployment
 from tdoanet.model.medium import WORST_PATH
 from tdoanet.solvers import PooledNoise, Status
+from tdoanet.solvers.fix import decide
 from tdoanet.solvers.joint.pooling import pool_events
-from tdoanet.solvers.status import decide
 
 log = logging.getLogger(__name__)
 

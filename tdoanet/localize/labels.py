@@ -21,7 +21,8 @@ from tdoanet.spectrogram import Spectrogram
 EXAMPLES = 12  # clips from which each label's spectrum is learned
 # Log odds that a recorder has a row, if a call of that label is loud enough there, against one that another call left.
 # A detector finds about four in five of such calls, and a label fills about a tenth of the clips.
-HIT, MISS = np.log(0.8 / 0.1), np.log(0.2 / 0.9)
+RECALL, OCCUPANCY = 0.8, 0.1
+HIT, MISS = np.log(RECALL / OCCUPANCY), np.log((1 - RECALL) / (1 - OCCUPANCY))
 MIXED = 0.15  # the chance that other calls set the confidences, so that they tell nothing of this one
 SHARED = 0.7  # of a row's weight, lost if another call explains it; the rest is for birds that answer their own kind
 PRIOR = np.log(1 / 20)  # the odds that a sound has one given label, before any evidence

@@ -23,7 +23,7 @@ from tdoanet.localize.geometry import Geometry
 BINS = 256  # across each pair's possible delays: finer than the worst path error
 MISLED = 0.05  # the chance that a pair's peaks all miss the source
 CERTAIN = 18.0  # nats: a peak six standard deviations high is real, and only echoes or other sounds can rival it
-CHANCE = 2.0  # the mean tempered ratio of unrelated channels: a correlation's evidence is fitted, so seldom below 0
+CHANCE_RATIO = 2.0  # Unrelated channels have this mean tempered ratio, as fitted evidence is seldom below 0.
 PROBES = 33  # lags whose median stands for all
 KERNEL = ((0.25, 0.7), (2.5, 0.3))  # a narrow and a wide box: half-width in worst path errors, and weight
 GREATEST_EVIDENCE = 1e7  # so that tempered ratios and their sums fit float32
@@ -59,7 +59,7 @@ def tempered(evidence: Tensor, limits: Tensor) -> Tensor:
     evidence, reach = evidence.detach().float(), evidence.shape[-1] // 2
     probes = (limits.clamp(max=reach)[..., None] * torch.linspace(-1, 1, PROBES).to(limits)).long() + reach
     common = evidence.gather(-1, probes).median(-1, keepdim=True).values.clamp(min=0)
-    return _softened(evidence - common).mul_(_softened(common) / CHANCE)
+    return _softened(evidence - common).mul_(_softened(common) / CHANCE_RATIO)
 
 
 def _softened(evidence: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ def without(likelihoods: Likelihoods, arrivals: Tensor, geometry: Geometry) -> L
     # A peak is as wide as its sound's band is narrow: it ends where it has stayed low for a few lags.
     envelope = functional.max_pool1d(likelihoods.ratios, 2 * PEAK_GAP + 1, 1, PEAK_GAP)
     top = envelope.gather(-1, offsets.nan_to_num().argmin(-1, keepdim=True))
-    low = envelope < (PEAK_FOOT * top).clamp(min=2 * CHANCE)
+    low = envelope < (PEAK_FOOT * top).clamp(min=2 * CHANCE_RATIO)
     width = offsets.where(low, math.inf).amin(-1, keepdim=True).clamp(max=WIDEST_PEAK * lags + PEAK_GAP)
     # The next source may have the same delay at a pair or two, so they stay neutral and do not veto it.
     left = likelihoods.ratios.where(~(offsets <= width), likelihoods.ratios.clamp(max=1))

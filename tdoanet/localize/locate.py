@@ -14,13 +14,12 @@ from tdoanet.localize.conditioning import condition_channels, is_at_once
 from tdoanet.localize.fit import Located, fit_arrivals, is_beyond_chance, replaced
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.grid_search import score_points
-from tdoanet.localize.measurement import Estimator, Measurement
-from tdoanet.localize.policy import checked_lags, measure_sources
+from tdoanet.localize.measurement import Estimator, Measurement, checked_lags, measure_sources
 from tdoanet.model import Deployment, Knowledge
 from tdoanet.solvers import Fix, solve
 
 MOST_SOURCES = 32
-BLOCKS = 256  # in which a window's power is measured, to find when its sound is loudest
+BLOCKS = 256  # A window's power is measured in so many blocks, to find when its sound is loudest.
 
 
 def locate(

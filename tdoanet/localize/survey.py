@@ -12,7 +12,7 @@ from tdoanet.inputs import Array, Band, as_real
 from tdoanet.localize.cells import spectrum_of
 from tdoanet.localize.conditioning import Audio
 from tdoanet.localize.detection import WITNESSES
-from tdoanet.localize.events import FEWEST, Detector, Event
+from tdoanet.localize.events import FEWEST_SENSORS, Detector, Event
 from tdoanet.localize.history import History
 from tdoanet.localize.labels import Detections
 from tdoanet.localize.locate import checked_sources
@@ -24,7 +24,7 @@ from tdoanet.model import Deployment, Knowledge
 from tdoanet.solvers.noise import ELLIPSE_SCALE
 
 SPARE = 3  # sensors beyond a position's unknowns: enough to name a faulty one. Further ones add cost, and echoes
-ROUGH = 0.5  # m: a survey's errors above this outweigh a faint sensor's, and two more sensors average them down
+ROUGH_SURVEY = 0.5  # m: a survey's errors above this outweigh a faint sensor's, and two more sensors average them down
 LABEL_SHARE = 0.05  # of a label's spectrum, left out at each end of its band
 
 
@@ -140,8 +140,8 @@ class Survey:
         rate, count = self.locator.audio.sample_rate, len(event.sensors)
         if not self.detector.is_small:
             deployment = self.detector.deployment
-            is_rough = deployment.position_std is not None and bool(deployment.position_std.median() > ROUGH)
-            count = max(FEWEST, deployment.unknowns + SPARE) + 2 * is_rough
+            is_rough = deployment.position_std is not None and bool(deployment.position_std.median() > ROUGH_SURVEY)
+            count = max(FEWEST_SENSORS, deployment.unknowns + SPARE) + 2 * is_rough
         best = event.at_best(count)
         window = Window(
             index,
@@ -169,7 +169,9 @@ class Survey:
         start, end = float(detections.starts[best]), float(detections.ends[best])
         by_confidence = rows[np.argsort(-detections.confidence[rows], kind="stable")]
         recorders = list(dict.fromkeys(detections.sensor[by_confidence].tolist()))
-        sensors = tuple(sorted({*recorders[:FEWEST], *self.detector.nearest[recorders[0], :FEWEST].tolist()}))
+        sensors = tuple(
+            sorted({*recorders[:FEWEST_SENSORS], *self.detector.nearest[recorders[0], :FEWEST_SENSORS].tolist()})
+        )
         band = self._band(self.spectra[detections.label[best]])
         is_taken = any(
             event.start < end and event.end > start and set(event.sensors[: event.heard]) & set(sensors)

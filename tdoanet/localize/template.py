@@ -19,15 +19,15 @@ from tdoanet.model import Deployment
 from tdoanet.spectrogram import Spectrogram
 
 SATURATION = 4.0  # nats: a stronger onset is hardly surer, so a loud sound that half fits does not beat a faint copy
-HEARD = 0.5  # nats out of the matched filter: about six standard deviations of Gaussian noise
-SURE = 1.5  # nats out of it, for a witness: outdoor noise is far from Gaussian
+HEARD_NATS = 0.5  # nats out of the matched filter: about six standard deviations of Gaussian noise
+WITNESS_NATS = 1.5  # nats out of it, for a witness: outdoor noise is far from Gaussian
 VOTERS = 4  # sensors that confirm a template's notes; further ones miss the fainter
 # Of the best match at nearby lags, what a note must have at its own. An impulse is smeared by the walls on its way.
 NOTE_PEAK, IMPULSE_PEAK = 0.96, 0.9
 FLANK = 5  # bands on each side of a note
 PEAKS = 8  # of each sensor's filter, among which the search chooses
 # Each step of the search tries this many points, keeps the best, and scatters the next ones a third as far round them.
-POINTS, KEPT, SCATTER = 1024, 32, (0.45, 0.15, 0.05, 0.017)  # the last in units of the array's size
+POINTS, KEPT, SCATTERS = 1024, 32, (0.45, 0.15, 0.05, 0.017)  # the last in units of the array's size
 
 
 class Match(NamedTuple):
@@ -49,11 +49,11 @@ def match(
     blur = round(float((scores[0] > 0.8 * scores[0, reach]).sum()) / 2)
     if reach > 4 * blur:  # what most lags have in common is other sounds
         scores -= np.partition(scores, reach // 2, axis=1)[:, reach // 2, None]
-    scores *= (np.abs(np.arange(-reach, reach + 1)) <= near.reach[:, None]) & (scores > HEARD)
-    if (scores[1:].max(1) > SURE).sum() + 1 < witnesses:
+    scores *= (np.abs(np.arange(-reach, reach + 1)) <= near.reach[:, None]) & (scores > HEARD_NATS)
+    if (scores[1:].max(1) > WITNESS_NATS).sum() + 1 < witnesses:
         return None
     place, lags, heights = best_lags(scores, near.deployment, math.hypot(near.tolerance, blur / 2), spectrogram.rate)
-    lags, heights[0] = np.r_[0, lags[1:].clip(-reach, reach)], max(scores[0, reach], 2 * SURE)
+    lags, heights[0] = np.r_[0, lags[1:].clip(-reach, reach)], max(scores[0, reach], 2 * WITNESS_NATS)
     aligned = np.stack([own[reach + lag :][: len(template)] for own, lag in zip(cells, lags, strict=True)])
     return Match(place, lags, heights, blur, aligned)
 
@@ -68,10 +68,8 @@ def confirmed(template: np.ndarray, found: Match, witnesses: int, note: int, is_
     if len(order) + 1 < witnesses:
         return own
     votes = np.minimum(found.heights[order], found.heights[order[witnesses - 2]])  # so that too few cannot win
-    template, theirs = (
-        template[:, bands[0] : bands[-1] + 1],
-        saturated(found.aligned[order, :, bands[0] : bands[-1] + 1]),
-    )
+    template = template[:, bands[0] : bands[-1] + 1]
+    theirs = saturated(found.aligned[order, :, bands[0] : bands[-1] + 1])
     off, peak = max(found.blur, note // 2), IMPULSE_PEAK if is_impulse else NOTE_PEAK
     shared = np.stack([template * np.roll(theirs, shift, 1) for shift in (0, -off, off, -2 * off, 2 * off)])
     local, weight = (moving_sum(moving_sum(x, max(note, 2 * found.blur)), 2, -1) for x in (shared, template))
@@ -137,7 +135,7 @@ def best_lags(
     sensors = deployment.sensors.numpy()
     size = float(np.linalg.norm(sensors - sensors[0], axis=1).max())
     places = sensors[:1]
-    for scatter in SCATTER:
+    for scatter in SCATTERS:
         points = (places[:, None] + scatter * size * _cloud().reshape(len(places), -1, 3)).reshape(-1, 3)
         expected = lags_from(points, deployment, rate).astype(np.float32)
         width = math.hypot(tolerance, scatter / 3 * size * rate / float(deployment.speed))

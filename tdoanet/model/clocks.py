@@ -95,7 +95,7 @@ class Clocks:
 
     @property
     def steady(self) -> bool:
-        """Whether every offset is a constant, so that no time is needed to look it up."""
+        """Whether every offset is a constant, so that no time is needed to read it up."""
         return all(len(knots.time) == 1 for knots in self.knots)
 
     def take(self, sensors: Sequence[int] | np.ndarray) -> "Clocks":
@@ -138,11 +138,11 @@ class Clocks:
 
         return self._each(sensor, time, std)
 
-    def _each(self, sensor: ArrayLike, time: ArrayLike, look: Callable[[Knots, np.ndarray], np.ndarray]) -> np.ndarray:
+    def _each(self, sensor: ArrayLike, time: ArrayLike, read: Callable[[Knots, np.ndarray], np.ndarray]) -> np.ndarray:
         sensors, times = np.broadcast_arrays(np.asarray(sensor, dtype=np.int64), np.asarray(time, dtype=np.float64))
         flat, values = times.ravel(), np.empty(times.size)
         for number, rows in _by_sensor(sensors.ravel()):
-            values[rows] = look(self.knots[number], flat[rows])
+            values[rows] = read(self.knots[number], flat[rows])
         return values.reshape(times.shape)
 
 

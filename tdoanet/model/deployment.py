@@ -13,8 +13,7 @@ from torch.nn import functional
 
 from tdoanet.inputs import Array, as_real, batch_shape, flatten_batch, require, resolution
 from tdoanet.model.clocks import Clocks
-from tdoanet.model.ground import Ground
-from tdoanet.model.medium import PathErrors, typical_errors
+from tdoanet.model.medium import Ground, PathErrors, typical_errors
 from tdoanet.model.propagation import ground_rays, level_rays, level_surface, rays, wind_delay
 
 

@@ -1,8 +1,12 @@
-"""The errors that a medium is taken to have where the user states none.
+"""What is taken for granted where the user states nothing: the medium's errors, and that sources are near the ground.
 
-They act like a move of the source, so the residuals of a fit show little of them, and the covariance must carry them.
+The errors act like a move of the source, so a fit's residuals show little of them, and its covariance carries them.
+
+A wide, level network hardly sees height. Without a prior, echoes fit a source high in the air, and every source has a
+mirror image underground.
 """
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -16,6 +20,11 @@ OUTDOORS = 8.0  # m of RMS radius: few rooms hold a wider array
 WORST_PATH = 0.012
 # A survey by hand is off by about these metres, or on a small frame by this share of its width.
 HAND_SURVEY, FRAME_SURVEY = 0.05, 0.02
+WIDE = 30.0  # m: a smaller array may hang on a ceiling or a mast, and tells nothing of where the ground is
+LEVEL = 0.3  # of its width: the most that the heights of a level network differ
+MARGIN = 0.05  # of its width: how far above or below a level network's sensors most sources are
+RELIEF = 0.25  # of its width: how far the ground may fall below the lowest sensor
+LEAST_FALL, RADIO_FALL = 20.0, 100.0  # m: the limits on that. A radio network's width says little of its relief
 
 
 class PathErrors(NamedTuple):
@@ -51,7 +60,7 @@ _ERRORS = {  # for an array within OUTDOORS, and for a wider one
 
 def is_above_ground(speed: Tensor) -> Tensor:
     """Whether a signal of this speed travels through the air, so that its source cannot lie deep below the sensors."""
-    return (speed < 1000) | (speed > 10_000)
+    return (speed < 1000) | (speed > RADIO)
 
 
 def worst_error(width: Tensor) -> Tensor:
@@ -70,3 +79,30 @@ def typical_errors(speed: Tensor, radius: Tensor) -> PathErrors:
 @torch.inference_mode(False)  # cached tensors must also serve later calls that need gradients
 def _table(device: torch.device) -> tuple[Tensor, ...]:
     return tuple(torch.tensor(rows, dtype=torch.float64, device=device) for rows in (_SPEEDS, [*_ERRORS.values()]))
+
+
+class Ground(NamedTuple):
+    """Heights in metres. Each is infinite where the sensors tell nothing of the ground."""
+
+    floor: Tensor  # no source in the air is below it
+    low: Tensor  # most sources lie between low and high
+    high: Tensor
+    scale: Tensor  # of the prior's Cauchy tails beyond those
+
+    @classmethod
+    def under(cls, sensors: Tensor, speed: Tensor) -> "Ground":
+        """From ``(..., sensors, 3)`` positions, in which absent sensors are NaN."""
+        least = sensors.detach().nan_to_num(math.inf).amin(-2)
+        most = sensors.detach().nan_to_num(-math.inf).amax(-2)
+        width, lowest, highest = (most - least)[..., :2].norm(dim=-1), least[..., 2], most[..., 2]
+        wide = (width >= WIDE) & width.isfinite()
+        fall = (RELIEF * width).clamp(min=LEAST_FALL)
+        fall = fall.where(speed < RADIO, fall.clamp(max=RADIO_FALL))
+        margin = (MARGIN * width).where(wide & (highest - lowest < LEVEL * width), math.inf)
+        floor = torch.where(wide & is_above_ground(speed), lowest - fall, -math.inf)
+        return cls(floor, lowest - margin, highest + margin, margin)
+
+    def log_prior(self, heights: Tensor, blur: Tensor) -> Tensor:
+        """For ``(..., points)`` heights that are each known to within ``(...)`` metres. It is 0 near the ground."""
+        beyond = heights - heights.clamp(self.low[..., None], self.high[..., None])
+        return -(beyond / (self.scale + blur)[..., None]).square().log1p()

@@ -23,13 +23,13 @@ from tdoanet.geometry import dot
 EQUATOR, ECCENTRICITY_SQUARED = 6_378_137.0, 6.694_379_990_14e-3  # of WGS 84; the radius is in metres
 
 
-def rays(points: Tensor, sensors: Tensor, axis: int = -1, lift: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def rays(points: Tensor, sensors: Tensor, axis: int = -1, off_plane: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The vectors from ``sensors`` to ``points``, and their lengths. Both have their coordinates along ``axis``.
 
-    ``lift`` is the squared distance along any coordinate that they lack. A length's gradient is the vector over it.
+    ``off_plane`` is the squared distance along a coordinate that they lack. A length's gradient is the vector over it.
     """
     vectors = points - sensors
-    return vectors, dot(vectors, vectors, axis).add_(1e-30 if lift is None else lift).sqrt_()
+    return vectors, dot(vectors, vectors, axis).add_(1e-30 if off_plane is None else off_plane).sqrt_()
 
 
 def wind_delay(points: Tensor, speed: Tensor, wind: Tensor, axis: int = -1) -> Tensor:

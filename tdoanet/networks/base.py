@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tdoanet.dsp import real_inverse_fft
+
 RATE = 16_000  # Hz, of the simulated sounds that networks learn from
 LONGEST = 16_384  # samples: the longest window in training
 TARGET_WIDTH = 0.6  # samples: the narrowest Gaussian whose samples still have its mean
@@ -193,14 +195,6 @@ def resample(signals: Tensor, samples: int, band: Band = None) -> Tensor:
         frequencies = torch.fft.rfftfreq(signals.shape[-1], device=signals.device)
         spectra = spectra * ((frequencies >= band[0]) & (frequencies <= band[1]))
     return real_inverse_fft(spectra, samples, "forward").to(signals.dtype)
-
-
-def real_inverse_fft(spectra: Tensor, samples: int, norm: str = "backward") -> Tensor:
-    """``irfft`` that ignores an imaginary part at 0 Hz and at the Nyquist frequency, as only the CPU's does itself."""
-    if not spectra.is_cpu:
-        is_edge = 2 * torch.arange(spectra.shape[-1], device=spectra.device) % samples == 0
-        spectra = torch.complex(spectra.real, spectra.imag.masked_fill(is_edge, 0))
-    return torch.fft.irfft(spectra, samples, norm=norm)
 
 
 def like_weights(network: nn.Module) -> Tensor:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tdoanet import dsp
-from tdoanet.networks.base import real_inverse_fft
+from tdoanet.dsp import real_inverse_fft
 
 UNIT = 64  # samples at the model's rate. Hops are whole units, so a unit of other length changes the rate for free
 MASKS = 2

@@ -11,7 +11,6 @@ import polars as pl
 import torch
 
 from tdoanet import calibration
-from tdoanet.atomic import replacing
 from tdoanet.calibration.recordings import KnownSound, calibrate_audio
 from tdoanet.io import Arrivals, Frame, Recordings, Sensors, is_recording
 from tdoanet.io.calibrated import calibrated_rows, read_known
@@ -151,10 +150,8 @@ def _from_recordings(
 
     def read(first: int, stop: int, sensors: Sequence[int]) -> np.ndarray:
         """By the rows of the survey, of which some may have no recording."""
-        signals, present = (
-            np.zeros((len(sensors), stop - first), recordings.slowest.dtype),
-            np.isin(sensors, recordings.rows),
-        )
+        signals = np.zeros((len(sensors), stop - first), recordings.slowest.dtype)
+        present = np.isin(sensors, recordings.rows)
         signals[present] = recordings.read_samples(first, stop, [channels[one] for one in sensors if one in channels])
         return signals
 
@@ -205,8 +202,7 @@ def _draw(path: Path, result: _Result) -> None:
 
     found, names, frame, _ = result
     if not is_page(path):
-        with replacing(path) as unfinished:
-            save_figure(calibration_figure(found, names, frame.is_map), unfinished)
+        save_figure(calibration_figure(found, names, frame.is_map), path)
         return
     assert found.deployment.position_std is not None
     survey, std = None if found.survey is None else found.survey.numpy(), found.deployment.position_std.numpy()

@@ -23,7 +23,7 @@ from tdoanet.solvers import Status
 
 log = logging.getLogger(__name__)
 
-MAPPED_EVENTS = 12  # whose likelihood a plot shows
+MAPPED_EVENTS = 12  # A plot shows the likelihood of so many events.
 
 
 @guarded
@@ -90,10 +90,8 @@ def _draw(path: Path, listening: Listening, calls: Calls) -> None:
     shown = ((calls.source == 1) & (calls.status != Status.UNDERDETERMINED)).nonzero()[:MAPPED_EVENTS]
     likelihoods = {rows["event"][int(row)]: partial(locator.likelihood, calls[row]) for row in shown}
     deployment = replace(locator.anywhere(audio.spans[0][0]).on_cpu(), speed=calls.speed)
-    frame, label = (
-        required(audio.sensors).frame,
-        label_heading(marked.columns) if (marked := listening.marked) else None,
-    )
+    frame = required(audio.sensors).frame
+    label = label_heading(marked.columns) if (marked := listening.marked) else None
     draw_results(
         path, rows, frame, audio.names, deployment.sensors.numpy(), likelihoods, label=label, sound=(audio, deployment)
     )

@@ -7,17 +7,18 @@ import numpy as np
 import polars as pl
 from matplotlib.figure import Figure
 
-from tdoanet.atomic import replacing
 from tdoanet.io import Recordings
 from tdoanet.io.frames import EarthFrame, Frame
+from tdoanet.io.times import clock_ticks, to_seconds
 from tdoanet.model import Deployment
 from tdoanet.pipeline.output import PAGE_SUFFIXES
+from tdoanet.pipeline.track_events import TrackTable
 from tdoanet.plots import save_figure
-from tdoanet.plots.directions import direction_plot, sky
-from tdoanet.plots.maps import NO_GROUP, Marks, Network, View, bound_map, extent, mark_colours, position_map
+from tdoanet.plots.directions import direction_plot, sky, toward
+from tdoanet.plots.maps import NO_GROUP, Marks, Network, Viewport, bound_map, extent, mark_colours, position_map
+from tdoanet.plots.tracks import Course, track_figure
 
 GRID_POINTS = 241  # along each side of a likelihood map
-FAR = 1000  # array widths: where a point stands for a direction
 CLOSE_UP_SHARE = 0.02  # an ellipse smaller than this share of the map cannot be seen on it
 CLOSE_UP_REACH = 6  # semi-major axes on each side
 FINEST_SHARE = 0.001  # the likelihood allows for bent paths, so it is flat over a smaller share of the map than this
@@ -59,9 +60,9 @@ def draw_results(
     rows, likelihoods = rows.filter(pl.col("status") != "underdetermined"), likelihoods or {}
     marks = _marks(rows, frame, sensors, label)
     if 2 * (rows["status"] == "direction_only").sum() > len(rows):
-        _save(_directions(rows, marks, frame, sensors, likelihoods.values()), path)
+        save_figure(_directions(rows, marks, frame, sensors, likelihoods.values()), path)
     else:
-        _save(_positions(_column(rows, "event", pl.String), marks, network, likelihoods), path)
+        save_figure(_positions(_column(rows, "event", pl.String), marks, network, likelihoods), path)
 
 
 def draw_plan(
@@ -69,7 +70,7 @@ def draw_plan(
 ) -> None:
     if is_page(path):
         raise ValueError(f"Cannot draw {path}: a plan has no interactive map. End the name with .png, .pdf or .svg.")
-    _save(bound_map(network_of(frame, names, sensors), points, error), path)
+    save_figure(bound_map(network_of(frame, names, sensors), points, error), path)
 
 
 def _marks(rows: pl.DataFrame, frame: Frame, sensors: np.ndarray, label: str | None) -> Marks:
@@ -99,7 +100,7 @@ def _column(rows: pl.DataFrame, heading: str, kind: type[pl.DataType], empty: st
 def _positions(events: np.ndarray, marks: Marks, network: Network, likelihoods: Mapping[str, Likelihood]) -> Figure:
     dims, positions, ellipses = network.positions.shape[1], marks.positions, marks.ellipses
 
-    def view(corners: np.ndarray, shown: Iterable[str]) -> View:
+    def view(corners: np.ndarray, shown: Iterable[str]) -> Viewport:
         grid = np.stack(np.meshgrid(*np.linspace(corners[0], corners[1], GRID_POINTS).T), -1)
         slices = []
         for event in shown:
@@ -107,7 +108,7 @@ def _positions(events: np.ndarray, marks: Marks, network: Network, likelihoods: 
             height = np.append(positions[events == event, -1], network.positions[:, -1].mean())
             level = np.full_like(grid[..., :1], height[np.isfinite(height)][0])
             slices.append(likelihoods[event](np.concatenate([grid, level], -1)[..., :dims]))
-        return View(corners, _overlay(slices))
+        return Viewport(corners, _overlay(slices))
 
     is_sure = np.isin(marks.statuses, ["ok", "ambiguous"])
     corners = extent(network.positions, marks)
@@ -128,9 +129,7 @@ def _directions(
 ) -> Figure:
     directions, dims = rows.select("azimuth", "elevation").to_numpy(), sensors.shape[1]
     lowest = None if dims == 2 else float(np.floor(np.fmin.reduce(directions[:, 1], initial=0) / 30) * 30)
-    azimuth, elevation = np.radians(sky(lowest))
-    units = np.stack([np.cos(azimuth) * np.cos(elevation), np.sin(azimuth) * np.cos(elevation), np.sin(elevation)], -1)
-    points = sensors.mean(0) + FAR * np.ptp(sensors, axis=0).max() * units[..., :dims]
+    points = toward(sensors, *sky(lowest))
     likelihood = _overlay([likelihood(points) for likelihood in likelihoods])
     colours = None if marks.groups is None else mark_colours(marks)
     return direction_plot(marks.labels.tolist(), directions, lowest, likelihood, frame.is_map, colours)
@@ -154,6 +153,46 @@ def network_of(frame: Frame, names: list[str], sensors: np.ndarray) -> Network:
     return Network(names, sensors, (f"east of {east}", f"north of {north}"))
 
 
-def _save(figure: Figure, path: Path) -> None:
-    with replacing(path) as partial:
-        save_figure(figure, partial, dpi=200)
+def draw_tracks(path: Path, rows: pl.DataFrame, paths: TrackTable) -> None:
+    """Positions or, if most rows have only a direction, angles."""
+    frame, dims = paths.frame, paths.sensors.shape[1]
+    if is_page(path):
+        draw_results(path, rows, frame, paths.names, paths.sensors, sound=paths.sound)
+        return
+    rows = rows.drop_nulls(["track", "time"]).filter(pl.col("status") != "underdetermined")
+    times, label = _seconds(rows["time"])
+    network = (
+        None
+        if 2 * (rows["status"] == "direction_only").sum() > len(rows)
+        else network_of(frame, paths.names, paths.sensors)
+    )
+
+    def numbers(*headings: str) -> np.ndarray:
+        return rows.select(headings).to_numpy().astype(float)
+
+    if network is None:
+        angles = ("azimuth", "elevation")[: dims - 1]
+        values, std = numbers(*angles), numbers(*(f"{angle}_std" for angle in angles))
+        quantities = [f"{angle} (°)" for angle in angles]
+    else:
+        values, std = frame.to_local(numbers(*frame.axes[:dims])), numbers(*(f"std_{axis}" for axis in "xyz"[:dims]))
+        values[:, 2:] = numbers(*frame.axes[:dims])[:, 2:]  # the local frame's height has another zero
+        quantities = [f"{axis.split()[0]} (m)" for axis in (*network.axes, frame.axes[2])[:dims]]
+    fields = (
+        times,
+        values,
+        std,
+        numbers("ellipse_major", "ellipse_minor", "ellipse_azimuth"),
+        rows["spare"].to_numpy() > 0,
+    )
+    groups = rows.with_row_index().group_by("track", maintain_order=True).agg("index").iter_rows()
+    courses = [Course(str(name), *(field[own] for field in fields)) for name, own in groups]
+    save_figure(track_figure(courses, quantities, label, network), path)
+
+
+def _seconds(times: pl.Series) -> tuple[np.ndarray, str]:
+    """The times as numbers, and what they mean."""
+    if times.dtype != pl.String:
+        return times.cast(pl.Float64).to_numpy(), "time"
+    ticks = clock_ticks(times)[0]
+    return (to_seconds(ticks - ticks[:1]), f"seconds after {times[0]}") if len(times) else (np.zeros(0), "time")

@@ -14,12 +14,12 @@ from tdoanet.io.tables import FilePath
 from tdoanet.pipeline.output import PICTURE_SUFFIXES, Output, guarded
 from tdoanet.pipeline.site import SiteOptions
 from tdoanet.solvers import cramer_rao_bound
+from tdoanet.solvers.candidates import FLAT
 
 log = logging.getLogger(__name__)
 
 GRID_POINTS = 121  # along each side
 MARGIN = 0.5  # of the array's width, mapped on every side of it
-FLAT = 1e-3  # of its width: an array whose heights differ by less is flat
 MAX_SENSORS = 2000
 
 

@@ -36,8 +36,8 @@ THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "
 # By default glibc hands freed blocks back to the system, and each FFT then faults its pages in again. In bytes.
 KEEP_FREED = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
 START_SECONDS = 3  # about what a process takes to import torch, and that processes must win back
-TRIAL_SECONDS = 2  # over which the pace of a run is measured
-CONNECT_SECONDS = 20  # for a scheduler to answer
+TRIAL_SECONDS = 2  # The pace of a run is measured over this time.
+CONNECT_SECONDS = 20  # A scheduler must answer within this time.
 RECOUNT_SECONDS = 5  # between counts of a cluster's workers, which come and go
 
 _worker = threading.local()

@@ -25,7 +25,7 @@ from tdoanet.tracking.offline import pooled, require_times, table_tracks
 log = logging.getLogger(__name__)
 
 
-class Paths(NamedTuple):
+class TrackTable(NamedTuple):
     """What one kind of input gives the command."""
 
     rows: Iterable[pl.DataFrame]  # in order of time; at least one part, if only for its headings
@@ -44,7 +44,7 @@ def from_table(
     std: float | None,
     pool: bool,
     **flags: Any,
-) -> Paths:
+) -> TrackTable:
     """``flags`` are those of `table_tracks`."""
     (seconds, origin), (frame, places), single = _seconds(arrivals, path), first_places(arrivals), arrivals.single_pairs
     if frame is not arrivals.frame:
@@ -73,10 +73,10 @@ def from_table(
         parts.append((time, track_rows(tracks, frame, arrivals.names, slots, **columns)))
     used = np.isfinite(places[:, 0])
     shown = np.pad(places[used], ((0, 0), (0, 1)))[:, : table.deployment.dims]
-    return Paths(in_order(parts), frame, np.array(arrivals.names)[used].tolist(), shown)
+    return TrackTable(in_order(parts), frame, np.array(arrivals.names)[used].tolist(), shown)
 
 
-def from_calls(listening: Listening, runner: Runner, pool: bool, sources: int | None) -> Paths:
+def from_calls(listening: Listening, runner: Runner, pool: bool, sources: int | None) -> TrackTable:
     audio, deployment, parts = listening.recordings, listening.deployment, []
     with listening.run(runner) as results:
         calls = Calls.join([Calls.none(deployment.dims), *results])
@@ -87,7 +87,7 @@ def from_calls(listening: Listening, runner: Runner, pool: bool, sources: int | 
         columns = events[tracks.event.numpy()].with_columns(time=fine_column(time)).to_dict()
         rows = track_rows(tracks, frame, audio.names, own.ids.numpy(), **columns)
         parts.append((time, listening.with_facts(dated(rows, audio, time), own)))
-    return Paths(in_order(parts), frame, audio.names, deployment.sensors.cpu().numpy(), sound=(audio, deployment))
+    return TrackTable(in_order(parts), frame, audio.names, deployment.sensors.cpu().numpy(), sound=(audio, deployment))
 
 
 def track_rows(

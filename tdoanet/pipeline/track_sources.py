@@ -21,7 +21,7 @@ from tdoanet.pipeline.listening import Listening, read_band, read_method
 from tdoanet.pipeline.output import SYNCHRONISATION, Output, Summary, guarded
 from tdoanet.pipeline.runner import Runner, progress_bar
 from tdoanet.pipeline.site import SiteOptions, required
-from tdoanet.pipeline.track_events import Paths, dated, from_calls, from_table, in_order, track_rows
+from tdoanet.pipeline.track_events import TrackTable, dated, from_calls, from_table, in_order, track_rows
 from tdoanet.tracking import Tracker, Tracks
 from tdoanet.tracking.follower import STEP
 
@@ -105,7 +105,7 @@ def _refuse(flags: Mapping[str, object], kind: str) -> None:
         raise ValueError(f"{used[0]} does not apply to {kind}. Leave it out.")
 
 
-def _write(paths: Paths, out: Output, is_live: bool) -> None:
+def _write(paths: TrackTable, out: Output, is_live: bool) -> None:
     """Ctrl-C is the usual end of live sound, and leaves a finished table."""
     summary, drawn, numbers = Summary(), [], set[object]()
     with out.open(paths.frame, keep_partial=True, sensors=(paths.names, paths.sensors)) as write:
@@ -124,7 +124,7 @@ def _write(paths: Paths, out: Output, is_live: bool) -> None:
     if not numbers:
         log.warning(f"No source was heard often enough to start a track. {paths.advice} {SYNCHRONISATION}")
     if out.plot:
-        from tdoanet.pipeline.track_picture import draw_tracks
+        from tdoanet.pipeline.pictures import draw_tracks
 
         draw_tracks(out.plot, pl.concat(drawn), paths)
 
@@ -138,7 +138,7 @@ class _Listener:
     method: str | Path | torch.nn.Module
     band: Sequence[float] | None
 
-    def recorded(self, audio: Recordings, options: SiteOptions) -> Paths:
+    def recorded(self, audio: Recordings, options: SiteOptions) -> TrackTable:
         survey, rate, size, parts = required(audio.sensors), audio.sample_rate, READ_SAMPLES // len(audio.names), []
         steady = options.deployment(survey.frame, audio.positions, survey.speed, survey, audio.rows)
         method, band, born = read_method(self.method, steady.sensors.device), read_band(self.band, audio), 0
@@ -160,11 +160,11 @@ class _Listener:
                     rows, seconds = _sound_rows(tracks, survey.frame, audio.names, tracker), tracks.time.numpy()
                     parts.append((seconds, dated(rows, audio, seconds)))
         advice = "For separate sounds that differ from sensor to sensor, such as shots or far calls, add --detect."
-        return Paths(
+        return TrackTable(
             _numbered(in_order(parts)), survey.frame, audio.names, steady.sensors.cpu().numpy(), advice, (audio, steady)
         )
 
-    def live(self, survey: Sensors, options: SiteOptions, rate: float | None) -> Paths:
+    def live(self, survey: Sensors, options: SiteOptions, rate: float | None) -> TrackTable:
         deployment = options.deployment(survey.frame, survey.positions, survey.speed, survey)
         method, clocks = read_method(self.method, deployment.sensors.device), survey.clocks
         if clocks is not None and not clocks.steady:
@@ -198,7 +198,7 @@ class _Listener:
                 yield _sound_rows(tracker.close(), survey.frame, survey.names, tracker)
 
         advice = "Check that the channels are in the order of the sensors."
-        return Paths(_numbered(rows()), survey.frame, survey.names, deployment.sensors.cpu().numpy(), advice)
+        return TrackTable(_numbered(rows()), survey.frame, survey.names, deployment.sensors.cpu().numpy(), advice)
 
 
 def _sound_rows(tracks: Tracks, frame: Frame, names: list[str], tracker: Tracker) -> pl.DataFrame:

@@ -61,7 +61,7 @@ class Marks(NamedTuple):
         return Marks(*fields)
 
 
-class View(NamedTuple):
+class Viewport(NamedTuple):
     corners: np.ndarray  # (2, 2): the lowest x and y, then the highest
     likelihood: np.ndarray | None  # (rows, columns) from 0 to 1, on a grid from corner to corner
 
@@ -109,7 +109,9 @@ def add_legend(figure: Figure, axes: Axes, groups: dict[str, str]) -> None:
     figure.legend(handles, names, loc="outside lower center", ncols=4, frameon=False, fontsize="small")
 
 
-def position_map(network: Network, marks: Marks, overview: View, close_up: tuple[View, str] | None = None) -> Figure:
+def position_map(
+    network: Network, marks: Marks, overview: Viewport, close_up: tuple[Viewport, str] | None = None
+) -> Figure:
     """The sensors and events from above and, beside them, a close-up with its title."""
     colours, groups = mark_colours(marks)
     figure = new_figure(10.4 if close_up else 6.6, 5.2 + 0.05 * len(groups))
@@ -178,11 +180,11 @@ def label_points(axes: Axes, labels: list[str], points: np.ndarray, colour: str)
             text.set(color=colour, size="small", path_effects=[halo], in_layout=False, zorder=2.5)
 
 
-def add_ellipses(axes: Axes, centres: np.ndarray, ellipses: np.ndarray, **look: Any) -> None:
+def add_ellipses(axes: Axes, centres: np.ndarray, ellipses: np.ndarray, **properties: Any) -> None:
     """Draw ``ellipses``, given as in `Marks`, without widening the view for them."""
     major, minor, turn = ellipses.T
     shapes = EllipseCollection(2 * major, 2 * minor, turn, units="xy", offsets=centres, offset_transform=axes.transData)
-    shapes.set(**look)
+    shapes.set(**properties)
     axes.add_collection(shapes, autolim=False)
 
 
@@ -206,8 +208,8 @@ def _draw_marks(axes: Axes, network: Network, marks: Marks, colours: np.ndarray,
     style: dict[str, Any] = {"s": 6 if is_many else 30, "rasterized": is_many, "zorder": 3}
     positions, is_placed = marks.positions[:, :2], np.isfinite(marks.positions[:, 0])
 
-    def key(name: str, status: str, **look: Any) -> None:
-        axes.plot([], [], color=MARKS[status][1] if marks.groups is None else "#555555", label=name, **look)
+    def key(name: str, status: str, **properties: Any) -> None:
+        axes.plot([], [], color=MARKS[status][1] if marks.groups is None else "#555555", label=name, **properties)
 
     for status, (marker, _) in MARKS.items():
         if (chosen := is_placed & (marks.statuses == status)).any():
@@ -231,8 +233,8 @@ def _draw_marks(axes: Axes, network: Network, marks: Marks, colours: np.ndarray,
     outlined = np.flatnonzero(is_placed & (2 * marks.ellipses[:, 0] < np.ptp(corners, axis=0).max()))
     if len(outlined):
         outlined = outlined[:: -(-len(outlined) // MOST_ELLIPSES)]
-        look = {"facecolor": "none", "edgecolor": colours[outlined], "linewidth": 0.4 if is_many else 1.0}
-        add_ellipses(axes, positions[outlined], marks.ellipses[outlined], zorder=2, **look)
+        properties = {"facecolor": "none", "edgecolor": colours[outlined], "linewidth": 0.4 if is_many else 1.0}
+        add_ellipses(axes, positions[outlined], marks.ellipses[outlined], zorder=2, **properties)
         key("95% ellipse", "ok", linewidth=1.0)
 
     azimuths = np.radians(np.unique(marks.azimuths[marks.statuses == "direction_only"].round()))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tdoanet.inputs import positive
-from tdoanet.simulation.counters import normal, stream_key, uniform
+from tdoanet.simulation.draws import normal, stream_key, uniform
 
 SIGNAL_POWER = 0.5  # of a unit sinusoid
 # Each set's lowest and highest ratio of noise variance to signal power.

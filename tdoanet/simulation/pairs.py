@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tdoanet.dsp import real_inverse_fft
 from tdoanet.geometry import all_pairs
-from tdoanet.networks.base import real_inverse_fft
 from tdoanet.simulation.draws import Draws
 from tdoanet.simulation.rooms import TAPS, random_paths, woodland_paths
 from tdoanet.simulation.sources import NEPERS, RATE, pulse_train, unit_power

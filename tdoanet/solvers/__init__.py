@@ -3,10 +3,9 @@
 from tdoanet.solvers.bound import cramer_rao_bound
 from tdoanet.solvers.descent import OPTIMIZERS
 from tdoanet.solvers.events import EventTable
-from tdoanet.solvers.fix import Fix
+from tdoanet.solvers.fix import Fix, Reason, Status
 from tdoanet.solvers.joint.pooling import PooledNoise, pool_noise
 from tdoanet.solvers.solve import METHODS, solve
-from tdoanet.solvers.status import Reason, Status
 
 __all__ = [
     "METHODS",

@@ -8,18 +8,18 @@ from torch import Tensor
 from tdoanet.geometry import dot
 from tdoanet.model.medium import PathErrors
 from tdoanet.solvers.algebra import identity, inverse, pick, take, trace, where_true
+from tdoanet.solvers.candidates import Minima
 from tdoanet.solvers.covariance import medium_covariance, plane_wave_covariance, second_modes, second_order_covariance
-from tdoanet.solvers.curvature import Minima
 from tdoanet.solvers.far_field import SINGULAR, UNCHECKED_RANGE, VAGUE, far_field_test
+from tdoanet.solvers.fix import decide
 from tdoanet.solvers.noise import DECISIVE, Noise
 from tdoanet.solvers.normalisation import Normalised
-from tdoanet.solvers.problem import FAR, Problem
-from tdoanet.solvers.status import decide
+from tdoanet.solvers.problem import FAR_RADII, Problem
 
 NOISY = 0.02  # radii: noise that may be this large can turn a plane wave into a fit close to the array
 
 
-class Assessment(NamedTuple):
+class Verdict(NamedTuple):
     reason: Tensor
     covariance: Tensor  # (dims, dims, batch), of the heading
     heading: Tensor  # (dims, batch): the position or, if the range is unknown, a point in the source's direction
@@ -33,7 +33,7 @@ def assess(
     normalised: Normalised,
     hidden: Tensor | None,
     distant: Tensor | None = None,
-) -> Assessment:
+) -> Verdict:
     """``hidden`` is noise that no residual shows, as a multiple of the stated variance.
 
     ``distant`` marks the events of which only a direction was fitted.
@@ -47,7 +47,7 @@ def assess(
     information, unit_covariance = curvature.information, curvature.covariance
     if problem.box is not None:  # no position is less certain than its box is wide
         half_width = ((problem.box[1] - problem.box[0]) / 2).clamp(min=1e-3 * (wide * variances).sqrt())
-        limit = torch.where(half_width < FAR / 4, wide / half_width**2, 0.0)
+        limit = torch.where(half_width < FAR_RADII / 4, wide / half_width**2, 0.0)
         information = information + limit * identity(problem.dims, limit)
         unit_covariance = inverse(information)
     kept = problem if pool is None else problem.without(best.rejected)
@@ -69,13 +69,11 @@ def assess(
         far, blind, tested = torch.zeros_like(loose), torch.zeros_like(loose), hard
         if distant is not None:
             rest = where_true(~distant[hard])
-            far, tested, some, fit, bent = (
-                distant.clone(),
-                hard[rest],
-                take(some, rest),
-                take(fit, rest),
-                pick(bent, rest),
-            )
+            far = distant.clone()
+            tested = hard[rest]
+            some = take(some, rest)
+            fit = take(fit, rest)
+            bent = pick(bent, rest)
         if tested.shape[0]:
             found = far_field_test(some, fit, bent, scale[tested], dof[tested], unchecked[tested], noisy[tested])
             far[tested], blind[tested], heading[:, tested] = found
@@ -108,4 +106,4 @@ def assess(
         their = errors and PathErrors(*(error.expand_as(wide)[events] for error in errors))
         across = plane_wave_covariance(take(kept, events), pick(heading, events), wide[events], their)
         covariance = covariance.index_copy(2, events, across)
-    return Assessment(reason, covariance, heading, alternative)
+    return Verdict(reason, covariance, heading, alternative)

@@ -1,23 +1,24 @@
-"""Explanations of events: a minimum of the cost, the sensors left out of it, and how probable that is."""
+"""Explanations of events: a minimum of the cost, the sensors left out of it, its probability and its curvature."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from tdoanet.dsp import CACHE_VALUES
 from tdoanet.geometry import dot
-from tdoanet.solvers.algebra import join, lowest, pick, take, where_true
+from tdoanet.solvers.algebra import inverse, join, lowest, pick, product, take, times, trace, where_true
 from tdoanet.solvers.initial_guesses import closed_form, plane
 from tdoanet.solvers.newton import refine
-from tdoanet.solvers.noise import DECISIVE, Noise
-from tdoanet.solvers.problem import Problem
+from tdoanet.solvers.noise import DECISIVE, Noise, far_allowance
+from tdoanet.solvers.problem import Local, Problem
 
-CHUNK = 2**16  # sensors times events in one pass: enough to share between threads, few enough for the cache
 MOST_GAIN = 30.0  # refining is taken to divide a closed form's cost by this at most
 SLACK = 1e-8  # radii²: what its ridge and rounding may add to each squared residual, even on exact data
 FLAT = 1e-3  # radii: an array thinner than this has an upper side
 UPPER_SIDE = 0.01  # the score by which that side is preferred: enough to break a tie, and no more
 NO_FIT = 1e300  # the score of an event that has too few sensors to be fitted
+NONLINEAR = 0.05  # second-order change in the residuals across the ellipse, in standard deviations, that is ignored
 
 
 class Candidates(NamedTuple):
@@ -38,7 +39,7 @@ class Candidates(NamedTuple):
 
 def chunk_size(values: int, device: torch.device) -> int:
     """How many events to take at once, if each has ``values`` numbers."""
-    return max(1, CHUNK * (torch.get_num_threads() if device.type == "cpu" else 32) // values)
+    return max(1, CACHE_VALUES // 2 * (torch.get_num_threads() if device.type == "cpu" else 32) // values)
 
 
 def lower_bound(problem: Problem, costs: Tensor) -> Tensor:
@@ -111,3 +112,47 @@ def pieces(problem: Problem, count: int) -> list[slice]:
 
 def _penalty(whole: Problem, noise: Noise, rejected: Tensor, kept: Problem, position: Tensor, cost: Tensor) -> Tensor:
     return (noise.penalty(kept.residuals(position), whole.weights, cost, kept.spare) * rejected).sum(0)
+
+
+class Curvature(NamedTuple):
+    information: Tensor  # (dims, dims, batch): JᵀWJ
+    covariance: Tensor  # its inverse, for the stated noise
+    nonlinear: Tensor  # whether the linear model fails within the error ellipse
+    remote: Tensor  # whether the range may be unknown
+
+
+class Minima(NamedTuple):
+    pool: Candidates | None  # all the minima of those events that may have several
+    best: Candidates
+    curvature: Curvature
+
+
+def describe(kept: Problem, noise: Noise, best: Candidates, local: Local, covariance: Tensor) -> Curvature:
+    bearings = local.rows[:-1]
+    squares, dof = noise.posterior(best.cost, best.spare)
+    scale = squares / dof
+    # Over the error ellipse, a range's second-order term averages half of tr((I − uuᵀ) covariance) / ρ.
+    along = dot(bearings, product(covariance, bearings))
+    bend = kept.centred((trace(covariance) - along) / local.ranges)
+    nonlinear = ~(scale * dot(bend, kept.weighted(bend)) < (2 * NONLINEAR) ** 2)
+    remote = may_be_far(best.position, covariance, far_allowance(scale, dof, dot(best.position, best.position)))
+    return Curvature(local.information, covariance, nonlinear, remote)
+
+
+def may_be_far(position: Tensor, covariance: Tensor, allowance: Tensor) -> Tensor:
+    """Whether the inverse range is within the square root of ``allowance`` standard deviations of 0."""
+    distance = dot(position, position)
+    return dot(position, times(covariance, position)) * allowance > distance * (distance + 1.0)
+
+
+def conclude(problem: Problem, noise: Noise, pool: Candidates, best: Candidates) -> Minima:
+    kept = problem.without(best.rejected)
+    local = kept.linearise(best.position)
+    return Minima(pool, best, describe(kept, noise, best, local, inverse(local.information)))
+
+
+def at_an_edge(problem: Problem, best: Candidates, curvature: Curvature) -> Tensor:
+    """Whether a fit runs towards infinity or lies on a bound, so that a better one may be anywhere."""
+    if problem.box is None:
+        return curvature.remote
+    return curvature.remote | ((best.position == problem.box[0]) | (best.position == problem.box[1])).any(0)

@@ -42,7 +42,7 @@ def medium_covariance(kept: Problem, position: Tensor, covariance: Tensor, scale
         errors = PathErrors(*(error.expand_as(scale) for error in errors))
         some = ((take(kept, at), position[:, at], covariance[..., at], scale[at], take(errors, at)) for at in parts)
         return torch.cat([medium_covariance(*part) for part in some], -1)
-    vectors, ranges = rays(position.unsqueeze(1), kept.sensors, 0, kept.lift)
+    vectors, ranges = rays(position.unsqueeze(1), kept.sensors, 0, kept.off_plane)
     bearings = vectors / ranges
     gain = product(covariance, kept.weighted(kept.centred(bearings)))
     effects = torch.cat([errors.shared_effects(ranges, kept.sensors), (kept.times - ranges)[None]])

@@ -10,8 +10,7 @@ from torch.optim import SGD, Adam, Optimizer, RMSprop
 from tdoanet.geometry import dot, range_differences
 from tdoanet.optim import RMSPropAF
 from tdoanet.solvers.algebra import identity, inverse, join, times, trace
-from tdoanet.solvers.candidates import fit_from
-from tdoanet.solvers.curvature import Minima, conclude
+from tdoanet.solvers.candidates import Minima, conclude, fit_from
 from tdoanet.solvers.initial_guesses import plane
 from tdoanet.solvers.newton import newton_system
 from tdoanet.solvers.noise import DECISIVE, Noise
@@ -20,12 +19,13 @@ from tdoanet.solvers.problem import Problem
 MakeOptimizer = Callable[[Iterable[Tensor]], Optimizer]
 
 # Table I of the paper.
+RATE, MOMENTUM, DECAY, EPSILON = 0.01, 0.9, 0.999, 1e-6
 OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
-    "sgd": partial(SGD, lr=0.01),
-    "sgd_momentum": partial(SGD, lr=0.01, momentum=0.9),
-    "rmsprop": partial(RMSprop, lr=0.01, alpha=0.999, eps=1e-6),
-    "adam": partial(Adam, lr=0.01, betas=(0.9, 0.999), eps=1e-6),
-    "rmsprop_af": partial(RMSPropAF, lr=0.01, rho=0.99, eps=1e-6),
+    "sgd": partial(SGD, lr=RATE),
+    "sgd_momentum": partial(SGD, lr=RATE, momentum=MOMENTUM),
+    "rmsprop": partial(RMSprop, lr=RATE, alpha=DECAY, eps=EPSILON),
+    "adam": partial(Adam, lr=RATE, betas=(MOMENTUM, DECAY), eps=EPSILON),
+    "rmsprop_af": partial(RMSPropAF, lr=RATE, eps=EPSILON),
 }
 
 ITERATIONS = 2000

@@ -14,17 +14,15 @@ from tdoanet.geometry import dot
 from tdoanet.model import Deployment
 from tdoanet.solvers.algebra import identity, inverse, join, outer, pick, product, where_true
 from tdoanet.solvers.assessment import assess
-from tdoanet.solvers.candidates import Candidates, fit_from, lower_bound
-from tdoanet.solvers.curvature import Minima, describe
+from tdoanet.solvers.candidates import Candidates, Minima, describe, fit_from, lower_bound
 from tdoanet.solvers.far_field import sees_direction
-from tdoanet.solvers.fix import Fix
+from tdoanet.solvers.fix import Fix, decide
 from tdoanet.solvers.initial_guesses import plane
 from tdoanet.solvers.measurements import Measurements
 from tdoanet.solvers.noise import DECISIVE, KNOWN, Noise
 from tdoanet.solvers.normalisation import normalise
 from tdoanet.solvers.problem import Problem
 from tdoanet.solvers.report import report
-from tdoanet.solvers.status import decide
 
 
 class Estimates(NamedTuple):

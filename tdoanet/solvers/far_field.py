@@ -7,12 +7,11 @@ from torch import Tensor
 
 from tdoanet.geometry import dot
 from tdoanet.solvers.algebra import gram, pick, take, trace, unit, where_true
-from tdoanet.solvers.candidates import Candidates, lower_bound
-from tdoanet.solvers.curvature import may_be_far
+from tdoanet.solvers.candidates import Candidates, lower_bound, may_be_far
 from tdoanet.solvers.initial_guesses import plane, plane_waves
 from tdoanet.solvers.newton import refine
 from tdoanet.solvers.noise import far_allowance
-from tdoanet.solvers.problem import FAR, Problem
+from tdoanet.solvers.problem import FAR_RADII, Problem
 
 SINGULAR = 1e12  # ratio of the largest variance to the least, past which only rounding limits the largest
 VAGUE = 0.7  # standard deviation, over the distance from the array, at which a position says nothing
@@ -34,7 +33,7 @@ def far_field_test(
     allowance = far_allowance(scale, dof, distance)
     remote = unchecked | may_be_far(position, covariance, allowance)
     # Much noise can turn a plane wave into a fit close to the array, whose own covariance gives no sign of it.
-    remote |= noisy & (lower_bound(kept, kept.cost(plane_waves(kept) * FAR).amin(0)) < best.cost + allowance)
+    remote |= noisy & (lower_bound(kept, kept.cost(plane_waves(kept) * FAR_RADII).amin(0)) < best.cost + allowance)
     if kept.box is not None:
         corner = kept.box.abs().amax(0)
         remote &= dot(corner, corner) > NEAR_BOUNDS**2
@@ -45,7 +44,7 @@ def far_field_test(
     heading, cost = _plane_wave(some, fitted)
     fits = (cost < best.cost[remote] + allowance[remote]) | unchecked[remote]
     far[remote], blind[remote] = fits, torch.where(fits, ~sees_direction(some, scale[remote]), blind[remote])
-    if kept.lift.shape[0] > 1:  # at a known height a plane wave is level, and only the fit shows the elevation
+    if kept.off_plane.shape[0] > 1:  # at a known height a plane wave is level, and only the fit shows the elevation
         fits = fits & (dot(unit(heading), unit(fitted)) < math.cos(VAGUE_DIRECTION))
     return far, blind, position.index_copy(1, remote, heading.where(fits, fitted))
 
@@ -64,10 +63,10 @@ def _plane_wave(kept: Problem, position: Tensor) -> tuple[Tensor, Tensor]:
     """The best source at infinity, and its cost. A tie goes to the upper side, unless bounds chose the lower."""
     count = position.shape[1]
     start = torch.cat(list(plane_waves(kept)), -1)
-    start = start * (FAR / start.abs().amax(0))
+    start = start * (FAR_RADII / start.abs().amax(0))
     face = start.abs() == start.abs().amax(0)
     face &= face.cumsum(0) == 1
-    box = torch.stack([start.where(face, -100 * FAR), start.where(face, 100 * FAR)])
+    box = torch.stack([start.where(face, side * 100 * FAR_RADII) for side in (-1, 1)])
     twice = take(kept, torch.arange(2 * count, device=start.device) % count)
     headings, costs, _ = refine(twice._replace(box=box), start)
     lower = costs[count:] < costs[:count]

@@ -1,15 +1,80 @@
-"""What every solver returns."""
+"""What every solver returns, and its status.
+
+Each test names the events that fail it. An event's reason is the gravest test that it fails, and its status follows
+from its reason. So no step can set a status or clear a doubt: it can only add a test, through `decide`.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from enum import IntEnum, auto
 from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tdoanet.solvers.status import Reason, Status, status_of
+
+class Status(IntEnum):
+    """What the measurements say about one event."""
+
+    OK = 0  # one position, within its covariance
+    AMBIGUOUS = 1  # two separate positions fit
+    DIRECTION_ONLY = 2  # the direction is known, the range is not
+    UNDERDETERMINED = 3  # too few usable sensors, or a geometry that cannot tell
+    INCONSISTENT = 4  # no position explains the measurements
+    NOT_CONVERGED = 5  # the optimizer ran out of iterations
+
+
+class Reason(IntEnum):
+    """Why an event has its status, from the mildest to the gravest."""
+
+    NONE = 0
+    NOISE_UNKNOWN = auto()  # the position has no error bar: the noise was not given, and no measurement is spare
+    IMPRECISE = auto()  # the ellipse is too large to stand for one place
+    UNCHECKED = auto()  # no measurement is spare, and the waveforms do not show that the sensors heard one sound
+    SECOND_POSITION = auto()  # the same arrivals fit another position too
+    OTHER_PEAKS = auto()  # other peaks of the same pairs point elsewhere
+    ITERATIONS = auto()  # the optimizer stopped short of the minimum
+    FAR_SOURCE = auto()  # a plane wave fits as well
+    CHANCE_FIT = auto()  # so many sensors were left out that unrelated arrivals would fit as well
+    GEOMETRY = auto()  # the sensors cannot see a move of the source in some direction
+    MISFIT = auto()  # the residuals are more than noise can explain
+    OPEN_LOOPS = auto()  # the delays do not add up round loops of sensors
+    TOO_FEW_SENSORS = auto()  # fewer heard the event than it has unknowns
+    COMMON_MODE = auto()  # what the channels share reached them by wire, all at once
+    NO_SIGNAL = auto()  # the channels share no more than chance would give
+    NO_TRACK = auto()  # the event fits no track, and too few like it follow to start one
+
+
+STATUS = {
+    **dict.fromkeys([Reason.NONE, Reason.NOISE_UNKNOWN], Status.OK),
+    **dict.fromkeys([Reason.IMPRECISE, Reason.UNCHECKED, Reason.SECOND_POSITION, Reason.OTHER_PEAKS], Status.AMBIGUOUS),
+    Reason.ITERATIONS: Status.NOT_CONVERGED,
+    Reason.FAR_SOURCE: Status.DIRECTION_ONLY,
+    **dict.fromkeys([Reason.CHANCE_FIT, Reason.MISFIT, Reason.OPEN_LOOPS], Status.INCONSISTENT),
+    **dict.fromkeys(
+        [Reason.GEOMETRY, Reason.TOO_FEW_SENSORS, Reason.COMMON_MODE, Reason.NO_SIGNAL, Reason.NO_TRACK],
+        Status.UNDERDETERMINED,
+    ),
+}
+_STATUSES = torch.tensor([STATUS[reason].value for reason in Reason], device="cpu")
+
+
+def status_of(reason: Tensor) -> Tensor:
+    return _STATUSES.to(reason.device)[reason]
+
+
+def decide(reason: Tensor, **failed: Tensor | None) -> Tensor:
+    """The gravest of ``reason`` and these tests. Each is a mask named after its `Reason`, or None if none fail it."""
+    for name, mask in failed.items():
+        if mask is not None:
+            reason = torch.maximum(reason, mask * Reason[name.upper()].value)
+    return reason
+
+
+def has_position(status: Tensor) -> Tensor:
+    return (status != Status.DIRECTION_ONLY.value) & (status != Status.UNDERDETERMINED.value)
 
 
 @dataclass(frozen=True)

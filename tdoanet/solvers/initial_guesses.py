@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tdoanet.geometry import dot
 from tdoanet.solvers.algebra import gram, inverse, longest_axis, times, unit
-from tdoanet.solvers.problem import FAR, Problem
+from tdoanet.solvers.problem import FAR_RADII, Problem
 
 SCATTER_RADII = (0.6, 3.0)  # radii: one ring of starts inside the array, and one outside
 
@@ -23,7 +23,7 @@ def closed_form(problem: Problem) -> Tensor:
     mean = times(events, share)
     events = events - mean.unsqueeze(1)
     space, time = events.split_with_sizes([problem.dims, 1])
-    squares = torch.addcmul(problem.lift, time, time, value=-1)[0] + dot(space, space)
+    squares = torch.addcmul(problem.off_plane, time, time, value=-1)[0] + dot(space, space)
     offset = dot(squares, share)
     weighted = events * share
     spread = inverse(gram(weighted, events), ridge=1e-11)
@@ -34,11 +34,11 @@ def closed_form(problem: Problem) -> Tensor:
     c = c + offset
     # A line that just misses the quadric gives starts on either side, never the saddle between them.
     q = -b - torch.addcmul(b * b, a, c, value=-1).abs_().sqrt_().copysign_(b)
-    along = torch.stack([q / a, c / q]).nan_to_num_(0.0).clamp_(-FAR, FAR)
+    along = torch.stack([q / a, c / q]).nan_to_num_(0.0).clamp_(-FAR_RADII, FAR_RADII)
     roots = torch.addcmul(point, along.unsqueeze(1), line)
     # A root with negative ranges has been carried through infinity by noise, from the opposite direction.
     space, emission = roots.split_with_sizes([problem.dims, 1], 1)
-    return space.where(emission <= 0.0, space / emission * (-FAR / 10)) + mean[:-1]
+    return space.where(emission <= 0.0, space / emission * (-FAR_RADII / 10)) + mean[:-1]
 
 
 def plane_waves(problem: Problem) -> Tensor:

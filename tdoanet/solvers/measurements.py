@@ -13,7 +13,7 @@ from tdoanet.model import Deployment
 from tdoanet.solvers.candidates import chunk_size
 from tdoanet.solvers.noise import KNOWN, Noise
 
-MOST_SENSORS = 10_000  # for one event's arrivals
+MOST_SENSORS = 10_000  # One event may have arrivals at so many.
 MOST_LINKED = 1_000  # sensors joined by pairs, which cost their number cubed
 MOST_CORRELATED = 2_000  # measurements that share a covariance
 

@@ -6,6 +6,7 @@ of large ν₀. With ν₀ = 0 the stated variances are only a floor: rounding, 
 """
 
 import math
+from statistics import NormalDist
 from typing import NamedTuple
 
 import torch
@@ -22,7 +23,7 @@ EARLY_PENALTY = 2 * math.log(3)
 
 RISK = 0.05  # An error bar misses this often.
 ELLIPSE_SCALE = math.sqrt(-2 * math.log(RISK))  # standard deviations along each axis of such an ellipse
-CONTRADICTED = 1.645  # normal deviates: the 95% point
+CONTRADICTED = NormalDist().inv_cdf(1 - RISK)  # normal deviates
 MISFIT_LEVEL = 4.0  # normal deviates: honest noise is called inconsistent once in 30,000 events
 
 

@@ -12,7 +12,7 @@ from tdoanet.solvers.algebra import identity, outer
 from tdoanet.solvers.measurements import Measurements
 from tdoanet.solvers.noise import KNOWN
 from tdoanet.solvers.pairs import WRONG_PAIR, Graph, join_pairs
-from tdoanet.solvers.problem import FAR, Problem
+from tdoanet.solvers.problem import FAR_RADII, Problem
 
 QUIETEST = 1e-9  # radii: the least noise assumed, well above what the solver's own rounding adds
 LATEST = 1e3  # radii: a time further than this from the rest is plainly wrong, and is cut to keep the sums finite
@@ -92,17 +92,21 @@ def normalise(deployment: Deployment, measured: Measurements) -> Normalised:
         timing = _from_pairs(graph, values.clamp(-LATEST, LATEST), used, std, covariance, extra, measured)
 
     if scaling.height is None:
-        lift = torch.full_like(extra[:1], 1e-30)
+        off_plane = torch.full_like(extra[:1], 1e-30)
     else:
-        offsets, lift = offsets[:2], (offsets[2] - scaling.height) ** 2 + 1e-30
+        offsets, off_plane = offsets[:2], (offsets[2] - scaling.height) ** 2 + 1e-30
     box = None
     if deployment.low is not None and deployment.high is not None:
         low, high = (
             scaling.to_radii(corner.detach().T)[: len(offsets)] for corner in (deployment.low, deployment.high)
         )
-        box = torch.stack([torch.minimum(low.clamp(min=-FAR), high), torch.maximum(high.clamp(max=FAR), low)])
+        box = torch.stack(
+            [torch.minimum(low.clamp(min=-FAR_RADII), high), torch.maximum(high.clamp(max=FAR_RADII), low)]
+        )
     total = timing.weights.sum(0)
-    problem = Problem(offsets, lift, timing.times, timing.weights, total, timing.rank * spread, timing.precision, box)
+    problem = Problem(
+        offsets, off_plane, timing.times, timing.weights, total, timing.rank * spread, timing.precision, box
+    )
 
     errors = None
     if not is_known:

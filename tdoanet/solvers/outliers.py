@@ -22,7 +22,7 @@ LOOK_AHEAD = 5  # removals tried in the linear model, because outliers of like s
 RUNNER_UP = 0.5  # of the best removal's gain: others that gain this much are fitted in full too
 SUSPECTS = 8  # single sensors tried in one round, at most
 CONSENSUS = 5.5  # times the median absolute residual, which is 3.7 standard deviations
-SUBSETS = 64  # with a third of the sensors wrong, all of these hold a wrong one in 1 event of 8,000
+SUBSETS = 64  # With a third of the sensors wrong, all of these hold a wrong one in 1 event of 8,000.
 
 
 class Screening(NamedTuple):

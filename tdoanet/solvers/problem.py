@@ -17,14 +17,14 @@ from tdoanet.geometry import dot
 from tdoanet.model.propagation import rays
 from tdoanet.solvers.algebra import eliminate, gram, identity, outer
 
-FAR = 1e4  # radii: as good as infinity, and near enough for float64 to see the wavefront's curvature
+FAR_RADII = 1e4  # radii: as good as infinity, and near enough for float64 to see the wavefront's curvature
 
 
 class Problem(NamedTuple):
     """A batch of events."""
 
     sensors: Tensor  # (dims, sensors, batch); a known height leaves two dimensions
-    lift: Tensor  # (sensors or 1, batch): the squared distance to that height; never 0, so that no range is
+    off_plane: Tensor  # (sensors or 1, batch): the squared distance to that height; never 0, so that no range is
     times: Tensor  # (sensors, batch)
     weights: Tensor  # (sensors, batch): inverse variances; 0 for a sensor that is not used
     total: Tensor  # (batch,): their sum
@@ -48,10 +48,10 @@ class Problem(NamedTuple):
         return self.rank + 1 < (self.weights > 0).sum(0)
 
     def limits(self) -> tuple[Tensor | float, Tensor | float]:
-        return (-FAR, FAR) if self.box is None else (self.box[0], self.box[1])
+        return (-FAR_RADII, FAR_RADII) if self.box is None else (self.box[0], self.box[1])
 
     def confine(self, position: Tensor) -> Tensor:
-        return position.clamp(-FAR, FAR) if self.box is None else position.clamp(self.box[0], self.box[1])
+        return position.clamp(-FAR_RADII, FAR_RADII) if self.box is None else position.clamp(self.box[0], self.box[1])
 
     def without(self, rejected: Tensor) -> "Problem":
         """The same events, with an unknown error on each of the ``(sensors, batch)`` rejected arrivals."""
@@ -94,7 +94,7 @@ class Problem(NamedTuple):
 
     def ranges(self, position: Tensor) -> Tensor:
         """``(..., dims, batch)`` positions give ``(..., sensors, batch)``."""
-        return rays(position.unsqueeze(-2), self.sensors, -3, self.lift)[1]
+        return rays(position.unsqueeze(-2), self.sensors, -3, self.off_plane)[1]
 
     def residuals(self, position: Tensor) -> Tensor:
         return self.centred(self.times - self.ranges(position))
@@ -104,7 +104,7 @@ class Problem(NamedTuple):
         return dot(residuals, self.weighted(residuals), -2)
 
     def linearise(self, position: Tensor) -> "Local":
-        offsets, ranges = rays(position.unsqueeze(1), self.sensors, 0, self.lift)
+        offsets, ranges = rays(position.unsqueeze(1), self.sensors, 0, self.off_plane)
         rows = torch.cat([offsets / ranges, (self.times - ranges).unsqueeze(0)])
         centred = self.centred(rows)
         weighted = self.weighted(centred)

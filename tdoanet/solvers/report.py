@@ -1,4 +1,7 @@
-"""From the problem's units back to the caller's."""
+"""From the problem's units back to the caller's, with the gradients.
+
+Those come from the implicit function theorem at the minimum: the iterations are not part of the graph.
+"""
 
 import torch
 from torch import Tensor
@@ -6,16 +9,16 @@ from torch import Tensor
 from tdoanet.geometry import dot
 from tdoanet.model import Deployment
 from tdoanet.model.propagation import wind_delay
-from tdoanet.solvers.algebra import identity, where_true
-from tdoanet.solvers.assessment import Assessment
+from tdoanet.solvers.algebra import identity, inverse, is_positive_definite, outer, take, times, trace, where_true
+from tdoanet.solvers.assessment import Verdict
+from tdoanet.solvers.candidates import Minima
 from tdoanet.solvers.covariance import angle_errors
-from tdoanet.solvers.curvature import Minima
-from tdoanet.solvers.fix import Fix
-from tdoanet.solvers.gradients import follow, follow_covariance
+from tdoanet.solvers.fix import Fix, Status, has_position, status_of
 from tdoanet.solvers.measurements import Measurements
+from tdoanet.solvers.noise import Noise
 from tdoanet.solvers.normalisation import Normalised, Scaling
 from tdoanet.solvers.pairs import Graph
-from tdoanet.solvers.status import Status, has_position, status_of
+from tdoanet.solvers.problem import FAR_RADII, Problem
 
 
 def report(
@@ -24,7 +27,7 @@ def report(
     normalised: Normalised,
     minima: Minima,
     position: Tensor,
-    assessment: Assessment,
+    assessment: Verdict,
     graph: bool,
 ) -> Fix:
     """With the batch last. With ``graph``, the results are given their derivatives."""
@@ -98,3 +101,38 @@ def _metres(position: Tensor, scaling: Scaling, deployment: Deployment) -> Tenso
         inside = position.detach().clamp(low.detach().T[:dims], high.detach().T[:dims])
         position = inside + (position - position.detach())
     return position if height is None else torch.cat([position, height.expand(2, 1, position.shape[2])], 1)
+
+
+def follow(kept: Problem, position: Tensor, event: Tensor) -> Tensor:
+    """``position`` unchanged, but for the given events moving with the measurements as the minimum does.
+
+    The gradient g is 0 at a minimum, so dp = −H⁻¹ dg. A coordinate on a bound stays there.
+    """
+    some, here = take(kept, event), position[:, event]
+    local = some.linearise(here)
+    with torch.no_grad():
+        low, high = some.limits()
+        free = (here > low) & (here < high)
+        # A source at infinity keeps its distance, whichever box it was found in.
+        free &= ~((here.abs() >= FAR_RADII * (1 - 1e-9)) & (here.abs() == here.abs().amax(0)))
+        information = local.information
+        held = identity(some.dims, here) * ~free * trace(information)
+        hessian, information = local.hessian() * outer(free) + held, information * outer(free) + held
+        response = inverse(torch.where(is_positive_definite(hessian), hessian, information)) * outer(free)
+    downhill = local.downhill
+    return position.index_add(1, event, times(response.nan_to_num(0.0, 0.0, 0.0), downhill - downhill.detach()))
+
+
+def follow_covariance(kept: Problem, noise: Noise, position: Tensor, covariance: Tensor, chosen: Tensor) -> Tensor:
+    """``covariance`` unchanged, but for the chosen events changing as its linear approximation does, if close."""
+    with torch.no_grad():
+        ratio = trace(_linear_covariance(kept, noise, position)) / trace(covariance)
+        event = where_true(chosen & (ratio > 0) & (ratio < 2))
+    linear = _linear_covariance(take(kept, event), noise, position[:, event])
+    return covariance.index_add(2, event, linear - linear.detach())
+
+
+def _linear_covariance(kept: Problem, noise: Noise, position: Tensor) -> Tensor:
+    system = kept.linearise(position).gram
+    inverted = torch.linalg.inv_ex(system[:-1, :-1].permute(2, 0, 1)).inverse.permute(1, 2, 0)
+    return inverted * noise.scales(system[-1, -1], kept.spare, torch.full_like(kept.total, torch.inf))[1]

@@ -8,16 +8,15 @@ from torch import Tensor
 from tdoanet.inputs import Array, choose, needs_graph
 from tdoanet.model import Deployment, Knowledge
 from tdoanet.solvers.algebra import outer
-from tdoanet.solvers.assessment import Assessment, assess
+from tdoanet.solvers.assessment import Verdict, assess
 from tdoanet.solvers.descent import ITERATIONS, OPTIMIZERS, MakeOptimizer, descend
 from tdoanet.solvers.events import EventTable
-from tdoanet.solvers.fix import Fix, unanswered
+from tdoanet.solvers.fix import Fix, Reason, has_position, status_of, unanswered
 from tdoanet.solvers.measurements import Measurements, check_measurements, in_chunks
 from tdoanet.solvers.normalisation import normalise
 from tdoanet.solvers.problem import Problem
 from tdoanet.solvers.report import report
 from tdoanet.solvers.search import search
-from tdoanet.solvers.status import Reason, has_position, status_of
 
 METHODS: dict[str, MakeOptimizer | None] = {"auto": None, **OPTIMIZERS}
 
@@ -131,5 +130,5 @@ def _solve(
             reason = reason.where(assessment.reason <= Reason.ITERATIONS.value, assessment.reason)
             placed, shortfall = has_position(status_of(reason)), outer(position - minima.best.position)
             covariance, heading = reached.covariance + shortfall * placed, position.where(placed, reached.heading)
-            assessment = Assessment(reason, covariance, heading, reached.alternative)
+            assessment = Verdict(reason, covariance, heading, reached.alternative)
     return report(deployment, measured, normalised, minima, position, assessment, graph)

@@ -17,7 +17,6 @@ from tdoanet.tracking.measurement import Detection, MeasurementModel
 # of these, and a tentative track's score gains what a detection has above the second, which chance can give.
 DETECTION_ODDS, CHANCE_ODDS = 0.4, 0.5
 RECENT_ENTRIES = 10  # A live track keeps so many, and takes about as many to tell whether its source clicks.
-ECHO_WINDOWS = 3  # in which a track must repeat another's sound to be its echo
 
 
 class Entry(NamedTuple):
@@ -33,7 +32,6 @@ class SoundTrack(Track):
     entries: list[Entry] = field(default_factory=list)
     clicking: float = 0.0  # above 0 while most detections are clicks
     last_click: float = -math.inf
-    precursors: deque[np.ndarray] = field(default_factory=lambda: deque(maxlen=ECHO_WINDOWS))
     echoes: dict["SoundTrack", deque[np.ndarray]] = field(default_factory=dict)
 
     def is_held(self, time: float) -> bool:
@@ -48,7 +46,7 @@ class SoundTrack(Track):
 Found = dict[SoundTrack, Detection]
 
 
-class Detector(Protocol):
+class GatedDetector(Protocol):
     """Finds a source within a track's gate. ``pairs`` is how many pairs of sensors its log odds count as."""
 
     pairs: float
@@ -67,7 +65,7 @@ class Associator:
     """``is_wired`` says of a detection whether it may be what is left of a signal that came by wire."""
 
     def __init__(
-        self, model: MeasurementModel, detector: Detector, is_wired: Callable[[Detection], bool], memory: int
+        self, model: MeasurementModel, detector: GatedDetector, is_wired: Callable[[Detection], bool], memory: int
     ) -> None:
         self.model, self.detector, self.is_wired, self.memory = model, detector, is_wired, memory
         self.assigned: dict[float, list[Detection]] = {}  # at recent times, the arrivals that no other track may take

@@ -85,10 +85,8 @@ class Buffer:
         whole = steps // PHASES - (TAPS // 2 - 1)
         samples = self.read(first := int(whole.min()), int(whole.max()) + RUN + TAPS)
         whole += samples.shape[1] * np.arange(len(samples))[:, None] - first
-        runs, kernels = (
-            samples.ravel().take(whole + np.arange(RUN + TAPS - 1)[:, None, None]),
-            _KERNELS.T[:, steps % PHASES],
-        )
+        runs = samples.ravel().take(whole + np.arange(RUN + TAPS - 1)[:, None, None])
+        kernels = _KERNELS.T[:, steps % PHASES]
         shifted = runs[:RUN] * kernels[0]
         for tap in range(1, TAPS):
             shifted += runs[tap : tap + RUN] * kernels[tap]

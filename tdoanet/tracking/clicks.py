@@ -1,14 +1,11 @@
 """Clicks: sounds so short that a track gets a row for each, in place of rows at a steady rate."""
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 BLOCK = 0.001  # s over which power is summed
 LENGTH = 0.01  # s either side of its peak in which a click is over, with any pulses that follow it
 GAP = 0.025  # s either side in which it stands alone. A voice's pulses are closer together
 RISE = 8.0  # times the power on either side
-DRIFT = 0.002  # s either way by which an echo's delay may change over a few clicks
-SHARED = 0.3  # of a click's level
 
 
 def find_clicks(samples: np.ndarray, rate: float) -> np.ndarray:
@@ -24,16 +21,3 @@ def find_clicks(samples: np.ndarray, rate: float) -> np.ndarray:
         if peak == first + level[first : peak + length].argmax() and level[peak] > RISE * around.max(initial=0):
             found.append(peak * block + np.abs(slopes[:, peak * block : (peak + 2) * block]).sum(0).argmax())
     return np.array(found) / rate
-
-
-def precursors(samples: np.ndarray, rate: float) -> np.ndarray:
-    """How loud each of aligned ``(sensors, samples)`` is at each BLOCK before a click, as a share of that click.
-
-    The click lies DRIFT before their end. What most sensors hear at once is the source's own earlier click, and is 0.
-    """
-    block, reach = max(1, round(BLOCK * rate)), round(DRIFT / BLOCK)
-    slopes = np.abs(np.diff(samples))[:, ::-1]
-    peaks = slopes[:, : slopes.shape[1] // block * block].reshape(len(slopes), -1, block).max(2)
-    shares = sliding_window_view(peaks, 2 * reach + 1, 1).max(2)
-    shares = shares / (shares[:, :1] + 1e-30)
-    return shares * (np.sort(shares, 0)[(len(shares) - 1) // 3] < SHARED)

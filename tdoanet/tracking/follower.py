@@ -178,10 +178,8 @@ class Follower:
                 state, fits = self.model.update(past.filter.predict(detection.time), detection, past.filter.far)
                 if fits:
                     past.filter.accept(detection.time, state)
-                    earlier, past.heard = (
-                        detection.clicks[detection.clicks < past.heard - clicks.LENGTH],
-                        detection.time,
-                    )
+                    earlier = detection.clicks[detection.clicks < past.heard - clicks.LENGTH]
+                    past.heard = detection.time
                     track.entries.insert(
                         0, Entry(detection._replace(clicks=earlier), state.mean[:dims], past.filter.far)
                     )

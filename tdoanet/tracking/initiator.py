@@ -12,8 +12,7 @@ from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.grid_search import grid_search
 from tdoanet.localize.likelihood import without
 from tdoanet.localize.measurement import Estimator
-from tdoanet.tracking import clicks
-from tdoanet.tracking.associator import CHANCE_ODDS, ECHO_WINDOWS, Associator, Found, SoundTrack
+from tdoanet.tracking.associator import CHANCE_ODDS, Associator, Found, SoundTrack
 from tdoanet.tracking.bearings import BearingDetector
 from tdoanet.tracking.manager import TrackManager
 from tdoanet.tracking.measurement import Detection
@@ -22,8 +21,8 @@ from tdoanet.tracking.steering import SteeredDetector
 SEARCH_SECONDS, SEARCH_CROSSINGS = 0.2, 3.0  # The search of all space reads at least so many seconds, and crossings.
 SEARCH_REST = 0.5  # s: the most that it rests between searches that find nothing besides the tracks
 SEARCH_ODDS = 2.0  # log odds at which a place is worth a closer look. Confirmation is the real test
+ECHO_WINDOWS = 3  # A track that repeats another's sound in so many windows is its echo.
 ECHO_HEIGHT = 3.5  # standard deviations by which an echo repeats its source, in the median window
-PRECURSOR = 0.85  # of a click's level: what comes before it as loud as this is no echo of an earlier click
 
 
 class BearingInitiator:
@@ -77,9 +76,7 @@ class SearchInitiator:
             if self.associator.gain(detection) > 0:
                 self._compare_with_others(track, detection, time)
         found = self.associator.update(found, self.detector.buffer.live)
-        for track, detection in found.items():
-            if len(detection.clicks):
-                self._seek_direct(track, detection)
+        for track in found:
             if any(len(curves) > 1 and np.median(curves, 0).max() > ECHO_HEIGHT for curves in track.echoes.values()):
                 track.score = -math.inf
         return found
@@ -152,22 +149,3 @@ class SearchInitiator:
                 ours, theirs = track.filter.predict(time), other.filter.predict(time)
                 curve = self.detector.repeats(time, ours, detection, theirs, self.longest_echo)
                 track.echoes.setdefault(other, deque(maxlen=ECHO_WINDOWS)).append(curve)
-
-    def _seek_direct(self, track: SoundTrack, detection: Detection) -> None:
-        """Start a track again if, at some sensors, each of its clicks follows one as loud at a steady delay.
-
-        Echoes fit some place as well as the direct sound does, and where few sensors are spare, so may a mixture.
-        """
-        state = track.filter.predict(detection.clicks[0])
-        track.precursors.append(self.detector.precursors(state, detection, self.longest_echo))
-        steady, speed = np.min(track.precursors, 0), self.model.speed
-        if len(track.precursors) < ECHO_WINDOWS or not (is_echo := steady.max(1) > PRECURSOR).any():
-            return
-        early = speed * clicks.BLOCK * np.median(track.precursors, 0).clip(max=2 * steady).argmax(1) * is_echo
-        direct = detection._replace(arrivals=detection.arrivals - early, std=np.full_like(early, speed * clicks.DRIFT))
-        position = self.model.place(direct)
-        track.entries, track.score = [], -1 if position is None else CHANCE_ODDS
-        track.precursors.clear()
-        track.echoes.clear()
-        if position is not None:
-            track.filter = self.model.start(direct, position)

@@ -1,5 +1,13 @@
-"""A Kalman filter that does not know how freely its source moves: interacting multiple models (Blom and Bar-Shalom,
-1988), which differ only in the density q of `motion`. The measurements decide which of them count.
+"""The transition model, and a Kalman filter that does not know how freely its source moves.
+
+The model is that of nearly constant velocity (Bar-Shalom, Li and Kirubarajan, 2001, section 6.2).
+Along each axis the acceleration is white noise of spectral density q, in m²/s³, so the velocity is a random walk. Over
+a time t, the state (position, velocity) moves by F = [[1, t], [0, 1]] and gains the covariance
+
+    Q = q · [[t³/3, t²/2], [t²/2, t]].
+
+The smoother estimates q. The filter has interacting multiple models (Blom and Bar-Shalom, 1988), which differ only in
+q, and the measurements decide which of them count.
 
 The state is the position, the velocity and, where arrivals are followed, the metres by which each sensor hears this
 source late. Those biases come from the survey, the clocks and bent paths, and change only as the source moves.
@@ -10,8 +18,6 @@ from functools import cached_property
 
 import numpy as np
 
-from tdoanet.tracking.motion import on_axes, process_noise, transition
-
 DENSITIES = 10.0 ** np.arange(-5, 1)  # of the square of the top speed, each second: from nearly straight to erratic
 FIRST_SPEEDS = np.geomspace(0.25, 1, len(DENSITIES))  # of the top speed: the spread of each model's first velocity
 SWITCH = 0.02  # the chance of passing to each neighbouring model between two measurements
@@ -21,6 +27,23 @@ BIAS_TIME = 30.0  # s in which wind and temperature renew the biases of a source
 
 _SWITCHES = SWITCH * (np.eye(len(DENSITIES), k=1) + np.eye(len(DENSITIES), k=-1))
 _SWITCHES += np.diag(1 - _SWITCHES.sum(1))
+
+
+def transition(elapsed: np.ndarray | float) -> np.ndarray:
+    """F for one axis, ``(..., 2, 2)``."""
+    return np.eye(2) + np.multiply.outer(elapsed, [[0, 1], [0, 0]])
+
+
+def process_noise(elapsed: np.ndarray | float) -> np.ndarray:
+    """Q / q for one axis, ``(..., 2, 2)``. Time may also run backwards."""
+    powers = np.array([[3, 2], [2, 1]])
+    return np.power.outer(elapsed, powers) * np.sign(elapsed)[..., None, None] / powers
+
+
+def on_axes(matrices: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    """``(..., 2, 2)`` matrices for a state of the positions, then the velocities, with each axis's factor."""
+    blocks = matrices[..., :, None, :, None] * np.diag(axes)[:, None]
+    return blocks.reshape(*matrices.shape[:-2], 2 * len(axes), 2 * len(axes))
 
 
 class Mixture:

@@ -5,15 +5,16 @@ from itertools import product
 
 import numpy as np
 
-from tdoanet.solvers.noise import RISK
+from tdoanet.solvers.noise import OUTLIER_RATE, RISK
 from tdoanet.tracking.kalman import Filter, Mixture
 from tdoanet.tracking.manager import ENDING_INTERVALS, Track, TrackManager
 
 NEIGHBOURS = 16  # later events, among which each one's nearest shows how fast and how often the sources go
 TOP_SPEED = 3.0  # times the speed that nine in ten of those stay below
 NEW_SOURCES = 0.01  # the share of events that are a new source, or wrong
-ERRORS = ((1.0, 0.95), (100.0, 0.05))  # times a position's covariance, and how often: some rest on an unnoticed echo
-TENTATIVE_ODDS = 0.1  # that a tentative track is real
+# Positions have these multiples of their covariance, this often: some rest on an unnoticed echo.
+ERRORS = ((1.0, 1 - OUTLIER_RATE), (100.0, OUTLIER_RATE))
+TENTATIVE_ODDS = 0.1  # These are the odds that a tentative track is real.
 
 
 def associate(

@@ -16,7 +16,7 @@ DIRECTION_SIZES = 100.0  # A bare direction is followed at this many array sizes
 RANGE_HELD = 0.01  # of that range: how closely it is held
 RELINEARISE = 0.02  # of the distance to the nearest sensor: an update that moves further is worked out again
 MOST_PASSES = 2  # besides one for each sensor
-SEEN = 0.02  # metres by which arrivals must differ for each metre that the source moves, for that axis to be seen
+LEAST_GRADIENT = 0.02  # An axis is seen if a metre's move along it changes the arrivals by so many metres.
 OUTLIER = 4.0  # standard deviations
 TOP_TURN, TOP_MACH = 0.5, 0.03  # A fast source moves by this share of its range a second, or of the signal's speed.
 
@@ -138,7 +138,9 @@ class MeasurementModel:
         gradient = self.linearise(about)[1][:, :dims]
         gradient = gradient - gradient.mean(0)
         means = updated.means.copy()
-        moves = means[:, 2 * dims :] @ gradient @ np.linalg.inv(gradient.T @ gradient + SEEN**2 * np.eye(dims))
+        moves = (
+            means[:, 2 * dims :] @ gradient @ np.linalg.inv(gradient.T @ gradient + LEAST_GRADIENT**2 * np.eye(dims))
+        )
         means[:, :dims] = (means[:, :dims] + moves).clip(self.low, self.high)
         means[:, 2 * dims :] -= moves @ gradient.T
         return Mixture(updated.weights, means, updated.covariances), fits

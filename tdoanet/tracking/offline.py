@@ -99,10 +99,8 @@ def pooled(table: EventTable, single: bool) -> tuple[EventTable, PooledNoise | N
 def table_tracks(table: EventTable, single: bool, window: float | None, sources: int | None) -> Iterator[Tracks]:
     """A track at a time. ``single`` pairs come as two arrivals each. Other rows' times count as their arrivals do."""
     table, sources = replace(table, device=torch.device("cpu")), checked_sources(sources, math.inf)
-    period, dims = (
-        STEP if window is None else min(positive(window, "window", "seconds"), 2 * STEP),
-        table.deployment.dims,
-    )
+    period = STEP if window is None else min(positive(window, "window", "seconds"), 2 * STEP)
+    dims = table.deployment.dims
     if single:
         yield from pings.pair_tracks(table, period)
         yield Tracks.unanswered(0, dims, 0)

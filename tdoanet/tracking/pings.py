@@ -21,6 +21,7 @@ AT_ONCE = 20_000  # events that are solved together
 STEADYING = 5  # positions whose median is a first guess, so that a lone wrong one leaves no trace
 REPEATS, MOST_MERGED = 3, 96  # events that are merged to give one position: so many for each pair, and at most
 MERGED_AT_ONCE = 500
+UNKNOWN_ERROR = 0.05  # An event with no error bar is given this share of the array's size, or so many radians.
 AGREEING = 0.5  # of an event's arrivals: with fewer on the path, an event without a tag is not its source's
 
 
@@ -51,10 +52,9 @@ def _places(fix: Fix, table: EventTable, size: float) -> Places:
         table.centres + DIRECTION_SIZES * size * fix.direction,
         fix.position.where(placed[:, None], math.nan),
     )
-    spread = torch.where(far, DIRECTION_SIZES * size * fix.azimuth_std.deg2rad().nan_to_num(0.05), 0.05 * size)[
-        :, None, None
-    ]
-    covariance = fix.covariance.where(fix.covariance.isfinite().all((1, 2), keepdim=True), spread**2 * torch.eye(dims))
+    spread = size * (DIRECTION_SIZES * fix.azimuth_std.deg2rad().nan_to_num(UNKNOWN_ERROR)).where(far, UNKNOWN_ERROR)
+    guessed = spread[:, None, None] ** 2 * torch.eye(dims)
+    covariance = fix.covariance.where(fix.covariance.isfinite().all((1, 2), keepdim=True), guessed)
     first = 0.0 if table.pairs is not None else table.values.nan_to_num(math.inf).amin(1).nan_to_num(posinf=0.0)
     time = table.times + fix.time.where(fix.time.isfinite() & (placed | far), first)
     return Places(*(field.numpy() for field in (time, position, covariance, fix.alternative, far)))
@@ -68,10 +68,8 @@ def merge(table: EventTable, most: int | None = None) -> Iterator[EventTable]:
     ids, values = table.ids.numpy()[event, slot], table.values.numpy()[event, slot]
     late = table.deployment.offsets
     values = values if late is None else values - late.expand(table.ids.shape).numpy()[event, slot]
-    ends, delays = (
-        np.sort([ids[follows], ids[follows + 1]], 0),
-        np.diff(values)[follows] * np.sign(ids[follows] - ids[follows + 1]),
-    )
+    ends = np.sort([ids[follows], ids[follows + 1]], 0)
+    delays = np.diff(values)[follows] * np.sign(ids[follows] - ids[follows + 1])
     if not len(delays):
         return
     codes, event = ends[0] * table.sensors + ends[1], event[follows]
@@ -159,10 +157,8 @@ def ping_tracks(table: EventTable, sources: int | None) -> Iterator[Tracks]:
             agrees = (found.inliers.sum(1) > AGREEING * heard) | (heard < table.deployment.unknowns) | tagged
             loose[found.event[agrees].numpy()] = False
             yield replace(found, track=found.track * number, time=found.time * (table.pairs is None))[agrees]
-    rest, none = (
-        torch.from_numpy(np.flatnonzero(loose)),
-        Tracks.unanswered(int(loose.sum()), table.deployment.dims, table.ids.shape[1]),
-    )
+    rest = torch.from_numpy(np.flatnonzero(loose))
+    none = Tracks.unanswered(int(loose.sum()), table.deployment.dims, table.ids.shape[1])
     time = table.times[rest] * 0 if places is None else torch.from_numpy(places.time)[rest] - table.times[rest]
     yield replace(none, event=rest, time=time, track=torch.from_numpy(labels)[rest] if tagged else none.track)
 

@@ -21,8 +21,8 @@ from tdoanet.solvers.events import EventTable
 from tdoanet.solvers.joint.adjustment import FINEST
 from tdoanet.solvers.joint.evidence import learned_noise, learned_width
 from tdoanet.solvers.joint.terms import CAUCHY, ArrivalTerm, State
+from tdoanet.tracking.kalman import on_axes, process_noise, transition
 from tdoanet.tracking.measurement import OUTLIER, RANGE_HELD
-from tdoanet.tracking.motion import on_axes, process_noise, transition
 from tdoanet.tracking.tracks import Tracks, report
 from tdoanet.tracking.tridiagonal import Tridiagonal
 
@@ -56,10 +56,8 @@ def smooth(table: EventTable, nodes: Nodes, far: bool, gridded: bool) -> Iterato
         # The overlap counts events too, so that a piece with a long pause is still held at both ends.
         first, stop = np.searchsorted(nodes.node, [own[0] - OVERLAP, own[-1] + OVERLAP])
         events = np.arange(max(first - 1, 0), min(stop + 1, len(nodes.node)))
-        low, high = (
-            max(min(own[0] - OVERLAP, nodes.node[events[0]]), 0),
-            max(own[-1] + OVERLAP, nodes.node[events[-1]]) + 1,
-        )
+        low = max(min(own[0] - OVERLAP, nodes.node[events[0]]), 0)
+        high = max(own[-1] + OVERLAP, nodes.node[events[-1]]) + 1
         piece = Nodes(nodes.times[low:high], nodes.start[low:high], nodes.node[events] - low, nodes.lead[events])
         fit = _Fit(table[torch.from_numpy(events)], piece, far)
         fit.run()
@@ -206,21 +204,17 @@ class _Fit:
         self.term = replace(self.term, std=torch.from_numpy(self._std))
         rows = self.term.linearise(self._events(self.state, self.emission))
         assert rows.local is not None
-        residuals, weights, gradient = (
-            rows.residuals.numpy(),
-            self.term.precisions(rows.residuals).numpy(),
-            rows.local[:, 1 : 1 + dims].numpy(),
-        )
+        residuals = rows.residuals.numpy()
+        weights = self.term.precisions(rows.residuals).numpy()
+        gradient = rows.local[:, 1 : 1 + dims].numpy()
         totals = np.bincount(self.event, weights, len(node)) + 1e-300
         means = _sums(self.event, gradient * weights[:, None], len(node)) / totals[:, None]
         gradient = gradient - means[self.event]
         weighted, lever = gradient * weights[:, None], np.column_stack([np.ones(len(node)), self.nodes.lead])
         blocks = _sums(self.event, weighted[:, :, None] * gradient[:, None], len(node))
         blocks = (lever[:, :, None] * lever[:, None])[:, :, None, :, None] * blocks[:, None, :, None]
-        diagonal, pull = (
-            _sums(node, blocks.reshape(-1, 2 * dims, 2 * dims), self.count),
-            self._to_nodes(weighted * residuals[:, None]),
-        )
+        diagonal = _sums(node, blocks.reshape(-1, 2 * dims, 2 * dims), self.count)
+        pull = self._to_nodes(weighted * residuals[:, None])
 
         beyond, precisions, design = self._limits(self.state)
         diagonal[:, :dims, :dims] += design.mT @ (design * precisions[..., None])

@@ -17,14 +17,14 @@ import torch
 from tdoanet.dsp import fast_length
 from tdoanet.estimators.correlation import OVERSAMPLING
 from tdoanet.tracking.buffer import Buffer, StepWindow
-from tdoanet.tracking.clicks import DRIFT, find_clicks, precursors
+from tdoanet.tracking.clicks import find_clicks
 from tdoanet.tracking.kalman import Mixture
 from tdoanet.tracking.measurement import Detection, MeasurementModel
 
 MOST_PAIRS = 28  # Log odds grow with the pairs of sensors, up to as many as eight sensors have.
 GATE = 3.5  # standard deviations that are searched
 FIRST_CELLS, BEAM = 512, 24  # cells that tile the gate, and that are split at each later level
-HEARD = 3.0  # standard deviations: a sensor's correlation with the others, for it to have heard the source
+HEARD_HEIGHT = 3.0  # standard deviations: a sensor's correlation with the others, for it to have heard the source
 NEAR_ECHO, DIRECT = 0.003, 4.5  # s before a peak in which its direct sound is looked for, and the height that it needs
 TROUGH = 12  # lags either side of a peak, in which a deeper trough shows that it is inverted
 PEAK = 2.0  # samples either side of another source's peak, which is no evidence for this one
@@ -120,7 +120,7 @@ class SteeredDetector:
     def detect(self, gated: Steered, candidate: Candidate) -> Detection | None:
         """Each sensor's own arrival near that place, if enough of them heard the source."""
         lags, strength = self._refine(candidate.heights, candidate.lags, gated.slack)
-        heard = strength > HEARD
+        heard = strength > HEARD_HEIGHT
         if heard.sum() < min(self.model.count, max(3, self.model.count // 2)):
             return None
         radians = 2 * np.pi * self.frames.hertz / self.frames.sample_rate
@@ -131,7 +131,7 @@ class SteeredDetector:
         shared = np.square(np.abs(aligned.sum(0))) - np.square(np.abs(aligned)).sum(0)
         by_frame, by_bin = np.square(shared.sum(1).clip(1e-12)), shared.sum(0).clip(1e-12)
         # The Cramér-Rao bound: a peak that is z standard deviations high is placed to 1 / (z · RMS frequency).
-        std = np.hypot(1 / (strength.clip(HEARD) * math.sqrt(by_bin @ radians**2 / by_bin.sum())), LEAST_ERROR)
+        std = np.hypot(1 / (strength.clip(HEARD_HEIGHT) * math.sqrt(by_bin @ radians**2 / by_bin.sum())), LEAST_ERROR)
         offset = float(by_frame @ self.window.times / by_frame.sum())
         dims = self.model.dims
         moved = self.model.ranges(gated.state.mean[:dims] + np.outer([0, offset], gated.state.mean[dims : 2 * dims]))
@@ -223,16 +223,6 @@ class SteeredDetector:
                 heights.take(index) * (1 - share) + heights.take(index + 1) * share
             )
         return sums / np.sqrt(trust @ trust - trust**2 + 1e-12)[:, None]
-
-    def precursors(self, state: Mixture, detection: Detection, longest: float) -> np.ndarray:
-        """`clicks.precursors` of a detection's first click, up to ``longest`` seconds before it."""
-        rate, dims = self.frames.sample_rate, self.model.dims
-        offsets = np.arange(-round(longest * rate), round(DRIFT * rate))
-        still = np.concatenate([state.mean[:dims], np.zeros(dims), state.mean[2 * dims :]])
-        shares = precursors(
-            self.steer(detection.clicks[0], Mixture(np.ones(1), still[None], state.covariances[:1]), offsets), rate
-        )
-        return shares * np.isfinite(detection.arrivals)[:, None]
 
     def repeats(self, time: float, state: Mixture, detection: Detection, source: Mixture, longest: float) -> np.ndarray:
         """How far a detection repeats the sound of another ``source``, for each delay up to ``longest`` seconds.

@@ -67,10 +67,8 @@ class Tracker:
         # The network attends to one source, and a birth is about the others.
         estimator = Estimator(rate, "scot" if method == "auto" else method, band)
         estimator.delays(torch.zeros(2, SHORTEST_WINDOW), 0.0)  # which checks the method and the band
-        self.deployment, self._follower = (
-            deployment,
-            Follower(deployment, estimator, window, checked_sources(sources, math.inf)),
-        )
+        self.deployment = deployment
+        self._follower = Follower(deployment, estimator, window, checked_sources(sources, math.inf))
         self.window, heard = self._follower.window.seconds, self._follower.model.deployment
         # The bounds still say on which side of a compact array its sources are.
         bounds = deployment.on_cpu() if heard.dims == deployment.dims else heard

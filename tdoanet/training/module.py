@@ -15,10 +15,10 @@ from torch.optim.lr_scheduler import OneCycleLR
 from torch.utils.tensorboard import SummaryWriter
 
 from tdoanet.dsp import cross_correlate
-from tdoanet.evaluation.metrics import Tally, q_kl
+from tdoanet.evaluation.report import Tally, q_kl
 from tdoanet.networks import Assessment, Batch, DelayNetwork, checkpoint
 from tdoanet.networks.contract import is_plain
-from tdoanet.plots.delays import plot_responses
+from tdoanet.plots.studies import plot_responses
 from tdoanet.training.muon import MuonAdamW
 
 PICTURED_EXAMPLES = 3

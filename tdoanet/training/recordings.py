@@ -9,8 +9,7 @@ from torch import Tensor
 from tdoanet.inputs import positive
 from tdoanet.networks import Batch
 from tdoanet.networks.base import LONGEST, RATE
-from tdoanet.simulation.counters import stream_key
-from tdoanet.simulation.draws import Draws
+from tdoanet.simulation.draws import Draws, stream_key
 from tdoanet.simulation.sources import unit_power
 from tdoanet.training.labels import LabelledPair, read_labels
 from tdoanet.training.stream import StreamDataModule

@@ -11,8 +11,7 @@ from tqdm import tqdm
 from tdoanet.io import audio_files, read_audio
 from tdoanet.networks import Batch
 from tdoanet.networks.base import LONGEST, resample
-from tdoanet.simulation.counters import stream_key
-from tdoanet.simulation.draws import Draws
+from tdoanet.simulation.draws import Draws, stream_key
 from tdoanet.simulation.pairs import random_scenes
 from tdoanet.simulation.sources import RATE, synthesize, unit_power
 from tdoanet.training.stream import StreamDataModule

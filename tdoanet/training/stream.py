@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from tdoanet.networks import Batch
-from tdoanet.simulation.counters import permute, stream_key
+from tdoanet.simulation.draws import permute, stream_key
 
 SHUFFLE_SPAN = 2**15  # indices shuffled at a time: enough to hide the calls' cost, in memory that stays fixed
 

@@ -19,7 +19,7 @@ def rms(values):
 
 
 @pytest.mark.parametrize(("seed", "dims"), [(11, 2), (12, 3)])
-def test_clocks_survey_and_speed_are_found_within_their_stated_errors(plant, seed, dims):
+def test_clocks_survey_and_speed_are_found_within_their_stated_errors(plant, seed, dims, assert_honest):
     planted = plant(seed, dims=dims, survey=2, outliers=0.05, missing=0.1, **FREE)
     found = pickle.loads(pickle.dumps(run(planted, speed=350)))
     (errors, std), deployment = planted.clock_errors(found), found.deployment
@@ -30,9 +30,8 @@ def test_clocks_survey_and_speed_are_found_within_their_stated_errors(plant, see
     assert (found.jumps, found.untied) == ((), [])
 
     fix = solve(deployment, arrivals=planted.arrivals + planted.times[:, None])
-    error = (fix.position - torch.from_numpy(planted.sources))[fix.ok, :2, None]
     assert fix.ok.double().mean() > 0.85
-    assert (error.mT @ torch.linalg.solve(fix.covariance[fix.ok, :2, :2], error) < 5.99).double().mean() > 0.8
+    assert_honest((fix.position - torch.from_numpy(planted.sources))[fix.ok], fix.covariance[fix.ok], widest=1.8)
 
 
 def test_a_good_survey_stays_where_it_is_and_a_wrong_speed_is_mended(plant):
@@ -135,13 +134,12 @@ def test_what_cannot_be_calibrated_is_refused(plant, options, known, message):
         run(plant(**options), **known)
 
 
-def test_the_shift_that_a_whole_survey_shares_reaches_later_ellipses(plant):
-    covered = []
+def test_the_shift_that_a_whole_survey_shares_reaches_later_ellipses(plant, assert_honest):
+    misses = []
     for seed in range(20, 28):
         planted = plant(seed, sensors=16, events=40, survey=2)
         deployment = run(planted, clock_std=0, position_std=2).deployment
         assert 0.5 < deployment.survey_std < 0.8  # 2 m over the root of 16, and a little for a turn and a stretch
         fix = solve(deployment, arrivals=planted.arrivals, std=planted.std)
-        error = (fix.position - torch.from_numpy(planted.sources))[..., None]
-        covered.append((error.mT @ torch.linalg.solve(fix.covariance, error) < 5.99).double().mean())
-    assert np.mean(covered) > 0.9
+        misses.append((fix.position - torch.from_numpy(planted.sources), fix.covariance))
+    assert_honest(*map(torch.cat, zip(*misses, strict=True)))

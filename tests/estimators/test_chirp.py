@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tdoanet
-from tdoanet.evaluation.delays_published import MEAN
+from tdoanet.evaluation.delays_methods import MEAN
 from tdoanet.networks.checkpoint import shipped_folder
 from tdoanet.simulation.chirps import ChirpRecipe, chirp_pairs
 

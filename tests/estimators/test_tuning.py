@@ -22,7 +22,7 @@ def mistuned(signals, offsets=OFFSETS):
 
 
 def differences(values, delays):
-    return -values[delays.pairs].diff()[:, 0]
+    return -values[delays.pairs.cpu()].diff()[:, 0]
 
 
 @pytest.mark.parametrize("method", ["auto", "ncc", "phat"])

@@ -7,9 +7,9 @@ from scipy.signal import correlate
 
 from tdoanet.cli.evaluate import main
 from tdoanet.evaluation.delays_methods import RECIPE, limit
-from tdoanet.evaluation.metrics import Tally, q_kl
+from tdoanet.evaluation.report import Tally, q_kl
 from tdoanet.networks import ChirpMLP, save
-from tdoanet.plots.delays import _box
+from tdoanet.plots.studies import _box
 from tdoanet.simulation.chirps import chirp_family, chirp_pairs, noise_variances
 
 

@@ -2,8 +2,7 @@ import polars as pl
 import pytest
 import torch
 
-from tdoanet.evaluation.solvers import run
-from tdoanet.evaluation.solvers_scenarios import scenarios
+from tdoanet.evaluation.solvers import run, scenarios
 from tdoanet.geometry import range_differences
 from tdoanet.solvers import OPTIMIZERS
 

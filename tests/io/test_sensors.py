@@ -153,3 +153,9 @@ def test_plain_x_and_y_are_refused_where_x_may_point_north(save, crs, x, y, is_r
     with pytest.raises(ValueError, match="easting and northing") if is_refused else nullcontext():
         assert read_sensors(save("x,y" + rows), crs=crs).frame.crs == crs
     read_sensors(save("easting,northing" + rows), crs=crs)
+
+
+def test_a_projection_with_a_height_datum_is_a_map(save):
+    rows = "easting,northing,elevation\n500000,5934638,10\n501000,5934638,12\n"
+    plain, compound = (read_sensors(save(rows), crs=crs) for crs in ("EPSG:32612", "EPSG:32612+5773"))
+    np.testing.assert_allclose(compound.positions, plain.positions, atol=1e-3)

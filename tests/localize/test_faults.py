@@ -26,7 +26,7 @@ def claps(*shape, samples=4 * 4096):
     return 10 * torch.randn(*shape, samples) * (age > 0) * (-age.abs() / 0.01).exp()
 
 
-def test_faults_planted_at_random_seldom_give_a_wrong_ok(planted, record):
+def test_faults_planted_at_random_seldom_give_a_wrong_ok(planted, record, assert_honest):
     count = 96
     sensors, sources = planted(count, 6, dims=2, size=30.0)
     fault, size = torch.arange(count) % 6, 10 ** (2 * torch.rand(count, 1) - 1)  # metres, from 0.1 to 10
@@ -39,7 +39,7 @@ def test_faults_planted_at_random_seldom_give_a_wrong_ok(planted, record):
     surveyed = sensors + is_[5][..., None] * size[..., None] / 3 * torch.randn_like(sensors)
     fix = locate(signals, RATE, surveyed, speed=SPEED, method="phat")
     assert fix.ok.sum() > 0.6 * count
-    assert (outside(fix, sources)[fix.ok] <= 1).double().mean() > 0.88
+    assert_honest((fix.position - sources)[fix.ok], fix.covariance[fix.ok], widest=15)  # most scenes are exact
     assert (outside(fix, sources)[fix.ok] > 3).sum() <= 2
 
 
@@ -62,11 +62,11 @@ def test_three_sensors_give_ok_for_one_clap_and_not_for_three(record):
     assert (fix.reason == Reason.UNCHECKED).any()
 
 
-def test_a_small_frame_that_was_surveyed_by_hand_gives_fixes_that_hold(planted, record):
+def test_a_small_frame_that_was_surveyed_by_hand_gives_fixes_that_hold(planted, record, assert_honest):
     sensors, sources = planted(30, 7, size=2.0)
     fix = locate(record(sensors, sources, 1024), RATE, sensors + 0.05 * torch.randn_like(sensors), speed=SPEED)
     assert fix.ok.sum() >= 21
-    assert (outside(fix, sources)[fix.ok] <= 1).double().mean() > 0.85
+    assert_honest((fix.position - sources)[fix.ok], fix.covariance[fix.ok], widest=1.6)
 
 
 def test_a_source_above_sensors_that_have_no_heights_is_placed_under_it(planted, record):

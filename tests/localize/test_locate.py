@@ -187,14 +187,12 @@ def test_a_steady_tone_is_never_ok_in_the_wrong_place(planted, record):
 
 
 @pytest.mark.parametrize("stated", [{"clock_std": 3e-4}, {"position_std": 0.1}, {}])
-def test_errors_of_clocks_widen_the_covariance_whether_stated_or_seen(planted, record, stated):
-    sensors, sources = planted(20, 10, dims=2)
-    signals = record(sensors, sources, 2048, late=3e-4 * torch.randn(20, 10))
+def test_errors_of_clocks_widen_the_covariance_whether_stated_or_seen(planted, record, stated, assert_honest):
+    sensors, sources = planted(80, 10, dims=2)
+    signals = record(sensors, sources, 2048, late=3e-4 * torch.randn(80, 10))
     fix = locate(signals, RATE, sensors, speed=SPEED, method="phat", **stated)
-    offsets = (fix.position - sources)[fix.ok]
-    squares = (offsets * torch.linalg.solve(fix.covariance[fix.ok], offsets)).sum(-1)
-    assert fix.ok.sum() >= 18
-    assert (squares < 5.99).float().mean() > 0.8
+    assert fix.ok.sum() >= 72
+    assert_honest((fix.position - sources)[fix.ok], fix.covariance[fix.ok], least=0.92 if stated else 0.88)
 
 
 def test_stated_errors_widen_the_search(planted, record):

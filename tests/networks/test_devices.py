@@ -50,3 +50,17 @@ def test_off_the_cpu_irfft_gets_real_edges_and_gives_the_cpus_answer(monkeypatch
 def test_the_general_network_in_half_precision_names_the_remedy(dtype):
     with pytest.raises(ValueError, match=r"model\.float\(\)"):
         tdoanet.estimate_delays(Draws(0).normal(2, 2048), 16_000, method=tdoanet.load("general").to(dtype))
+
+
+@pytest.mark.parametrize("moved", ["sensors", "sources"])
+def test_the_bound_and_a_calibration_take_any_argument_on_the_device(device, moved):
+    torch.manual_seed(0)
+    given = {"sensors": 100 * torch.rand(7, 2).double(), "sources": 100 * torch.rand(40, 2).double()}
+    arrivals, expected = (
+        torch.cdist(*reversed(given.values())) / 343,
+        tdoanet.cramer_rao_bound(*given.values(), speed=343, std=1e-4),
+    )
+    given[moved] = given[moved].to(device)
+    torch.testing.assert_close(tdoanet.cramer_rao_bound(*given.values(), speed=343, std=1e-4).cpu(), expected)
+    found = tdoanet.calibrate(given["sensors"], sources=given["sources"], arrivals=arrivals, speed=350, clock_std=0)
+    assert float(found.deployment.speed) == pytest.approx(343, abs=0.1)

@@ -5,7 +5,7 @@ from matplotlib.image import imread
 
 from tdoanet.plots import save_figure
 from tdoanet.plots.directions import direction_plot, sky
-from tdoanet.plots.maps import Marks, Network, View, extent, position_map
+from tdoanet.plots.maps import Marks, Network, Viewport, extent, position_map
 
 NETWORK = Network(["$a$", "near", "=b"], np.array([[0.0, 0], [0.1, 0], [10, 10]]), ("x", "y"))
 CORNERS = np.array([[-1.0, -1], [11, 11]])
@@ -15,7 +15,7 @@ def test_a_map_puts_the_likelihood_and_the_ellipse_where_they_belong():
     fields = ["1"], ["ok"], [[8.0, 2]], [[2.0, 1, 30]], [[np.nan] * 2], [0.0]
     likelihood = np.zeros((13, 13))
     likelihood[3, 9] = 1
-    axes = position_map(NETWORK, Marks(*map(np.array, fields)), View(CORNERS, likelihood)).axes[0]
+    axes = position_map(NETWORK, Marks(*map(np.array, fields)), Viewport(CORNERS, likelihood)).axes[0]
     (image,) = axes.images
     assert (image.origin, list(image.get_extent())) == ("lower", [-1.5, 11.5, -1.5, 11.5])
     (ellipses,) = (item for item in axes.collections if isinstance(item, EllipseCollection))
@@ -51,7 +51,7 @@ def test_labels_have_colours_and_nothing_is_clipped(tmp_path):
     long = "_a $very$ long name " * 9
     rows = [("ok", [x, 5.0], 50.0 if x == 8 else 1.0, [np.nan] * 2) for x in (2, 5, 8, 99)]
     shown = marks(*rows, groups=np.array(["owl", long, "owl", "owl"]))
-    figure = position_map(NETWORK, shown, View(CORNERS, np.eye(3)), (View(CORNERS, None), long))
+    figure = position_map(NETWORK, shown, Viewport(CORNERS, np.eye(3)), (Viewport(CORNERS, None), long))
     _, points, ellipses = figure.axes[0].collections
     assert [to_hex(colour) for colour in points.get_facecolors()] == ["#0072b2", "#d55e00", "#0072b2", "#0072b2"]
     assert ellipses.get_offsets()[:, 0].tolist() == [2, 5, 99]

@@ -2,7 +2,7 @@ import pytest
 import torch
 from scipy import stats
 
-from tdoanet.simulation.counters import normal, permute, stream_key, uniform, words
+from tdoanet.simulation.draws import normal, permute, stream_key, uniform, words
 
 
 def splitmix64(state):

@@ -18,6 +18,10 @@ class Scene(NamedTuple):
     def errors(self, fix):
         return (fix.position.cpu() - self.sources).norm(dim=-1)
 
+    def misses(self, fix, rows=slice(None)):
+        """The errors as vectors, and their covariances."""
+        return (fix.position - self.sources)[rows], fix.covariance[rows]
+
     def covered(self, fix):
         """Whether each horizontal 95% ellipse holds the truth."""
         error = (fix.position - self.sources)[..., :2]

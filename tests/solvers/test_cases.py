@@ -168,17 +168,17 @@ def test_pairs_give_the_same_position_and_covariance_as_their_arrivals(heard, pa
 
 
 @pytest.mark.parametrize("std", [None, 1e-9])
-def test_rounding_of_large_times_counts_as_noise(random_scene, heard, std):
+def test_rounding_of_large_times_counts_as_noise(random_scene, heard, std, assert_honest):
     scene = heard(*random_scene(300, array=(1e5, 1e5, 1e5), region=1e5)[:2], speed=SPEED_OF_LIGHT)
     fix = solve(scene.sensors, speed=SPEED_OF_LIGHT, arrivals=scene.arrivals + 1.7e9, std=std)
     assert fix.ok.all()
     assert scene.errors(fix).median() > 10
-    assert scene.covered(fix).double().mean() > 0.95
+    assert_honest(*scene.misses(fix), widest=2)  # a type's spacing is known to a factor of two
     assert fix.covariance[:, 0, 0].median().sqrt() < 100
 
 
-def test_rounding_of_float32_map_coordinates_counts_as_noise(random_scene):
+def test_rounding_of_float32_map_coordinates_counts_as_noise(random_scene, assert_honest):
     scene, origin = random_scene(300), points([371_000, 5_934_000, 700])
     fix = solve((scene.sensors + origin).float(), speed=343, arrivals=scene.arrivals, std=1e-6)
     assert fix.ok.double().mean() > 0.98
-    assert scene._replace(sources=scene.sources + origin).covered(fix).double().mean() > 0.93
+    assert_honest(*scene._replace(sources=scene.sources + origin).misses(fix), widest=2.5)

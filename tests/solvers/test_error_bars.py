@@ -22,12 +22,12 @@ def share(mask):
     return mask.double().mean().item()
 
 
-def test_default_ellipses_hold_in_a_wind_that_was_not_stated(random_scene):
+def test_default_ellipses_hold_in_a_wind_that_was_not_stated(random_scene, assert_honest):
     scene, _, _ = outdoors(random_scene)
     fix, still = (solve(scene.sensors, speed=343, arrivals=scene.arrivals, **known) for known in ({}, STILL))
     assert share(scene.covered(still)[still.ok]) < 0.7
     assert share(fix.ok) > 0.98
-    assert share(scene.covered(fix)[fix.ok]) > 0.92
+    assert_honest(*scene.misses(fix, fix.ok))
     major = 2.45 * torch.linalg.eigvalsh(fix.covariance[fix.ok])[:, 1].sqrt()
     assert major.median() < 4 * scene.errors(fix)[fix.ok].median()
 

@@ -29,12 +29,12 @@ def test_three_pairs_that_do_not_add_up_are_inconsistent(heard):
     assert fix.status == Status.INCONSISTENT
 
 
-def test_pairs_that_share_no_sensor_or_clock_are_enough(random_scene):
+def test_pairs_that_share_no_sensor_or_clock_are_enough(random_scene, assert_honest):
     scene, pairs = random_scene(100, 10, 0.05, region=150), torch.arange(10).view(5, 2)
     fix = solve(scene.sensors, speed=343, delays=scene.delays(pairs), pairs=pairs, std=2**0.5 * STD)
     assert fix.ok.double().mean() > 0.95
     assert (fix.spare == 2).all()
-    assert scene.covered(fix).double().mean() > 0.88
+    assert_honest(*scene.misses(fix, fix.ok))
 
 
 def test_a_wrong_pair_is_rejected_among_pairs_that_share_no_sensor(random_scene):

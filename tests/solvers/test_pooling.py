@@ -7,6 +7,7 @@ from tdoanet import solve
 from tdoanet.solvers import pool_noise
 
 STD = 0.05 / 343
+STILL = {"speed_std": 0, "wind_std": 0}  # or the ellipses would also hold errors that these scenes lack
 
 
 @pytest.fixture
@@ -27,35 +28,35 @@ def test_pairs_get_a_pairs_noise(table):
     assert pool_noise(table.sensors, speed=343, delays=table.delays()).std == pytest.approx(2**0.5 * STD, rel=0.05)
 
 
-def test_events_of_unequal_noise_keep_their_own_error_bars(table, heard):
+def test_events_of_unequal_noise_keep_their_own_error_bars(table, heard, assert_honest):
     exact = heard(table.sensors, table.sources).arrivals
     arrivals = exact + (table.arrivals - exact) * torch.logspace(-1, 1, 600).unsqueeze(1)
     pooled = pool_noise(table.sensors, speed=343, arrivals=arrivals)
-    fix = solve(table.sensors, speed=343, arrivals=arrivals, **pooled.arguments())
+    fix = solve(table.sensors, speed=343, arrivals=arrivals, **STILL, **pooled.arguments())
     assert pooled.std_dof < 2
-    assert table.covered(fix)[-150:].double().mean() > 0.8
+    assert_honest(*table.misses(fix, slice(-150, None)), least=0.87)  # of the noisiest quarter alone
 
 
 @pytest.mark.parametrize("form", ["arrivals", "delays"])
-def test_steady_offsets_are_found_and_taken_off_whichever_column_a_sensor_is_in(table, form):
+def test_steady_offsets_are_found_and_taken_off_whichever_column_a_sensor_is_in(table, form, assert_honest):
     late, ids = 3 * STD * torch.randn(8, dtype=torch.float64), torch.rand(600, 8).argsort(1)
     table = table._replace(sensors=table.sensors[ids], arrivals=(table.arrivals + late).gather(1, ids))
-    arguments = {"speed": 343, form: table.arrivals if form == "arrivals" else table.delays()}
+    arguments = {"speed": 343, **STILL, form: table.arrivals if form == "arrivals" else table.delays()}
     pooled = pool_noise(table.sensors, ids=ids, **arguments)
     torch.testing.assert_close(pooled.offsets, late - late.mean(), atol=STD / 2, rtol=0)
     alone, together = solve(table.sensors, **arguments), solve(table.sensors, **arguments, **pooled.arguments(ids))
     assert table.errors(together).nanmedian() < table.errors(alone).nanmedian() / 2
-    assert table.covered(together).double().mean() > 0.93
+    assert_honest(*table.misses(together))
 
 
-def test_offsets_that_one_spot_cannot_reveal_stay_in_the_ellipse(heard):
-    covered = []
-    for _ in range(20):
+def test_offsets_that_one_spot_cannot_reveal_stay_in_the_ellipse(heard, assert_honest):
+    misses = []
+    for _ in range(40):
         scene = heard(torch.rand(10, 2) * 100, (torch.rand(2) * 60 + 20).expand(20, 2), noise=0.02)
-        arguments = {"speed": 343, "arrivals": scene.arrivals + 0.2 / 343 * torch.randn(10)}
+        arguments = {"speed": 343, **STILL, "arrivals": scene.arrivals + 0.2 / 343 * torch.randn(10)}
         fix = solve(scene.sensors, **arguments, **pool_noise(scene.sensors, **arguments).arguments())
-        covered.append(scene.covered(fix))
-    assert torch.stack(covered).double().mean() > 0.75
+        misses.append(scene.misses(fix))
+    assert_honest(*map(torch.cat, zip(*misses, strict=True)))
 
 
 def test_nothing_is_pooled_from_too_few_events_or_sensors(table):
@@ -106,11 +107,11 @@ def test_clocks_that_drift_apart_are_corrected_and_named(table):
         pooled.arguments()
 
 
-def test_a_drift_that_one_spot_shows_is_reported(heard):
+def test_a_drift_that_one_spot_shows_is_reported(heard, assert_honest):
     scene, times = heard(torch.rand(8, 2) * 100, torch.full((100, 2), 50.0), noise=0.05), torch.linspace(0, 600, 100)
     pooled, together, _ = both(scene, scene.arrivals + times[:, None] * 20e-6 * torch.randn(8), times)
     assert "drift apart" in pooled.describe("ABCDEFGH")
-    assert scene.covered(together)[together.ok].double().mean() > 0.8
+    assert_honest(*scene.misses(together, together.ok), widest=3.5)  # with the usual wind, of which it has none
 
 
 @pytest.mark.parametrize("spots", [1, 2, 3, 6])

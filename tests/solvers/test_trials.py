@@ -73,12 +73,15 @@ def test_with_the_fewest_sensors_the_truth_is_the_position_or_its_alternative(ra
 
 @pytest.mark.parametrize("std", [0.3 / 343, None])
 @pytest.mark.parametrize("relief", [0, 0.5, 5])
-def test_a_nearly_flat_network_keeps_a_good_horizontal_position_and_a_useful_status(random_scene, relief, std):
+def test_a_nearly_flat_network_keeps_a_good_horizontal_position_and_a_useful_status(
+    random_scene, relief, std, assert_honest
+):
     scene = random_scene(1000, 7, 0.3, array=(400, 400, relief), region=(300, 300, 10))
-    fix = solve(scene.sensors, speed=343, arrivals=scene.arrivals, std=std)
+    still = {"speed_std": 0, "wind_std": 0} if std is None else {}
+    fix = solve(scene.sensors, speed=343, arrivals=scene.arrivals, std=std, **still)
     assert share(fix.ok) > 0.9
     assert (fix.position - scene.sources)[:, :2].norm(dim=1).nanmedian() < 0.6
-    assert share(scene.covered(fix)[fix.ok]) > 0.92
+    assert_honest(*scene.misses(fix, fix.ok), widest=1.3 if std else 2.2)  # Student's factor is 1.8 here
     height_error = (fix.position - scene.sources)[:, 2].abs() / fix.covariance[:, 2, 2].sqrt()
     assert share(height_error[fix.ok] < 3) > 0.94
     assert fix.covariance[fix.ok, 2, 2].sqrt().median() < 30
@@ -92,11 +95,11 @@ def test_a_small_array_never_takes_a_far_source_for_a_near_one(random_scene, hea
     assert share(fix.status == Status.DIRECTION_ONLY) > 0.99
 
 
-def test_bounds_keep_a_position_where_noise_alone_would_leave_only_a_direction(random_scene):
+def test_bounds_keep_a_position_where_noise_alone_would_leave_only_a_direction(random_scene, assert_honest):
     scene = random_scene(300, 6, noise=3.4, array=(50, 50), region=50)
     fix = solve(scene.sensors, speed=343, arrivals=scene.arrivals, std=0.01, bounds=([-30, -30], [30, 30]))
     assert share(fix.ok) > 0.9
-    assert share(scene.covered(fix)[fix.ok]) > 0.85
+    assert_honest(*scene.misses(fix, fix.ok), least=0.87)  # the noise is a fifth of the array's radius
 
 
 def test_the_position_minimises_the_papers_cost_with_the_covariance_as_given(random_scene):

@@ -28,13 +28,8 @@ def errors(tracks, places):
     return (tracks.position - torch.from_numpy(places)[tracks.event]).norm(dim=1)
 
 
-def coverage(apart, covariance):
-    sizes = (apart[:, :2] * torch.linalg.solve(covariance[:, :2, :2], apart[:, :2])).sum(1)
-    return float((sizes < 5.99).double().mean())
-
-
 @pytest.mark.parametrize("density", [1e-6, 1e-4, 1e-2])
-def test_ellipses_hold_however_freely_the_source_moves(density):
+def test_ellipses_hold_however_freely_the_source_moves(density, assert_honest):
     random, times = np.random.default_rng(1), np.arange(400.0)
     fine = random.normal(0, np.sqrt(density / 10), (4000, 2)).cumsum(0).cumsum(0)[::10] / 10
     places = 100 + fine - np.polynomial.polynomial.polyval(times, np.polynomial.polynomial.polyfit(times, fine, 3)).T
@@ -43,7 +38,7 @@ def test_ellipses_hold_however_freely_the_source_moves(density):
     alone = (solve(SENSORS, arrivals=arrivals, speed=SPEED).position - torch.from_numpy(places)).norm(dim=1)
 
     assert tracks.track.unique().tolist() == [1]
-    assert 0.87 < coverage(tracks.position - torch.from_numpy(places), tracks.covariance) < 0.995
+    assert_honest(tracks.position - torch.from_numpy(places), tracks.covariance)
     assert errors(tracks, places).mean() < 0.7 * alone.mean()
     assert np.abs(tracks.time.numpy() - times).max() < 1e-3
 
@@ -163,7 +158,7 @@ def test_every_event_of_a_short_table_keeps_its_row(count, tagged):
     assert (errors(tracks, loop(times))[tracks.ok] < 1).all()
 
 
-def test_single_pairs_give_ten_rows_a_second_through_a_pause():
+def test_single_pairs_give_ten_rows_a_second_through_a_pause(assert_honest):
     flight = simulate_flight(3, 12)
     kept = (flight.times < 5) | (flight.times > 6)
     tracks = track(
@@ -181,7 +176,7 @@ def test_single_pairs_give_ten_rows_a_second_through_a_pause():
     assert paused.sum() == 9
     assert spread[paused].max() > 2 * spread.median()
     assert apart.square().sum(1).mean().sqrt() < 0.12
-    assert coverage(apart, tracks.covariance) > 0.75
+    assert_honest(apart, tracks.covariance)
 
 
 @pytest.mark.parametrize(

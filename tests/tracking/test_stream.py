@@ -205,3 +205,19 @@ def test_works_with_double_as_the_default_type():
         torch.set_default_dtype(torch.float32)
     assert len(tracks) == 10
     assert errors(tracks, path).max() < 0.02
+
+
+@pytest.mark.parametrize("kind", ["hum", "hiss", "ticks"])
+def test_what_reaches_every_channel_by_wire_starts_no_track_and_hides_none(kind):
+    time, random = np.arange(3 * RATE) / RATE, np.random.default_rng(1)
+    wired = {
+        "hum": sum(np.sin(120 * np.pi * order * time + order**2) / order for order in range(1, 60)) / 25,
+        "hiss": random.normal(0, 0.02, len(time)),
+        "ticks": np.arange(len(time)) % 5003 == 900,
+    }[kind]
+    assert not track(ROOM, signals=record(ROOM, 3) + wired, sample_rate=RATE, speed=AIR).ok.any()
+    path = line([1, 1, 1.5], [0.6, 0.4, 0])
+    heard = record(ROOM, 3, (path, lambda times: 0.05 + 0 * times, 3)) + wired
+    tracks = track(ROOM, signals=heard, sample_rate=RATE, speed=AIR)
+    assert tracks.track.unique().tolist() == [1]
+    assert np.linalg.norm(tracks.position.numpy() - path(tracks.time.numpy()), axis=1).max() < 0.2

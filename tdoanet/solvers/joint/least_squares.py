@@ -18,7 +18,7 @@ CHUNK = 256  # events eliminated at once. Events that are close in time touch fe
 LEAST_DAMPING = 1e-12  # of the diagonal: what float64 needs to factor a matrix that only a weak prior makes definite
 FIRST_DAMPING = 1e-3  # of the diagonal, after a step that failed without any
 LEAST_REDUNDANCY = 0.01  # a measurement that is checked less than this has a residual of mere rounding
-TRIES = 6  # each with ten times the damping
+TRIES, RAISE = 6, 10  # A step is tried so often, each time with this many times the damping.
 
 
 class Normal(NamedTuple):
@@ -74,7 +74,7 @@ class LeastSquares:
             moved = state._replace(events=state.events + change)
             before = sum(_by_event(term, term.costs(part.residuals), len(self.free)) for term, part, _ in rows)
             better = event_costs(terms, moved) <= before * (1 + 1e-9)
-            raised = (self.event_damping * 10).clamp(FIRST_DAMPING, 1 / FIRST_DAMPING)
+            raised = (self.event_damping * RAISE).clamp(FIRST_DAMPING, 1 / FIRST_DAMPING)
             self.event_damping = torch.where(better, self.event_damping / 3, raised)
             state = state._replace(events=torch.where(better.unsqueeze(1), moved.events, state.events))
         return state
@@ -87,9 +87,9 @@ class LeastSquares:
             # An event near the plane of a flat array overshoots in height, and must not veto the others' step.
             moved = self.move_events(terms, best_events(terms, moved, state.events))
             if (gain := before - cost(terms, moved)) >= 0:
-                self.damping = max(self.damping / 30, LEAST_DAMPING)
+                self.damping = max(self.damping / (3 * RAISE), LEAST_DAMPING)
                 return moved, gain
-            self.damping = max(self.damping * 10, FIRST_DAMPING / 10)
+            self.damping = max(self.damping * RAISE, FIRST_DAMPING / RAISE)
         return state, 0.0
 
     def standardised(self, terms: Sequence[Term], state: State) -> Tensor:
@@ -188,4 +188,4 @@ def _cholesky(matrix: Tensor, damping: float) -> Tensor:
         lower, failed = torch.linalg.cholesky_ex(matrix + torch.diag(matrix.diagonal().abs() * damping))
         if not failed or damping > 1:
             return lower
-        damping *= 100
+        damping *= RAISE**2

@@ -11,20 +11,18 @@ from torch import Tensor
 from tdoanet.inputs import Array, as_real, as_tensor
 from tdoanet.model import Deployment, Knowledge
 from tdoanet.solvers.events import EventTable, repeats
-from tdoanet.solvers.fix import Fix
+from tdoanet.solvers.fix import Fix, Status
 from tdoanet.solvers.joint.adjustment import group_medians
 from tdoanet.solvers.joint.evidence import MEDIAN_DEVIATE
 from tdoanet.solvers.joint.steady import steady_errors
-from tdoanet.solvers.noise import DECISIVE
 from tdoanet.solvers.solve import solve
-from tdoanet.solvers.status import Status
 
 FEWEST_EVENTS = 5  # independent ones: repeats from one spot count for less
 FEW_SPOTS, STRETCHES = 20, 32  # with fewer spots, a drift is looked for with each counted once in each stretch of time
 MOST_EVENTS, MOST_ARRIVALS = 2000, 20_000  # more change nothing that matters
-MOST_SENSORS = 500  # in one event, which by then measures its own noise well
+MOST_SENSORS = 500  # An event that more sensors hear measures its own noise well.
 MOST_DOF = 50.0  # real events are never all alike
-DIRECTION_RADII = 30.0  # where the fit of an event that has only a direction starts
+DIRECTION_RADII = 30.0  # The fit of an event that has only a direction starts so far out.
 UNTRUSTED = 2 / 3  # of its events, each spot counted once: a sensor that is rejected in more hears only echoes
 # A wrong survey shows as offsets, and as residuals that repeat at each spot, of about a third of the offsets' size.
 # Fitting the offsets does not mend it, so offsets up to this many times those residuals count as an error of position.
@@ -222,11 +220,6 @@ def _pool(table: EventTable) -> PooledNoise | None:
         speed_std = None if steady.speed_factor is None else speed * steady.speed_error
         pooled = replace(pooled, offset_std=math.hypot(steady.offset_error, survey), speed_std=speed_std)
     dof = dof if weights.sum().round() >= FEWEST_EVENTS else 1.0
-    if steady is None and not pooled.drifting and weights.sum() < min(FEW_SPOTS, len(table) / 2):
-        spot, plain = fix.position.nanmedian(0).values, table.as_arrivals()
-        if _is_one_spot(plain, spot, late := _lateness(plain, spot, untrusted)[0], variance):
-            # Events that miss a sensor then agree with those that hear all. What the offsets hide stays in the ellipse.
-            pooled, dof = replace(pooled, offsets=late, offset_std=math.sqrt(variance)), 1.0
     return replace(pooled, std=math.sqrt(variance * (1 if table.pairs is None else 2)), std_dof=dof, speed=speed)
 
 
@@ -247,16 +240,6 @@ def _lateness(table: EventTable, positions: Tensor, untrusted: Tensor) -> tuple[
     return late, (group_medians((left - late[ids]).abs(), ids, table.sensors) / MEDIAN_DEVIATE).nan_to_num(
         table.crossing
     )
-
-
-def _is_one_spot(table: EventTable, spot: Tensor, late: Tensor, variance: float) -> bool:
-    """Whether a source at this spot suits most arrivals of every event, both with these offsets and without.
-
-    Offsets alone would make one spot of any number that are each heard by other sensors.
-    """
-    left = table.values - table.deployment.travel_times(spot) - torch.stack([late, 0 * late])[:, table.ids]
-    misfits = (left - left.nanmedian(2, keepdim=True).values).abs().nanmedian(2).values
-    return bool((misfits**2 < DECISIVE * variance).all())
 
 
 def _spread(fix: Fix, weights: Tensor) -> tuple[float, float]:

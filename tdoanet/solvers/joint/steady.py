@@ -17,7 +17,7 @@ from tdoanet.solvers.joint.clocks import ClockParameters
 from tdoanet.solvers.joint.least_squares import Normal
 from tdoanet.solvers.joint.terms import WIDE_CAUCHY, Linear, Prior
 
-MOST_PARAMETERS = 2000  # past which first the moves, then the drifts, and then all effects are left at 0
+MOST_PARAMETERS = 2000  # Past this, first the moves, then the drifts, and then all effects are left at 0.
 # The speed may be off by this share, and a sensor by this share of the radius. More shows some other fault.
 LARGEST_ERROR = 0.1
 STEPS, ROUNDS = 30, 4  # of least squares after each weighing of the evidence, and of those weighings
