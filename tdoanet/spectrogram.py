@@ -39,7 +39,6 @@ class Cells(NamedTuple):
     level: Tensor  # over the noise floor
     rise: Tensor  # over the recent past; negative where a sound dies away
     onset: Tensor
-    sharp_onset: Tensor  # without the slow swells, which show that a sound began but not just when
 
 
 @dataclass(frozen=True)
@@ -151,7 +150,8 @@ class Spectrogram:
         # The frame in which a recorder starts would look like a quiet moment before an onset.
         return powers * (window_sums(functional.pad(stopped, (1, 1)), self.overlap + 2, -1) == 0).unsqueeze(-1)
 
-    def cells(self, signals: Tensor) -> Cells:
+    def cells(self, signals: Tensor, swells: bool = True) -> Cells:
+        """Slow ``swells`` count as onsets too. They show that a sound began, but not just when."""
         powers, gap = self.powers(signals), self.overlap  # the past ends before the present frame begins
         count, recorded = powers.shape[-2], powers.detach().amax(-1, keepdim=True) > 0
         short, long = (2 ** round(math.log2(self.frames(seconds))) for seconds in MEMORIES)
@@ -170,11 +170,12 @@ class Spectrogram:
         recent, coming = (means.narrow(-2, long + step, count) for step in (0, short))
         echoes, earlier = (longer.narrow(-2, step, count) for step in (short, 0))
         level = (window_sums(functional.pad(powers, (0, 0, 0, 1)), 2) / 2).clamp(min=1).log()  # steadies a weak onset
-        by_chance, slowly_by_chance = (self._by_chance(frames).to(level) for frames in (2, short))
-        sharp = level - torch.maximum(recent + by_chance, echoes)
-        slow = torch.minimum(level - by_chance, coming - earlier - slowly_by_chance)
-        onset = torch.maximum(sharp, slow.clamp(0, SLOW_ONSET) * (coming > recent))
-        return Cells(*(values * recorded for values in (level, level - recent, onset, sharp.clamp(min=0))))
+        by_chance = self._by_chance(2).to(level)
+        onset = (level - torch.maximum(recent + by_chance, echoes)).clamp(min=0)
+        if swells:
+            slow = torch.minimum(level - by_chance, coming - earlier - self._by_chance(short).to(level))
+            onset = onset.maximum(slow.clamp(max=SLOW_ONSET) * (coming > recent))
+        return Cells(level * recorded, (level - recent) * recorded, onset * recorded)
 
     def _padded(self, signals: Tensor) -> Tensor:
         return functional.pad(signals, (self.size // 2, self.size // 2 + -signals.shape[-1] % self.hop))

@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from tdoanet import dsp
 from tdoanet.estimators import gcc
 from tdoanet.estimators.correlation import Correlation
 from tdoanet.estimators.response import Job
@@ -28,10 +29,10 @@ def onset_envelopes(signals: Tensor, sample_rate: float, band: Band) -> tuple[Te
     seconds = min(ONSET_FRAME, signals.shape[-1] / sample_rate / FEWEST_FRAMES)
     spectrogram = Spectrogram.lasting(seconds, sample_rate, band, signals.is_complex(), overlap=4, bands=BANDS)
     envelopes = []
-    for channel in signals.unbind(1):  # one at a time: the frames take eight times the samples' memory
-        _, rise, _, onset = spectrogram.cells(channel)
+    for channels in signals.flatten(0, 1).split(max(1, dsp.CACHE_VALUES // signals.shape[-1])):
+        _, rise, onset = spectrogram.cells(channels, swells=False)
         envelopes.append((onset.square().mean(-1) + 1e-12).sqrt() * rise.any(-1))
-    return torch.stack(envelopes, 1), spectrogram.rate
+    return torch.cat(envelopes).unflatten(0, signals.shape[:2]), spectrogram.rate
 
 
 def correlate_onsets(job: Job) -> Correlation:

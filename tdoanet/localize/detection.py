@@ -65,7 +65,7 @@ class Pursuit:
         self.untried = np.zeros(shape[:2], np.float32)  # each frame's priority as a seed
         working = []
         for sensor, channel in channels:
-            level, _, onset, _ = spectrogram.cells(channel)
+            level, _, onset = spectrogram.cells(channel)
             self.level[sensor], self.onset[sensor] = (
                 (nats / QUANTUM + 0.5).byte().cpu().numpy() for nats in (level, onset)
             )

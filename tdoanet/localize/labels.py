@@ -97,7 +97,7 @@ class Detections:
                 start, end = self.starts[row] - 1, min(self.ends[row], self.starts[row] + 2 * LONGEST) + 1
                 first, stop = (round(time * audio.sample_rate) for time in (start, end))
                 signal = audio.samples(first, stop, [int(self.sensor[row])])[0].nan_to_num(0, 0, 0)
-                level, _, onset, _ = (nats.cpu().numpy() for nats in spectrogram.cells(signal))
+                level, _, onset = (nats.cpu().numpy() for nats in spectrogram.cells(signal))
                 second = spectrogram.frames(1)
                 cells = (level * (onset > 0))[second - 1 : 1 - second] * spectrogram.within(self.bands[row])
                 examples.append(spectrum_of(cells))

@@ -67,6 +67,7 @@ class Follower:
         self._raw, self._conditioned = np.zeros((model.count, 0), np.float32), np.zeros((model.count, 0), np.float32)
         self._raw_first = 0
 
+    @torch.inference_mode()
     def push(self, block: np.ndarray | None) -> Iterator[tuple[float, Found]]:
         """Each step that ``(sensors, samples)`` completes: its time, and what was detected in it. None ends them."""
         self._raw = self._raw if block is None else np.concatenate([self._raw, block], 1)
@@ -96,10 +97,8 @@ class Follower:
         done, raw = self.buffer.stop + self._conditioned.shape[1], self._raw[:, : stop - self._raw_first]
         if stop <= done:
             return
-        with torch.inference_mode():
-            signals, _, wired = condition_channels(
-                torch.from_numpy(raw)[None].to(self.geometry.sensors.device), self.rate, self.geometry
-            )
+        signals = torch.from_numpy(raw)[None].to(self.geometry.sensors.device)
+        signals, _, wired = condition_channels(signals, self.rate, self.geometry)
         self._conditioned = np.concatenate([self._conditioned, signals[0, :, done - stop :].cpu().numpy()], 1)
         self.wired_until = self.wired_until if wired is None else stop / self.rate + PAUSE
         dropped = max(raw.shape[1] - round(2 * STEP * self.rate), 0)

@@ -122,7 +122,6 @@ class SearchInitiator:
         self.failures = 0
         return latest
 
-    @torch.inference_mode()
     def _likeliest_place(
         self, samples: np.ndarray, time: float, known: list[np.ndarray]
     ) -> tuple[Detection, np.ndarray] | None:
