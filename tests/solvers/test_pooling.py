@@ -150,3 +150,10 @@ def test_spots_that_are_each_heard_by_their_own_sensors_are_not_taken_for_one(he
     _, together, _ = both(scene, arrivals)
     assert together.ok.all()
     assert scene.errors(together).max() < 8
+
+
+def test_events_at_one_spot_agree_whichever_sensors_hear_them(heard):
+    scene = heard(torch.rand(9, 2) * 100, torch.full((60, 2), 45.0), noise=0.01)
+    arrivals = (scene.arrivals + 0.2 / 343 * torch.randn(9)).masked_fill(torch.rand(60, 9) < 0.25, torch.nan)
+    _, together, alone = both(scene, arrivals)
+    assert together.position[together.ok].std(0).max() < alone.position[alone.ok].std(0).max() / 3

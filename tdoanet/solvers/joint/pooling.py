@@ -15,6 +15,7 @@ from tdoanet.solvers.fix import Fix, Status
 from tdoanet.solvers.joint.adjustment import group_medians
 from tdoanet.solvers.joint.evidence import MEDIAN_DEVIATE
 from tdoanet.solvers.joint.steady import steady_errors
+from tdoanet.solvers.noise import DECISIVE
 from tdoanet.solvers.solve import solve
 
 FEWEST_EVENTS = 5  # independent ones: repeats from one spot count for less
@@ -220,6 +221,11 @@ def _pool(table: EventTable) -> PooledNoise | None:
         speed_std = None if steady.speed_factor is None else speed * steady.speed_error
         pooled = replace(pooled, offset_std=math.hypot(steady.offset_error, survey), speed_std=speed_std)
     dof = dof if weights.sum().round() >= FEWEST_EVENTS else 1.0
+    if steady is None and not pooled.drifting and weights.sum() < min(FEW_SPOTS, len(table) / 2):
+        spot, plain = fix.position.nanmedian(0).values, table.as_arrivals()
+        if _is_one_spot(plain, spot, late := _lateness(plain, spot, untrusted)[0], variance):
+            # Events that miss a sensor then agree with those that hear all. What the offsets hide stays in the ellipse.
+            pooled, dof = replace(pooled, offsets=late, offset_std=math.sqrt(variance)), 1.0
     return replace(pooled, std=math.sqrt(variance * (1 if table.pairs is None else 2)), std_dof=dof, speed=speed)
 
 
@@ -240,6 +246,16 @@ def _lateness(table: EventTable, positions: Tensor, untrusted: Tensor) -> tuple[
     return late, (group_medians((left - late[ids]).abs(), ids, table.sensors) / MEDIAN_DEVIATE).nan_to_num(
         table.crossing
     )
+
+
+def _is_one_spot(table: EventTable, spot: Tensor, late: Tensor, variance: float) -> bool:
+    """Whether a source at this spot suits most arrivals of every event, both with these offsets and without.
+
+    Offsets alone would make one spot of any number that are each heard by other sensors.
+    """
+    left = table.values - table.deployment.travel_times(spot) - torch.stack([late, 0 * late])[:, table.ids]
+    misfits = (left - left.nanmedian(2, keepdim=True).values).abs().nanmedian(2).values
+    return bool((misfits**2 < DECISIVE * variance).all())
 
 
 def _spread(fix: Fix, weights: Tensor) -> tuple[float, float]:
