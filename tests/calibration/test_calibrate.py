@@ -49,6 +49,25 @@ def test_what_is_stated_as_exact_is_held(plant):
     assert not deployment.clocks.offset(np.arange(10), 0).any()
 
 
+@pytest.mark.parametrize("seed", [0, 2])
+def test_steady_clocks_get_no_drift_that_would_make_a_tight_cluster_creep(plant, seed):
+    planted, rng = plant(seed, sensors=6, events=50), np.random.default_rng(seed)
+    sources = rng.normal(50, 0.1, (50, 2))
+    ranges = np.linalg.norm(sources[:, None] - planted.sensors, axis=2) + rng.normal(0, 0.003, (50, 6))
+    planted.arrivals = ranges / planted.speed + rng.normal(0, 1e-3, 6)
+    found = run(planted, sources=np.where(np.arange(50)[:, None] == 0, sources, np.nan))
+    fix = solve(found.deployment, arrivals=planted.arrivals + planted.times[:, None])
+    assert np.median(np.linalg.norm(fix.position.numpy() - sources, axis=1)) < 0.02
+
+
+@pytest.mark.parametrize("drift", [1e-7, 40e-6])
+def test_one_drifting_clock_is_followed_among_steady_ones(plant, drift):
+    planted = plant(1, events=100)
+    planted.offsets[:, 3] += drift * planted.times
+    planted.arrivals[:, 3] += drift * planted.times
+    assert rms(planted.clock_errors(run(planted))[0]) < 0.3 * planted.std
+
+
 def test_wander_far_above_the_noise_is_followed(plant):
     planted = plant(3, wander=3e-3, **FREE)
     assert rms(planted.clock_errors(run(planted))[0]) < 1.5 * planted.std

@@ -73,9 +73,15 @@ class ClockParameters:
         return Linear.beside(parts)
 
     def drift_prior(self, bounds: Tensor | None = None) -> Prior:
-        """``bounds`` ``(sensors,)`` seconds are how far the clocks may be off, if that is known."""
-        std = DRIFT if bounds is None else (2 * bounds / (self.end - self.start)).clamp(max=DRIFT)
-        return Prior(of=Linear.pick(self.drifts), std=std, knee=WIDE_CAUCHY)
+        """``bounds`` ``(sensors,)`` seconds are how far the clocks may be off, if that is known.
+
+        If not, the width is estimated. Some drifts look like a source that creeps, and the others say how large
+        drifts are in this network.
+        """
+        prior = Prior(of=Linear.pick(self.drifts), std=DRIFT, guess=DRIFT, knee=WIDE_CAUCHY)
+        if bounds is None:
+            return prior
+        return replace(prior, std=(2 * bounds / (self.end - self.start)).clamp(max=DRIFT), guess=None)
 
     def wander_prior(self, wander: float) -> Prior:
         """On the second differences of the knots, from a first estimate of their size in the unit of `WANDER`."""
