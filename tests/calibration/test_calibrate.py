@@ -41,6 +41,14 @@ def test_a_good_survey_stays_where_it_is_and_a_wrong_speed_is_mended(plant):
     assert found.deployment.speed == pytest.approx(343, abs=0.2)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_exact_arrivals_give_the_exact_speed(plant, seed):
+    planted = plant(seed, sensors=8, noise=0.0, **FREE)
+    deployment = run(planted, speed=340).deployment
+    assert deployment.speed == pytest.approx(343, abs=0.01)
+    assert deployment.speed_std < 0.05
+
+
 def test_what_is_stated_as_exact_is_held(plant):
     planted = plant(2, survey=0.1, offset=1e-3)
     deployment = run(planted, clock_std=0, position_std=0, speed_std=0).deployment

@@ -90,7 +90,7 @@ def test_absent_sensors_change_nothing(mixed, std):
 def test_a_batch_equals_its_members_and_its_chunks(mixed, std, form, monkeypatch):
     measured = mixed.arrivals if form == "arrivals" else mixed.delays()
     whole = solve(mixed.sensors, speed=343, std=std, **{form: measured})
-    monkeypatch.setattr(candidates, "CHUNK", 48)
+    monkeypatch.setattr(candidates, "CACHE_VALUES", 96)
     chunked = solve(mixed.sensors, speed=343, std=std, **{form: measured})
     events = [event for event in range(0, 60, 3) if event != 26] + [25]
     members = [solve(mixed.sensors[event], speed=343, std=std, **{form: measured[event]}) for event in events]

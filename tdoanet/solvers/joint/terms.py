@@ -204,5 +204,8 @@ class Prior(Term):
         if self.guess is None:
             return self
         residuals = self.residuals(state)
-        squares = float((self.precisions(residuals) * (residuals * self.std).square()).sum())
-        return replace(self, std=learned_width(squares, float(self.determined(state, covariance).sum()), self.guess))
+        misfit, before = float((self.precisions(residuals) * residuals.square()).sum()), float(self.std)
+        determined = float(self.determined(state, covariance).sum())
+        width = learned_width(misfit * before**2, determined, self.guess)
+        # Below what the data can see, the guess alone would widen it again, and the next step would undo that.
+        return replace(self, std=width if misfit > max(determined, 1) else min(width, before))
