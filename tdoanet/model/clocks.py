@@ -95,7 +95,7 @@ class Clocks:
 
     @property
     def steady(self) -> bool:
-        """Whether every offset is a constant, so that no time is needed to read it up."""
+        """Whether every offset is a constant, so that no time is needed to look it up."""
         return all(len(knots.time) == 1 for knots in self.knots)
 
     def take(self, sensors: Sequence[int] | np.ndarray) -> "Clocks":

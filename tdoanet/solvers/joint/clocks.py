@@ -14,9 +14,9 @@ from torch import Tensor
 from tdoanet.solvers.joint.terms import WIDE_CAUCHY, Linear, Prior
 
 DRIFT = 50e-6  # seconds a second: the tolerance of a common crystal
+WANDER = 2e-9  # the same, per √second: a drift that changes by about 0.1 ppm in an hour. It is only a first guess
 # Events within this many crossings of the array's radius each count from their own zero, and date nothing.
 SHORTEST_SPAN = 10.0
-WANDER = 2e-9  # the same, per √second: a drift that changes by about 0.1 ppm in an hour. It is only a first guess
 
 
 @dataclass(frozen=True)
