@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from tdoanet.geometry import speed_of_sound
     from tdoanet.localize import Calls, Detections, locate_calls
     from tdoanet.localize.locate import locate
-    from tdoanet.model import Deployment
+    from tdoanet.model import Deployment, Paths, Weather
     from tdoanet.networks import load
-    from tdoanet.solvers import EventTable, Fix, Reason, Status, cramer_rao_bound, solve
+    from tdoanet.solvers import EventTable, Fix, Reason, Status, cramer_rao_bound, solve, solve_series
     from tdoanet.tracking import Tracker, Tracks, track
 
 __all__ = [
@@ -27,10 +27,12 @@ __all__ = [
     "Detections",
     "EventTable",
     "Fix",
+    "Paths",
     "Reason",
     "Status",
     "Tracker",
     "Tracks",
+    "Weather",
     "calibrate",
     "cramer_rao_bound",
     "estimate_delays",
@@ -41,6 +43,7 @@ __all__ = [
     "optim",
     "pipeline",
     "solve",
+    "solve_series",
     "speed_of_sound",
     "track",
     "training",
@@ -51,9 +54,9 @@ _HOMES = {
     "estimators": ("Delays", "estimate_delays"),
     "geometry": ("speed_of_sound",),
     "localize": ("Calls", "Detections", "locate", "locate_calls"),
-    "model": ("Deployment",),
+    "model": ("Deployment", "Paths", "Weather"),
     "networks": ("load",),
-    "solvers": ("EventTable", "Fix", "Reason", "Status", "cramer_rao_bound", "solve"),
+    "solvers": ("EventTable", "Fix", "Reason", "Status", "cramer_rao_bound", "solve", "solve_series"),
     "tracking": ("Tracker", "Tracks", "track"),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

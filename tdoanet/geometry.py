@@ -1,5 +1,6 @@
 """Dot products, sensor pairs, range differences and propagation speeds."""
 
+import math
 from typing import TypeVar
 
 import numpy as np
@@ -9,6 +10,9 @@ from torch import Tensor
 SPEED_OF_LIGHT = 299_792_458.0  # m/s, in vacuum
 ZERO_CELSIUS = 273.15  # K
 SOUND_AT_ZERO_CELSIUS = 331.3  # m/s, in dry air
+# The share of water in saturated air at 0 °C, and the constants of its rise with the temperature (Magnus).
+SATURATION, MAGNUS = 6.03e-3, (17.625, 243.04)
+VAPOUR_GAIN = 0.16  # the relative rise in speed for each share of water, from the gases' masses and heat capacities
 LONG_TERM = 2048  # numbers in each term of a sum, from which a loop over the terms costs less than it saves
 
 Temperature = TypeVar("Temperature", float, np.ndarray, Tensor)
@@ -36,12 +40,15 @@ def range_differences(positions: Tensor, sensors: Tensor, pairs: Tensor) -> Tens
     return ranges[..., pairs[:, 0]] - ranges[..., pairs[:, 1]]
 
 
-def speed_of_sound(temperature: Temperature) -> Temperature:
-    """The speed of sound in dry air, in metres a second, at ``temperature`` in °C.
+def speed_of_sound(temperature: Temperature, humidity: Temperature | float = 0.0) -> Temperature:
+    """The speed of sound in air, in metres a second, at ``temperature`` in °C and a relative ``humidity`` in percent.
 
-    >>> round(speed_of_sound(20.0), 1)
-    343.2
+    Water vapour is lighter than air. Its share of the molecules follows from Magnus's formula, at sea level.
+
+    >>> round(speed_of_sound(20.0), 1), round(speed_of_sound(20.0, 50), 1)
+    (343.2, 343.8)
     """
     if torch.as_tensor(temperature <= -ZERO_CELSIUS).any():
         raise ValueError(f"temperature must be in °C and above absolute zero, got {temperature!r:.80}.")
-    return SOUND_AT_ZERO_CELSIUS * (1 + temperature / ZERO_CELSIUS) ** 0.5
+    vapour = humidity / 100 * SATURATION * math.e ** (MAGNUS[0] * temperature / (MAGNUS[1] + temperature))
+    return SOUND_AT_ZERO_CELSIUS * (1 + temperature / ZERO_CELSIUS) ** 0.5 * (1 + VAPOUR_GAIN * vapour)

@@ -15,14 +15,13 @@ from tdoanet.calibration.layout import find_layout
 from tdoanet.calibration.report import Calibration, report
 from tdoanet.inputs import Array, as_real, as_tensor
 from tdoanet.model import Deployment, Knowledge
-from tdoanet.model.medium import RADIO
+from tdoanet.model.medium import RADIO, SPEED_GUESS
 from tdoanet.solvers import solve
 from tdoanet.solvers.events import EventTable
 
 MOST_SENSORS = 300  # the time of a step grows with the cube of their number
 MOST_EVENTS, MOST_ARRIVALS = 4000, 50_000  # by then the calibration's errors are far below one arrival's noise
 FEWEST_EVENTS = 5  # unless some are known
-SPEED_GUESS = 0.03  # the error of a first guess of the speed of sound, as a share of it: 17 °C in air
 HOPELESS = 0.3  # crossings of the radius: unrelated times leave about this much noise after a fit
 
 

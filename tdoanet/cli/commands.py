@@ -179,6 +179,7 @@ def add_site(parser: argparse.ArgumentParser) -> None:
     add("--speed-std", type=error, metavar="M_PER_S", help="the error of the speed")
     add("--wind", type=finite, nargs=2, metavar=("EAST", "NORTH"), help="metres a second, the way that it blows")
     add("--wind-std", type=error, metavar="M_PER_S", help="the error of each of those")
+    add("--weather", type=Path, metavar="TABLE", help="a log of the temperature, humidity, speed or wind, with times")
     add("--path-std", type=error, metavar="SHARE", help="what bending adds to each path, as a share of its length")
     add = parser.add_argument_group("geometry").add_argument
     add("--height", type=finite, metavar="M", help="the source's known z or height")

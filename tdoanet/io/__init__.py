@@ -4,6 +4,7 @@ from tdoanet.io.arrivals import Arrivals, read_arrivals
 from tdoanet.io.audio import AudioFile, audio_files, read_audio
 from tdoanet.io.events import Events, read_events
 from tdoanet.io.frames import Frame
+from tdoanet.io.logs import read_weather
 from tdoanet.io.opening import is_recording, read_recordings
 from tdoanet.io.recordings import Recordings
 from tdoanet.io.sensors import Sensors, read_sensors
@@ -25,4 +26,5 @@ __all__ = [
     "read_recordings",
     "read_sensors",
     "read_table",
+    "read_weather",
 ]

@@ -11,6 +11,7 @@ import polars as pl
 
 from tdoanet.io import positions, speeds
 from tdoanet.io.frames import Frame
+from tdoanet.io.logs import TimeAxis
 from tdoanet.io.names import NameFinder, channel_names, listed, match_channels
 from tdoanet.io.sensors import (
     NAME_HEADINGS,
@@ -24,7 +25,7 @@ from tdoanet.io.sensors import (
 from tdoanet.io.slots import lay_out, place, require_size, spread
 from tdoanet.io.tables import Column, FilePath, Table, read_table
 from tdoanet.io.times import TimeForm, counter_form, is_dated, to_seconds, to_ticks
-from tdoanet.io.units import SECONDS, parse_heading
+from tdoanet.io.units import ANGLES, SECONDS, parse_heading
 from tdoanet.model.clocks import Clocks
 
 log = logging.getLogger(__name__)
@@ -44,11 +45,17 @@ ROLES = {
     "delay": ["delay", "tdoa", "timedelay", "timedifference"],
     "std": ["std", "timestd", "delaystd", "sigma"],
     "valid": ["valid"],
+    "round_trip": ["roundtrip", "roundtriptime", "twowaytraveltime", "twtt", "rtt"],
+    "bearing": ["bearing"],
+    "elevation_angle": ["elevationangle"],
+    "bearing_std": ["bearingstd"],
     **positions.ROLES,
     **speeds.ROLES,
 }
 # From each detection's tag, sensor and seconds to its ping's number from 0, or -1 for one to drop.
 Group = Callable[[np.ndarray, np.ndarray, np.ndarray, Sensors], np.ndarray]
+# The units of what a row may hold besides its time.
+READINGS = {"round_trip": SECONDS, **dict.fromkeys(("bearing", "elevation_angle", "bearing_std"), ANGLES)}
 TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
@@ -75,6 +82,16 @@ class Arrivals:
     clock_std: np.ndarray | None = None  # (events, slots), seconds, the error left by the sensor table's clocks
     tags: pl.Series | None = None  # (events,), where the table has a tag column
     single_pairs: bool = False  # whether each event is one pair, measured at a time of its own
+    readings: dict[str, np.ndarray] = field(default_factory=dict)  # like times: the table's columns among READINGS
+    # Where each row is measured at a time of its own: (rows,), its event. The arrays above then have a row for each.
+    series: np.ndarray | None = None
+
+    @property
+    def axis(self) -> TimeAxis:
+        """Of `origin_seconds`."""
+        if self.origins is None or not self.origins.count():
+            return TimeAxis("the table of measurements", None, False)
+        return TimeAxis("the table of measurements", 0.0, is_dated(self.origins), self.form.east)
 
     @property
     def origin_seconds(self) -> np.ndarray | None:
@@ -116,7 +133,9 @@ def read_arrivals(
     table = read_table(path, ROLES | {"names": names})
     is_pairs = "delay" in table and "first" in table and "second" in table
     has_places = positions.has_positions(table) and not is_pairs
-    is_long = "time" in table and not is_pairs and ("sensor" in table or (has_places and sensors is None))
+    is_trips, is_bearings = (table.has_values(role) and not is_pairs for role in ("round_trip", "bearing"))
+    is_long = ("time" in table or is_trips or is_bearings) and not is_pairs
+    is_long &= "sensor" in table or (has_places and sensors is None)
     if sensors is None and not (is_long and has_places):
         if not require_positions:
             sensors = _unplaced(table, ["first", "second"] if is_pairs else ["sensor"] if is_long else [])
@@ -125,14 +144,14 @@ def read_arrivals(
     columns = {} if is_long or is_pairs or sensors is None else _sensor_columns(table, sensors)
     if not (is_long or is_pairs or len(columns) > 1):
         raise table.lacks(
-            "no arrivals. Head its columns event,sensor,time or event,first,second,delay, "
+            "no arrivals. Head its columns event,sensor,time or event,first,second,delay or event,sensor,bearing, "
             "or name them as the sensor table (--sensors) names the sensors"
         )
     table.require_rows()
     # An id that differs in each row names the row or its sensor, and not an event.
     has_events = "event" in table and not (is_long and ("sensor" not in table or "tag" in table) and _is_row_id(table))
     single_pairs = timed and is_pairs and "time" in table and not has_events
-    if is_long and "tag" in table and "sensor" in table and not has_events:
+    if is_long and "tag" in table and "sensor" in table and "time" in table and not (has_events or is_trips):
         if group is None:
             raise ValueError(f"{path} holds detections. Read it with read_detections.")
         sensors = sensors or _first_places(table, crs)
@@ -145,7 +164,12 @@ def read_arrivals(
     else:
         events, event = pl.Series(["1"]), np.zeros(len(table), np.int64)
 
-    event_speeds = _event_speeds(table, events, event, sensors) if speed else None
+    event_speeds, series = _event_speeds(table, events, event, sensors) if speed else None, None
+    tags = table.text("tag", required=False).gather(first_of_each(event, len(events))) if "tag" in table else None
+    if is_trips or (is_pairs and has_events and sensors and _is_series(table, event, sensors)):
+        if sensors is None:
+            raise ValueError(f"{path} holds round trips. Give the sensor's path in a table of its own, with --sensors.")
+        series, names_read, events, event = event, events, _numbered(len(table)), np.arange(len(table))
     if sensors is None or is_long:
         arrivals = _from_rows(table, events, event, sensors, counter, crs)
     elif is_pairs:
@@ -157,8 +181,23 @@ def read_arrivals(
     if sensors is not None and sensors.clocks is not None:
         # `tdoanet delays` marks what it measured on recordings that the same clocks had already corrected.
         arrivals = _correct(arrivals, sensors.clocks, sensors.path, is_pairs and "corrected" in table)
-    tags = table.text("tag", required=False).gather(first_of_each(event, len(events))) if "tag" in table else None
-    return replace(arrivals, speed=event_speeds, tags=tags, single_pairs=single_pairs)
+    if is_bearings and not (arrivals.frame.is_map or (sensors and "heading" in sensors.table)):
+        raise ValueError(
+            f"{path} has bearings, and x and y do not say which way is north. If y points north, head the sensors' "
+            "columns easting and northing; or give their latitude and longitude."
+        )
+    events = events if series is None else names_read
+    return replace(arrivals, events=events, speed=event_speeds, tags=tags, single_pairs=single_pairs, series=series)
+
+
+def _is_series(table: Table, event: np.ndarray, sensors: Sensors) -> bool:
+    """Whether an event's pairs were measured at several times, and that matters: sensors move, or a pair repeats."""
+    if "time" not in table:
+        return False
+    columns = {role: table.text(role, required=False) for role in ("first", "second", "time")}
+    rows = pl.DataFrame({"event": event, **columns}).drop_nulls()
+    same = ["event"] if sensors.paths else ["event", "first", "second"]
+    return rows.n_unique([*same, "time"]) > rows.n_unique(same)
 
 
 def _numbered(count: int) -> pl.Series:
@@ -231,11 +270,14 @@ def _from_rows(
     crs: str | None,
 ) -> Arrivals:
     named_by = "sensor" if "sensor" in table else "event" if "event" in table and _is_row_id(table) else "time"
-    ticks, form = _read_times(table, "time", counter)
+    roles = [role for role in READINGS if table.has_values(role)]
+    ticks, form = (
+        _read_times(table, "time", counter) if "time" in table else (to_ticks([np.nan] * len(table)), TimeForm())
+    )
     if sensors is not None:
         # A sensor that heard nothing need not be in the sensor table.
         is_kept = (ticks.is_not_null() | table.text("sensor").is_in(sensors.names)).to_numpy()
-        if ticks.count() and not is_kept.all():
+        if ticks.count() and not is_kept.all() and not roles:
             table, ticks, event = table.subset(is_kept), ticks.filter(is_kept), event[is_kept]
         names, sensor = sensors.names, _sensor_indices(table, ["sensor"], sensors)
     else:
@@ -260,10 +302,25 @@ def _from_rows(
         seconds[part] = form.seconds(ticks[part] - origins.gather(event[part]))
     del ticks, sensor
     _require_one_value(table, named_by, seconds, layout.earlier, "time")
-    std = _std(table, np.isfinite(seconds))
-    times, std = (spread(values, event, layout.slot, layout.slots.shape) for values in (seconds, std))
-    frame, placed = frame.per_event(placed)
-    return Arrivals(events, names, layout.slots, placed, frame, times, None, None, std, None, origins, form)
+    read = {role: table.numbers(role, READINGS[role], required=False) for role in roles}
+    for role, values in read.items():
+        _require_one_value(table, named_by, values, layout.earlier, role)
+    none = np.full(len(table), np.nan)
+    table.refuse(abs(read.get("elevation_angle", none)) > 90, "elevation_angle", "is not an angle from -90 to 90")
+    for role in read.keys() & {"round_trip", "bearing_std"}:
+        table.refuse(read[role] <= 0, role, "is not above zero. Leave a missing one empty")
+    std = _std(table, np.isfinite(read.get("round_trip", seconds)))
+    times, std, *rest = (
+        spread(each, event, layout.slot, layout.slots.shape) for each in (seconds, std, *read.values())
+    )
+    frame, placed = _per_event(frame, placed, sensors)
+    arrivals = Arrivals(events, names, layout.slots, placed, frame, times, None, None, std, None, origins, form)
+    return replace(arrivals, readings=dict(zip(read, rest, strict=True)))  # type: ignore[arg-type]
+
+
+def _per_event(frame: Frame, placed: np.ndarray, sensors: Sensors | None) -> tuple[Frame, np.ndarray]:
+    """Paths and nodes keep to the table's one frame."""
+    return (frame, placed) if sensors and (sensors.paths or sensors.nodes) else frame.per_event(placed)
 
 
 def _from_columns(
@@ -323,7 +380,7 @@ def _from_pairs(
     _require_one_value(table, "second", seconds, first_of_each(cell, len(events) * len(codes))[cell], "delay")
     std = _std(table, np.isfinite(seconds))
     delays, std = (spread(values, event, pair, (len(events), len(codes))) for values in (seconds, std))
-    frame, placed = sensors.frame.per_event(place(layout.slots, sensors))
+    frame, placed = _per_event(sensors.frame, place(layout.slots, sensors), sensors)
     pairs = np.stack(np.divmod(codes, width), -1)
     origins, form = None, TimeForm()
     if timed_by := next((role for role in ("time", "start") if role in table), None):
@@ -337,7 +394,7 @@ def _from_pairs(
 def _correct(arrivals: Arrivals, clocks: Clocks, source: Path, is_done: bool) -> Arrivals:
     """Take each clock's offset off its times. What a clock heard while it was tied to no other is left out."""
     origins = arrivals.origins
-    if origins is not None and is_dated(origins) == clocks.dated:
+    if origins is not None and origins.count() and is_dated(origins) == clocks.dated:
         when = np.nan_to_num(to_seconds(origins))[:, None]
     elif clocks.steady or is_done:
         when = np.full((len(arrivals.events), 1), max(knots.time.mean() for knots in clocks.knots))

@@ -47,6 +47,10 @@ class Frame:
         """``covariance`` ``(..., dims, dims)``, turned to east, north and up as they are at ``points``."""
         return covariance
 
+    def from_upright(self, points: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        """``(..., 3)`` vectors that are east, north and up at ``points``, along the local axes."""
+        return vectors
+
     def per_event(self, sensors: np.ndarray) -> tuple["Frame", np.ndarray]:
         """A frame that is level at each event's ``sensors`` ``(events, sensors, dims)``, and the sensors in it."""
         return self, sensors
@@ -112,6 +116,10 @@ class EarthFrame(Frame):
         # A known height has no variance, and must not gain any.
         turns = np.isfinite(covariance).all((-2, -1), keepdims=True) & (covariance[..., -1:, -1:] > 0)
         return np.where(turns, turn @ np.where(turns, covariance, 0) @ turn.mT, covariance)
+
+    def from_upright(self, points: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        turn = _east_north_up(self._origin_for(points)) @ _east_north_up(self.geodetic(points)).mT
+        return (turn @ vectors[..., None])[..., 0]
 
     def per_event(self, sensors: np.ndarray) -> tuple[Frame, np.ndarray]:
         if sensors.ndim < 3 or np.ptp(sensors[..., :2], axis=(0, 1)).max() < LEVEL_SPAN:

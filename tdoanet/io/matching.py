@@ -41,6 +41,8 @@ def match_sources(
     find, channels = NameFinder(sensors.names), stated_channels(sensors)
     if "file" in sensors.table:
         sources = _by_column(files, sensors, channels)
+    elif by_node := _by_node(files, sensors, channels):
+        sources = by_node
     elif _is_one_recorder(files, owners := [find(_labels(file.path)) for file in files], sensors, unreadable):
         sources = _by_channel(files, sensors, channels)
     else:
@@ -166,6 +168,24 @@ def _by_column(files: Sequence[SampleFile], sensors: Sensors, stated: list[float
             sources.append(Source(sensor, files[index], _channel(files[index], sensors, sensor, stated, taken[index])))
             taken[index] += 1  # rows that name the same file take its channels in order
     return sources
+
+
+def _by_node(files: Sequence[SampleFile], sensors: Sensors, stated: list[float] | None) -> list[Source]:
+    """Files that bear a node's name, and have a channel for each of its sensors."""
+    if sensors.nodes is None:
+        return []
+    rows: dict[str, list[int]] = {}
+    for sensor, (name, node) in enumerate(zip(sensors.names, sensors.nodes.names, strict=True)):
+        rows.setdefault(node or name, []).append(sensor)
+    find, groups = NameFinder(list(rows)), list(rows.values())
+    owned = [(file, groups[owner]) for file in files if (owner := find(_labels(file.path))) is not None]
+    if len({own[0] for _, own in owned}) < 2 or any(file.channels < len(own) for file, own in owned):
+        return []
+    return [
+        Source(sensor, file, _channel(file, sensors, sensor, stated, taken))
+        for file, own in owned
+        for taken, sensor in enumerate(own)
+    ]
 
 
 def stated_channels(sensors: Sensors) -> list[float] | None:

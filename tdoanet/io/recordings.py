@@ -13,6 +13,7 @@ import numpy as np
 import polars as pl
 
 from tdoanet.io.audio import AudioFile
+from tdoanet.io.logs import TimeAxis
 from tdoanet.io.names import listed
 from tdoanet.io.resampling import resample, shift
 from tdoanet.io.sensors import Sensors
@@ -111,6 +112,18 @@ class Recordings:
     @property
     def is_dated(self) -> bool:
         return self.origin is not None and self.origin > DATED_SECONDS
+
+    @property
+    def axis(self) -> TimeAxis:
+        origin = float(self.origin or 0) if self.is_dated else 0.0
+        return TimeAxis("the recordings' names", origin, self.is_dated, min(self.zones, default=None))
+
+    @cached_property
+    def recorders(self) -> np.ndarray:
+        """``(sensors,)``, the same number for those that are channels of one file."""
+        series = {track.sensor: track.series for track in reversed(self.tracks)}
+        numbers = {one: sensor for sensor, one in series.items()}
+        return np.array([numbers[series[sensor]] for sensor in range(len(self.names))])
 
     def local_zone(self, table: Path) -> int:
         """The seconds east of UTC of the times in ``table``, which states no zone."""

@@ -93,7 +93,7 @@ def _ellipses(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
 def name_lists(chosen: np.ndarray, names: list[str], slots: np.ndarray | None) -> pl.Series:
     rows, columns = np.nonzero(chosen)
     mentions = pl.DataFrame({"row": rows, "name": pl.Series(names).gather(columns if slots is None else slots[chosen])})
-    joined = mentions.group_by("row").agg(pl.col("name").str.join(";")).sort("row")
+    joined = mentions.group_by("row").agg(pl.col("name").unique(maintain_order=True).str.join(";")).sort("row")
     return pl.repeat(None, len(chosen), dtype=pl.String, eager=True).scatter(joined["row"], joined["name"])
 
 

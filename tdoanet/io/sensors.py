@@ -10,31 +10,43 @@ import numpy as np
 import polars as pl
 
 from tdoanet.atomic import reading
-from tdoanet.io import positions, speeds
+from tdoanet.io import nodes, positions, speeds
 from tdoanet.io.delimited import Grid
 from tdoanet.io.frames import Frame
+from tdoanet.io.logs import TIME_HEADINGS, Logged
 from tdoanet.io.names import channel_names
+from tdoanet.io.nodes import Nodes
 from tdoanet.io.tables import FilePath, Table, read_table
 from tdoanet.io.times import TimeForm, is_dated, to_seconds
 from tdoanet.io.units import METRES, METRES_A_SECOND, SECONDS
+from tdoanet.model import Paths
 from tdoanet.model.clocks import Clocks
+from tdoanet.model.nodes import FREE_CLOCK, turned
 
 _KINDS = ("sensor", "station", "receiver", "recorder", "microphone", "mic", "hydrophone", "aru", "anchor", "node")
 NAME_HEADINGS = [kind + suffix for kind in _KINDS for suffix in ("", "name", "id")] + ["serial", "device", "deviceid"]
 ROLES = {
-    "sensor": [*NAME_HEADINGS, "name", "id", "label", "site", "point"],
+    "sensor": [
+        *(name for name in NAME_HEADINGS if name not in nodes.ROLES["node"]),
+        "name",
+        "id",
+        "label",
+        "site",
+        "point",
+    ],
     "file": ["file", "filename", "recording", "audiofile", "filepath", "path"],
     "channel": ["channel", "chan", "ch"],
     "start": ["start", "starttime", "recordingstart", "starttimestamp", "startutc", "startdatetime"],
     "position_std": ["positionstd"],
     "survey_std": ["surveystd"],
     "speed_std": ["speedstd"],
-    "time": ["time"],
+    "time": TIME_HEADINGS,
     "clock_time": ["clocktime"],
     "clock_offset": ["clockoffset"],
     "clock_std": ["clockstd"],
     **positions.ROLES,
     **speeds.ROLES,
+    **nodes.ROLES,
 }
 WAYPOINT_SUFFIXES = {".gpx", ".kml", ".kmz"}
 MAX_SENSORS = 100_000
@@ -46,7 +58,8 @@ class Sensors:
     """Named sensors. ``positions`` ``(sensors, dims)`` are in metres; ``frame`` leads back to the table's own.
 
     A calibrated table also gives ``position_std`` ``(sensors,)`` in metres, ``speed_std`` in metres a second, and
-    ``clocks``, by which `read_arrivals` and `read_recordings` correct what they read.
+    ``clocks``, by which `read_arrivals` and `read_recordings` correct what they read. A sensor that moves has
+    the first place of its path among the ``positions``.
     """
 
     names: list[str]
@@ -58,6 +71,8 @@ class Sensors:
     clocks: Clocks | None = None
     has_local_times: bool = False  # whether the clocks' dates state no time zone
     survey_std: float | None = None  # metres, the error that all the positions share
+    nodes: Nodes | None = None
+    paths: Logged[Paths] | None = None
 
     @property
     def path(self) -> Path:
@@ -118,19 +133,43 @@ def _read_waypoints(path: Path) -> tuple[list[str | None], list[list[str]]]:
 def _sensors_of(table: Table, crs: str | None) -> Sensors:
     if positions.has_positions(table):
         table.require_rows()
-    column = _name_column(table)
-    names = pl.Series(channel_names(len(table))) if column is None else table.text(column)
+    column = _name_column(table, nodes.mark_offsets(table))
+    names = _unnamed(table) if column is None else table.text(column)
     distinct, codes = factorize(names)
     if len(distinct) > MAX_SENSORS:
         raise ValueError(f"{table.path} has {len(distinct):,} sensors; a table may have {MAX_SENSORS:,}.")
-    clocks, is_local = _clocks(table, codes)
-
+    whole = table.subset(np.ones(len(table), bool))
     # The further rows of a sensor's clock may repeat its position or leave it out.
     is_placed = (names.is_first_distinct() | positions.is_placed(table)).to_numpy()
     table.keep(is_placed)
-    first_rows = first_of_each(codes[is_placed], len(distinct))
+    sensor = codes[is_placed]
+    first_rows = first_of_each(sensor, len(distinct))
     local, frame = positions.read_positions(table, crs, distinct_rows=first_rows)
-    require_one_position(table, column or 0, local, first_rows[codes[is_placed]])
+    is_moved = (local != local[first_rows[sensor]]).any(-1)
+    if table.has_values("heading") and any(role in table for role in nodes.OFFSETS):
+        heading = table.optional_numbers("heading")
+        is_moved |= abs(heading - heading[first_rows[sensor]]) > 0
+    if "time" not in table and "clock_time" not in table:
+        require_one_position(table, column or 0, local, first_rows[sensor])
+    moves = (np.bincount(sensor, is_moved) > 0)[sensor]
+    times, dated, form = _times(table, moves)
+    grouped = nodes.read_nodes(table, local, sensor, times if moves.any() else None)
+    if grouped is not None and grouped.offsets is not None:
+        if local.shape[1] == 2 and grouped.offsets[:, 2].any():
+            local = np.column_stack([local, frame.level(local, 0.0)])
+        arms = frame.from_upright(local, turned(grouped.offsets, np.nan_to_num(grouped.heading)))
+        local = local + arms[:, : local.shape[1]]
+    paths = None
+    if moves.any():
+        rows = np.flatnonzero(moves)
+        instant = np.unique(
+            np.column_stack([sensor[rows], times[rows]]), axis=0, return_index=True, return_inverse=True
+        )
+        require_one_position(table.subset(moves), column or 0, local[rows], instant[1][instant[2]])
+        log = Paths.of(sensor=sensor[rows], time=times[rows], position=local[rows], count=len(distinct), dated=dated)
+        paths, first_rows = Logged(log, table.path, form), _earliest(sensor, times)
+    grouped = grouped and grouped.take(first_rows)
+    clocks, is_local = _clocks(whole, codes, grouped, np.isin(codes, sensor[moves]))
     table.keep(names.filter(is_placed).is_first_distinct())
     position_std, speed_std = _std(table, "position_std", METRES), _std(table, "speed_std", METRES_A_SECOND)
     if position_std is not None:
@@ -138,24 +177,45 @@ def _sensors_of(table: Table, crs: str | None) -> Sensors:
     shared = _std(table, "survey_std", METRES)
     speed_error, survey_std = (None if std is None else float(np.nanmean(std)) for std in (speed_std, shared))
     names_read, places = distinct.to_list(), local[first_rows]
-    return Sensors(names_read, places, frame, table, position_std, speed_error, clocks, is_local, survey_std)
+    return Sensors(
+        names_read, places, frame, table, position_std, speed_error, clocks, is_local, survey_std, grouped, paths
+    )
 
 
-def _clocks(table: Table, sensor: np.ndarray) -> tuple[Clocks | None, bool]:
+def _times(table: Table, rows: np.ndarray) -> tuple[np.ndarray, bool, TimeForm]:
+    """Seconds for these ``rows`` and NaN for the others, whether they are dates, and their form."""
+    seconds = np.full(len(table), np.nan)
+    if not rows.any():
+        return seconds, False, TimeForm()
+    # Dates hold for any of a deployment's files, and seconds only if the earliest is among them.
+    ticks, form = table.subset(rows).times_and_form("clock_time" if table.has_values("clock_time") else "time")
+    seconds[rows] = to_seconds(ticks)
+    return seconds, is_dated(ticks), form
+
+
+def _earliest(sensor: np.ndarray, times: np.ndarray) -> np.ndarray:
+    order = np.lexsort((times, sensor))
+    return order[np.unique(sensor[order], return_index=True)[1]]
+
+
+def _clocks(table: Table, sensor: np.ndarray, grouped: Nodes | None, moves: np.ndarray) -> tuple[Clocks | None, bool]:
     """The clocks, if the table gives any, and whether their times are dates without a zone."""
-    std = _std(table, "clock_std", SECONDS)
+    std, count = _std(table, "clock_std", SECONDS), int(sensor.max()) + 1
     offset = table.optional_numbers("clock_offset", SECONDS)
     if std is None and np.isnan(offset).all():
         return None, False
-    time, dated, form = np.full(len(table), np.nan), False, TimeForm()
+    # Of a path's rows, those are the clock's that have an offset, or else the first.
+    rows = ~moves | ~np.isnan(offset)
+    rows[first_of_each(sensor, count)[np.bincount(sensor, rows) == 0]] = True
+    std = np.nan_to_num(np.zeros(len(rows)) if std is None else std, posinf=np.inf)
+    table, sensor, offset, std = table.subset(rows), sensor[rows], offset[rows], std[rows]
     has_several = (np.bincount(sensor) > 1)[sensor]
     if has_several.any():
         table.subset(has_several).text("clock_offset")
-        # Dates hold for any of a deployment's files, and seconds only if the earliest is among them.
-        role = "clock_time" if table.has_values("clock_time") else "time"
-        ticks, form = table.subset(has_several).times_and_form(role)
-        time[has_several], dated = to_seconds(ticks), is_dated(ticks)
-    std = np.nan_to_num(0.0 if std is None else std, posinf=np.inf)
+    time, dated, form = _times(table, has_several)
+    if grouped is not None:  # a whole node that is not tied to the others still gives its bearings
+        node, size = grouped.ids[sensor], np.bincount(grouped.ids)
+        std[(np.bincount(node, np.isfinite(std)) == 0)[node] & (size[node] > 1)] = FREE_CLOCK
     clocks = Clocks.of(sensor=sensor, offset=np.nan_to_num(offset), time=time, std=std, dated=dated)
     return clocks, form == TimeForm("date")
 
@@ -190,13 +250,23 @@ def require_one_position(table: Table, column: str | int, local: np.ndarray, ear
     """Refuse a row whose position is not that of the row ``earlier``, which is about the same sensor."""
     moved = (local != local[earlier]).any(-1)
     if moved.any():
-        row = int(moved.argmax())
-        raise table.error(row, column, f"has another position on line {table.line(earlier[row])}. Keep one of them")
+        row, remedy = int(moved.argmax()), "Keep one of them or, if it moves, give each a time in the sensor table"
+        raise table.error(row, column, f"has another position on line {table.line(earlier[row])}. {remedy}")
 
 
-def _name_column(table: Table) -> str | int | None:
+def _unnamed(table: Table) -> pl.Series:
+    """1, 2 and so on; or within each node, after its name."""
+    if not table.has_values("node"):
+        return pl.Series(channel_names(len(table)))
+    rows = pl.DataFrame({"node": table.text("node")})
+    return rows.select(pl.format("{}-{}", "node", pl.int_range(1, pl.len() + 1).over("node"))).to_series()
+
+
+def _name_column(table: Table, has_offsets: bool) -> str | int | None:
     if "sensor" in table:
         return "sensor"
+    if "node" in table and not has_offsets and ("time" in table or table.text("node").is_unique().all()):
+        return "node"
     if "channel" in table and table.text("channel").n_unique() == len(table):
         return "channel"
     # Under whatever heading, a first column of different words is the names.

@@ -1,5 +1,6 @@
 """Column headings: the name and the unit that each holds."""
 
+import math
 import re
 import unicodedata
 from typing import NamedTuple
@@ -9,7 +10,8 @@ METRES = {"m": 1.0, "cm": 0.01, "mm": 0.001, "km": 1000.0, "ft": 0.3048, "masl":
 SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "ps": 1e-12}
 HERTZ = {"hz": 1.0, "khz": 1e3, "mhz": 1e6}
 DEGREES = {"deg": 1.0, "dd": 1.0, "degn": 1.0, "dege": 1.0, "wgs84": 1.0}
-METRES_A_SECOND = {"m/s": 1.0, "km/s": 1000.0, "ft/s": 0.3048}
+ANGLES = {"deg": 1.0, "rad": math.degrees(1)}  # in degrees
+METRES_A_SECOND = {"m/s": 1.0, "km/s": 1000.0, "ft/s": 0.3048, "km/h": 1 / 3.6, "mph": 0.44704, "kn": 1852 / 3600}
 # °C = (value - zero) * size
 TEMPERATURES = {"c": (0.0, 1.0), "f": (32.0, 5 / 9), "k": (273.15, 1.0)}
 # Headings such as "time (UTC)" say how a time is written, and leave the unit as it is.
@@ -24,6 +26,8 @@ _SPELLINGS = {
     "ns": "nsec nanos nanosecond nanoseconds",
     "deg": "degree degrees",
     "m/s": "mps m/sec ms-1 ms^-1",
+    "km/h": "kph kmh km/hr",
+    "kn": "kt kts knot knots",
     "c": "degc celsius",
     "f": "degf fahrenheit",
     "k": "kelvin",

@@ -37,7 +37,7 @@ class Geometry:
             raise ValueError(
                 "sensors holds NaN or infinity. Leave out a sensor with no known position, and its channel."
             )
-        deployment = deployment.at(None)
+        deployment = deployment.frozen()
         batch = batch_shape({"signals": signals}, {"signals": shape[-2:]}, deployment.batch)
         return cls(deployment.flatten(batch, signals.device), math.prod(batch)), batch
 

@@ -2,5 +2,6 @@
 
 from tdoanet.model.clocks import Clocks
 from tdoanet.model.deployment import Deployment, Knowledge
+from tdoanet.model.logs import Paths, Weather
 
-__all__ = ["Clocks", "Deployment", "Knowledge"]
+__all__ = ["Clocks", "Deployment", "Knowledge", "Paths", "Weather"]

@@ -78,7 +78,7 @@ class Clocks:
         if not (np.isfinite(offsets) & (stds >= 0)).all():
             raise ValueError("Each clock offset must be a finite number of seconds, and each std zero or more.")
         knots = [Knots(*np.zeros((3, 1)))] * count
-        for number, rows in _by_sensor(sensors):
+        for number, rows in by_sensor(sensors):
             if len(rows) > 1 and not np.isfinite(times[rows]).all():
                 raise ValueError(f"Sensor {number} has several clock offsets, so each needs a time.")
             rows = rows[np.argsort(times[rows], kind="stable")]
@@ -141,12 +141,13 @@ class Clocks:
     def _each(self, sensor: ArrayLike, time: ArrayLike, read: Callable[[Knots, np.ndarray], np.ndarray]) -> np.ndarray:
         sensors, times = np.broadcast_arrays(np.asarray(sensor, dtype=np.int64), np.asarray(time, dtype=np.float64))
         flat, values = times.ravel(), np.empty(times.size)
-        for number, rows in _by_sensor(sensors.ravel()):
+        for number, rows in by_sensor(sensors.ravel()):
             values[rows] = read(self.knots[number], flat[rows])
         return values.reshape(times.shape)
 
 
-def _by_sensor(sensors: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+def by_sensor(sensors: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each sensor that occurs, with its rows."""
     order = np.argsort(sensors, kind="stable")
     for rows in np.split(order, np.flatnonzero(np.diff(sensors[order])) + 1):
         if len(rows):

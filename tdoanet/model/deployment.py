@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from tdoanet.inputs import Array, as_real, batch_shape, flatten_batch, require, resolution
 from tdoanet.model.clocks import Clocks
+from tdoanet.model.logs import Paths, Weather
 from tdoanet.model.medium import Ground, PathErrors, typical_errors
 from tdoanet.model.propagation import ground_rays, level_rays, level_surface, rays, wind_delay
 
@@ -36,6 +37,12 @@ class Knowledge(TypedDict, total=False):
     bounds: tuple[Array, Array] | Array | None
     on_ground: bool
     earth: Array | None
+    nodes: Array | None
+    recorders: Array | None
+    heading_std: Array | None
+    node_std: Array | None
+    paths: Paths | None
+    weather: Weather | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +55,7 @@ class Deployment:
     Attributes:
         sensors: ``(..., sensors, 2 or 3)``, in any Cartesian frame with z up. A row of NaN is an absent sensor.
         speed: ``(...)``.
-        position_std: ``(..., sensors)``, each sensor's own survey error along each axis.
+        position_std: ``(..., sensors)``, each sensor's own survey error along each axis. It moves a node whole.
         survey_std: ``(...)``, the error that all sensors share: a shift of the whole survey.
         offsets: ``(..., sensors)`` by which each sensor is known to be late.
         offset_std: ``(...)``, the error of offsets that were fitted to these events, and so leave no residuals.
@@ -63,6 +70,12 @@ class Deployment:
         earth: ``(..., 2)``, the latitude in degrees and the height of the origin, if x, y and z are east, north and up
             there on the curved Earth. ``height`` is then that of a level surface, over the origin.
         along_ground: whether paths follow that curve, as they do between sensors that were given no heights.
+        nodes: ``(..., sensors)`` numbers. Sensors that have the same are one rigid body, on one clock.
+        recorders: likewise for sensors that share a clock, rigid or not. A node's sensors must have the same.
+        heading_std: ``(..., sensors)`` degrees by which each node may be turned about the vertical.
+        node_std: ``(..., sensors)``, the error that a node's arrivals share in one event, besides their clock's.
+        paths, weather: the sensors' moves from ``sensors``, and the speed and the wind. `at` applies them.
+        of_bearings: whether each node only stands for a bearing: see `EventTable.of_bearings`.
         resolution: the relative spacing of the numbers in which the sensors were given.
 
     >>> deployment = Deployment.of([[0, 0], [686, 0]], speed=343, wind=[3.43, 0])
@@ -86,7 +99,14 @@ class Deployment:
     low: Tensor | None = None
     high: Tensor | None = None
     earth: Tensor | None = None
+    nodes: Tensor | None = None
+    recorders: Tensor | None = None
+    heading_std: Tensor | None = None
+    node_std: Tensor | None = None
+    paths: Paths | None = None
+    weather: Weather | None = None
     along_ground: bool = False
+    of_bearings: bool = False
     resolution: float = 0.0
 
     @classmethod
@@ -102,15 +122,19 @@ class Deployment:
         given: dict[str, Any] = {name: value for name, value in known.items() if value is not None}
         if isinstance(sensors, Deployment) and not given:
             return sensors
-        on_ground, clocks = given.pop("on_ground", False), given.pop("clocks", None)
-        factor = given.pop("speed_factor", None)
+        on_ground, factor = given.pop("on_ground", False), given.pop("speed_factor", None)
+        others: dict[str, Any] = {name: given.pop(name) for name in ("clocks", "paths", "weather") if name in given}
         if "bounds" in given:
             given["low"], given["high"] = _corners(given.pop("bounds"))
+        if "weather" in others and others["weather"].speed:  # the lowest allows for the longest delays
+            given["speed"] = others["weather"].speed.values.min()
+        starts = others.get("paths")
         if isinstance(sensors, Deployment):
-            given, clocks, spacing = sensors.tensors | given, clocks or sensors.clocks, sensors.resolution
+            given = sensors.tensors | given
+            others = {name: getattr(sensors, name) for name in _OTHER_FIELDS} | others
         else:
             given["sensors"] = as_real(sensors, "sensors")
-            spacing = resolution(given["sensors"])
+            others["resolution"] = resolution(given["sensors"])
         if "speed" not in given:
             raise ValueError("speed must be a positive number of metres a second, got None. Sound in air is about 343.")
         devices = [value.device for value in given.values() if isinstance(value, Tensor) and not value.is_cpu]
@@ -121,10 +145,16 @@ class Deployment:
         }
         if factor is not None:
             tensors["speed"] = tensors["speed"] * factor
-        along_ground = "earth" in tensors and tensors["sensors"].shape[-1:] == (2,)
-        along_ground |= isinstance(sensors, Deployment) and sensors.along_ground
-        deployment = cls(**tensors, clocks=clocks, along_ground=along_ground, resolution=spacing)
+        if "earth" in tensors and tensors["sensors"].shape[-1:] == (2,):
+            others["along_ground"] = True
+        deployment = cls(**tensors, **others)
         _check(deployment)
+        if starts is not None:
+            deployment = replace(deployment, sensors=deployment.sensors.clone())
+            for sensor, log in enumerate(starts.logs):
+                if log:
+                    start = deployment.sensors.new_tensor(log.values[0, : deployment.dims])
+                    deployment.sensors[..., sensor, : len(start)] = start
         return deployment._with_floor() if on_ground else deployment
 
     @property
@@ -139,6 +169,21 @@ class Deployment:
     def unknowns(self) -> int:
         """The source's free coordinates and its emission time."""
         return self.dims + (self.height is None)
+
+    @property
+    def clock_ids(self) -> Tensor | None:
+        """``(..., sensors)``, the same for sensors that share a clock. None if each has its own."""
+        return self.nodes if self.recorders is None else self.recorders
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether some sensors share an error: that of their node, or of their clock."""
+        return self.nodes is not None or (self.recorders is not None and self.clock_std is not None)
+
+    @property
+    def changes(self) -> bool:
+        """Whether the sensors move or the weather is logged, so that travel times need `at`."""
+        return self.paths is not None or self.weather is not None
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -235,23 +280,51 @@ class Deployment:
             longest = longest.fmin((rays(middle, first)[1] - rays(middle, second)[1]).abs() + diagonal[..., None])
         return longest.detach() / self.speed.detach()[..., None]
 
-    def at(self, readings: Tensor | float | None, ids: Tensor | None = None) -> "Deployment":
-        """As it is when the clocks show ``(..., sensors)`` seconds: with those turned into offsets and errors.
+    def at(self, readings: Tensor | np.ndarray | float | None, ids: Tensor | None = None) -> "Deployment":
+        """As it is when the clocks show ``(..., sensors)`` seconds, with their offsets, the paths and the weather.
 
-        This is the one place where time enters. With ``ids`` ``(..., slots)``, each event has only those sensors.
+        This is the one place where time enters. With ``ids`` ``(..., slots)``, each event has only those sensors. A
+        sensor outside its path or the weather's log is left out. With no readings, only steady clocks are applied.
         """
-        if self.clocks is None:
+        if self.clocks is None and (readings is None or not self.changes):
             return self if ids is None else self._in_slots(ids)
-        if readings is None and not self.clocks.steady:
+        if readings is None and self.clocks is not None and not self.clocks.steady:
             raise ValueError("These clocks drift, so their offsets need a time. Pass deployment.at(seconds).")
-        times = torch.as_tensor(0.0 if readings is None else readings, dtype=torch.float64).detach().nan_to_num().cpu()
-        sensor = np.arange(self.count) if ids is None else ids.cpu().numpy()
-        ahead = self.clocks.offset_at_reading(sensor, times.numpy())
-        late, std = (
-            torch.from_numpy(x).to(self.speed) for x in (ahead, self.clocks.std(sensor, times.numpy() - ahead))
-        )
-        still = replace(self, clocks=None).at(None, ids)
-        return replace(still, offsets=late if still.offsets is None else still.offsets + late).with_clock_errors(std)
+        shown = torch.atleast_1d(torch.as_tensor(0.0 if readings is None else readings, dtype=torch.float64))
+        shown = shown.detach().cpu().nan_to_num(math.nan, math.nan, math.nan)
+        middle = shown.nanmedian(-1, keepdim=True).values.nan_to_num()
+        times, sensor = shown.where(shown.isfinite(), middle).numpy(), np.arange(self.count) if ids is None else ids
+        sensor, then = np.asarray(sensor), replace(self, clocks=None).at(None, ids)
+        if self.clocks is not None:
+            ahead = self.clocks.offset_at_reading(sensor, times)
+            times, late = times - ahead, torch.from_numpy(ahead).to(self.speed)
+            then = replace(then, offsets=late if then.offsets is None else then.offsets + late)
+            then = then.with_clock_errors(self.clocks.std(sensor, times))
+        if readings is None or not self.changes:
+            return then
+        changes: dict[str, Any] = {"paths": None, "weather": None}
+        if self.paths is not None:
+            changes["sensors"] = then.sensors + then.speed.new_tensor(self.paths.moves(sensor, times)[..., : self.dims])
+        if self.weather is not None and self.weather.speed:
+            changes["speed"] = then.speed.new_tensor(self.weather.speed(np.median(times, -1))[..., 0])
+        if self.weather is not None and self.weather.wind:
+            changes["wind"] = then.speed.new_tensor(self.weather.wind(np.median(times, -1)))
+        covered = self.covers(times, sensor)
+        return replace(then, **changes).with_clock_errors(None if covered.all() else np.where(covered, 0, np.inf))
+
+    def covers(self, times: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        """Whether the paths of these sensors, and the weather's log, reach these true seconds. They broadcast."""
+        covered = np.ones(np.broadcast_shapes(times.shape, ids.shape), bool)
+        covered &= self.paths is None or self.paths.covers(ids, times)
+        return covered & (self.weather is None or self.weather.covers(times))
+
+    def frozen(self) -> "Deployment":
+        """With its steady clocks applied, for a caller that has no time to give."""
+        if self.changes:
+            raise ValueError(
+                "The sensors move or the weather changes, so this needs a time. Pass deployment.at(seconds)."
+            )
+        return self.at(None)
 
     def with_clock_errors(self, std: Tensor | np.ndarray | None) -> "Deployment":
         """With ``(..., sensors)`` seconds of further, independent error in the clocks, if there is any."""
@@ -284,7 +357,10 @@ class Deployment:
             for name, value in self.tensors.items()
             if _OWN_AXES[name] == ("sensors",) and value.shape[-1:] == (self.count,)
         }
-        return self._with(each | {"sensors": self.sensors[..., index, :], "clocks": clocks})
+        return self._with(
+            each
+            | {"sensors": self.sensors[..., index, :], "clocks": clocks, "paths": self.paths and self.paths.take(index)}
+        )
 
     def in_three_dimensions(self) -> "Deployment":
         """With sensors that have no heights at z = 0. Sources may then be anywhere above or below them."""
@@ -325,12 +401,15 @@ _OWN_AXES: dict[str, tuple[str, ...]] = {
     "sensors": ("sensors", "dims"),
     **dict.fromkeys(["speed", "survey_std", "offset_std", "speed_std", "wind_std", "path_std", "height"], ()),
     **dict.fromkeys(["position_std", "offsets", "clock_std"], ("sensors",)),
+    **dict.fromkeys(["nodes", "recorders", "heading_std", "node_std"], ("sensors",)),
     **dict.fromkeys(["low", "high"], ("dims",)),
     **dict.fromkeys(["wind", "earth"], ("two",)),
 }
+_OTHER_FIELDS = "clocks", "paths", "weather", "along_ground", "of_bearings", "resolution"
 _ERROR_UNITS = {
     **dict.fromkeys(["position_std", "survey_std"], "metres"),
-    **dict.fromkeys(["clock_std", "offset_std"], "seconds"),
+    **dict.fromkeys(["clock_std", "offset_std", "node_std"], "seconds"),
+    "heading_std": "degrees",
     **dict.fromkeys(["speed_std", "wind_std"], "metres a second"),
     "path_std": "metres for each metre of path",
 }
@@ -364,17 +443,23 @@ def _check(deployment: Deployment) -> None:
         if name in tensors and tensors[name].shape[-1:] != (size,):
             got = tuple(tensors[name].shape)
             raise ValueError(f"{label or 'Each corner of bounds'} must have {size} coordinates, got the shape {got}.")
-    if deployment.clocks is not None and len(deployment.clocks) != shape[-2]:
-        raise ValueError(f"clocks must hold one clock for each of {shape[-2]} sensors, got {len(deployment.clocks)}.")
+    for name, each in (("clock", deployment.clocks), ("path", deployment.paths)):
+        if each is not None and len(each) != shape[-2]:
+            raise ValueError(f"{name}s must hold one {name} for each of {shape[-2]} sensors, got {len(each)}.")
+    for name in tensors.keys() & {"nodes", "recorders"}:
+        if tensors[name].shape[-1:] != shape[-2:-1]:
+            raise ValueError(f"{name} must hold a number for each of {shape[-2]} sensors, got {tensors[name].shape}.")
+    if deployment.nodes is None and (lone := tensors.keys() & {"heading_std", "node_std"}):
+        raise ValueError(f"{lone.pop()} is the error of a node. Give nodes too, a number for each sensor.")
     _ = deployment.batch  # which raises if the leading axes do not broadcast
 
     speed, height, low, high = deployment.speed, deployment.height, deployment.low, deployment.high
     require((speed > 0) & (speed < math.inf), speed, "speed", "a positive number of metres a second")
     for name, value in tensors.items():
         if name in _ERROR_UNITS:
-            valid = value >= 0 if name == "clock_std" else (value >= 0) & (value < math.inf)
+            valid = value >= 0 if name in ("clock_std", "heading_std") else (value >= 0) & (value < math.inf)
             require(valid, value, name, f"zero or a positive number of {_ERROR_UNITS[name]}")
-        elif name in ("offsets", "height"):
+        elif name in ("offsets", "height", "nodes", "recorders"):
             require(value.isfinite(), value, name, "finite")
         elif name == "earth":
             require((value[..., :1].deg2rad().cos() > 0) & value.isfinite(), value, name, "a latitude and a height")

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 RADIO = 1e8  # m/s: a faster signal is a radio wave, in air, ice or a cable
+SPEED_GUESS = 0.03  # the error of a first guess of the speed of sound, as a share of it: 17 °C in air
 OUTDOORS = 8.0  # m of RMS radius: few rooms hold a wider array
 # Wind, temperature and bent paths shift an arrival by up to about this share of the array's width.
 # An event's own residuals then say how much of it is really there.

@@ -17,7 +17,7 @@ from tdoanet.io import Events, Recordings, Sensors, read_events
 from tdoanet.io.detector_tables import are_detections, detections_of, event_tables, join_events
 from tdoanet.io.results import name_lists, with_columns
 from tdoanet.io.speeds import read_speeds
-from tdoanet.io.tables import FilePath
+from tdoanet.io.tables import FilePath, as_paths
 from tdoanet.localize import Calls
 from tdoanet.localize.conditioning import Audio
 from tdoanet.localize.history import History
@@ -54,14 +54,12 @@ class Listening:
         self.recordings, self.paths = recordings, event_tables(events, survey.path)
         tables = [read_events(path, recordings) for path in self.paths]
         self.marked, self.is_survey = join_events(tables) if tables else None, detect or are_detections(tables)
-        self.inputs = [*recordings.paths, survey.path, *self.paths, method]
-        self.flags = vars(options) | {"window": window, "detect": detect, "sources": sources, "method": method}
+        self.inputs = [*recordings.paths, survey.path, *self.paths, method, *as_paths(options.weather)]
+        self.flags = options.flags | {"window": window, "detect": detect, "sources": sources, "method": method}
         self.flags |= {"band": band, "max_offset": max_offset, "iq": recordings.is_iq, "rate": recordings.sample_rate}
 
         speeds = None if options.stated_speed else _table_speeds(survey, tables)
-        self.deployment = options.deployment(
-            survey.frame, recordings.positions, speeds, survey, recordings.rows, steady=True
-        )
+        self.deployment = options.of_recordings(recordings, speeds)
         audio, edges = audio_of(recordings), read_band(band, recordings)
         model = read_method(method, self.deployment.sensors.device)
         estimator = Estimator(audio.sample_rate, model, edges, audio.centre_frequency, max_offset)
@@ -122,13 +120,11 @@ class _Measuring:
 
 
 def audio_of(recordings: Recordings) -> Audio:
-    series = {track.sensor: track.series for track in reversed(recordings.tracks)}
-    numbers = {one: sensor for sensor, one in series.items()}
     return Audio(
         recordings.read_samples,
         recordings.sample_rate,
         recordings.spans,
-        [numbers[series[sensor]] for sensor in range(len(recordings.names))],
+        recordings.recorders.tolist(),
         recordings.is_iq,
         recordings.centre_frequency,
         recordings.clock_std,

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+import torch
 
-from tdoanet.io import read_sensors
+from tdoanet.io import Sensors, read_sensors
 from tdoanet.io.results import position_columns, spread_columns
 from tdoanet.io.tables import FilePath
+from tdoanet.model import Deployment
 from tdoanet.pipeline.output import PICTURE_SUFFIXES, Output, guarded
 from tdoanet.pipeline.site import SiteOptions
 from tdoanet.solvers import cramer_rao_bound
@@ -21,6 +23,7 @@ log = logging.getLogger(__name__)
 GRID_POINTS = 121  # along each side
 MARGIN = 0.5  # of the array's width, mapped on every side of it
 MAX_SENSORS = 2000
+PLACES = 48  # that moving sensors take up between them, along their paths
 
 
 @guarded
@@ -43,6 +46,7 @@ def plan(
     deployment = options.deployment(
         replace(survey.frame, is_map=False, is_depth=False), survey.positions, survey.speed, survey
     )
+    shown, (deployment, pairs) = deployment.sensors.cpu().numpy(), _over_time(deployment, survey, options)
     frame, positions = survey.frame, deployment.sensors.cpu().numpy()
     width = np.ptp(positions[:, :2], axis=0).max()
     if not (width > 0 and len(positions) <= MAX_SENSORS):
@@ -59,7 +63,8 @@ def plan(
         is_known |= np.ptp(heights) < FLAT * width  # level with a flat array, height cannot be seen at all
         points = np.concatenate([points, frame.level(points, height)[..., None]], -1)
         log.info(f"The source is put at a height of {height:.6g} m, taken as {'known' if is_known else 'unknown'}.")
-    covariance = cramer_rao_bound(deployment.unbounded(), points, std=std, known_height=bool(is_known)).cpu().numpy()
+    noise: dict[str, Any] = {"std": std if pairs is None else std * 2**0.5, "pairs": pairs}
+    covariance = cramer_rao_bound(deployment.unbounded(), points, **noise, known_height=bool(is_known)).cpu().numpy()
     error = np.sqrt(covariance[..., 0, 0] + covariance[..., 1, 1])
     is_among = ((points[..., :2] >= positions.min(0)[:2]) & (points[..., :2] <= positions.max(0)[:2])).all(-1)
     among = f", and {np.median(error[is_among]):.3g} m at a typical point among the sensors" if is_among.any() else ""
@@ -73,5 +78,23 @@ def plan(
     if out.plot:
         from tdoanet.pipeline.pictures import draw_plan
 
-        draw_plan(out.plot, frame, survey.names, positions, points, error)
+        draw_plan(out.plot, frame, survey.names, shown, points, error)
     return out.table
+
+
+def _over_time(deployment: Deployment, survey: Sensors, options: SiteOptions) -> tuple[Deployment, torch.Tensor | None]:
+    """In the log's usual weather. Sensors that move are repeated along their paths, with the pairs of each instant."""
+    if options.logged:
+        speed, wind = (log and np.median(log.values, 0) for log in (options.logged.log.speed, options.logged.log.wind))
+        deployment = Deployment.of(deployment, speed=None if speed is None else speed[0], wind=wind)
+    if not survey.paths or (count := deployment.count) < 2:
+        return deployment, None
+    instants = max(PLACES // count, 2)
+    log.info(f"The source is taken to stay still, and to be heard at {instants} even steps along the sensors' paths.")
+    instant, sensor = torch.cartesian_prod(torch.arange(instants), torch.arange(count)).T.contiguous()
+    times = np.linspace(*survey.paths.log.span, instants)[instant.numpy()]
+    passing = replace(deployment, paths=survey.paths.log).at(times, sensor)
+    if passing.nodes is not None:
+        passing = replace(passing, recorders=passing.nodes, nodes=passing.nodes * instants + instant.to(passing.nodes))
+    later = sensor.nonzero()[:, 0]
+    return passing, torch.stack([later - sensor[later], later], 1)

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from tdoanet.inputs import positive
 from tdoanet.io import Arrivals, Frame, Recordings, Sensors, read_recordings, read_sensors
 from tdoanet.io.detections import read_detections
 from tdoanet.io.frames import LEVEL_SPAN, EarthFrame
+from tdoanet.io.logs import Logged, TimeAxis, read_weather
 from tdoanet.io.speeds import AIR_CELSIUS
 from tdoanet.io.tables import FilePath
-from tdoanet.model import Deployment
+from tdoanet.model import Deployment, Weather
 from tdoanet.model.medium import RADIO, is_above_ground
+from tdoanet.model.nodes import joined
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +37,7 @@ class SiteOptions:
     speed_std: float | None = None
     wind: Sequence[float] | None = None
     wind_std: float | None = None
+    weather: FilePath | None = None
     path_std: float | None = None
     clock_std: float | None = None
     position_std: float | None = None
@@ -56,8 +60,25 @@ class SiteOptions:
             raise ValueError(f"--dims must be 2 or 3, got {self.dims!r}.")
 
     @property
+    def flags(self) -> dict[str, Any]:
+        return {one.name: getattr(self, one.name) for one in fields(self)}
+
+    @cached_property
+    def logged(self) -> Logged[Weather] | None:
+        """The ``weather``."""
+        if self.weather is None:
+            return None
+        logged = read_weather(self.weather)
+        for flag, given in (("speed", logged.log.speed), ("temperature", logged.log.speed), ("wind", logged.log.wind)):
+            if given and getattr(self, flag) is not None:
+                raise ValueError(f"--weather {self.weather} stands in for --{flag}. Leave out one of them.")
+        return logged
+
+    @property
     def stated_speed(self) -> float | None:
-        """What ``speed`` or ``temperature`` gives, in metres a second."""
+        """What ``speed`` or ``temperature`` gives, or the lowest of the ``weather``, in metres a second."""
+        if self.logged and self.logged.log.speed:
+            return float(self.logged.log.speed.values.min())
         if self.temperature is not None:
             return speed_of_sound(self.temperature)
         if str(self.speed).lower() == "light":
@@ -78,6 +99,21 @@ class SiteOptions:
         clock_std = self.clock_std if free_clocks else self.clock_std or 0.0
         return read_detections(path, survey, speed=self.stated_speed, clock_std=clock_std, crs=self.crs, **reading)
 
+    def of_recordings(self, recordings: Recordings, table_speed: float | np.ndarray | None) -> Deployment:
+        """With the lowest of the table's speeds. Where there are several files, the channels of each share a clock."""
+        survey = required(recordings.sensors)
+        speed = None if table_speed is None else float(np.nanmin(table_speed))
+        deployment = self.deployment(survey.frame, recordings.positions, speed, survey, recordings.rows)
+        return with_recorders(self.timed(deployment, recordings.axis, survey, recordings.rows), recordings.recorders)
+
+    def timed(
+        self, deployment: Deployment, axis: TimeAxis, table: Sensors | None = None, rows: Sequence[int] | None = None
+    ) -> Deployment:
+        """With the weather, and the paths of these ``rows`` of the sensor ``table``, for the seconds of ``axis``."""
+        paths = table.paths.on(axis) if table and table.paths else None
+        paths = paths.take(rows) if paths and rows is not None else paths
+        return replace(deployment, paths=paths, weather=self.logged.on(axis) if self.logged else None)
+
     def deployment(
         self,
         frame: Frame,
@@ -86,15 +122,13 @@ class SiteOptions:
         table: Sensors | None = None,
         rows: np.ndarray | Sequence[int] | slice = slice(None),
         clock_std: np.ndarray | None = None,
-        steady: bool = False,
     ) -> Deployment:
         """For sensors at ``(..., sensors, dims)`` local metres, which are these ``rows`` of the sensor ``table``.
 
-        The flags' errors of the clocks and the survey add to the table's. A stated speed replaces the table's. A
-        ``steady`` deployment has the lowest of the table's speeds.
+        The flags' errors of the clocks and the survey add to the table's. A stated speed replaces the table's.
         """
         speed = torch.tensor(self.stated_speed or _column_speed(table_speed), dtype=torch.float64)
-        speed, dims = speed.min() if steady else speed, self.dims or positions.shape[-1]
+        dims = self.dims or positions.shape[-1]
         if self.height is not None and dims == 2:
             raise ValueError(
                 "--height needs three dimensions. Give the sensors heights, or add --dims 3 if they are level."
@@ -134,6 +168,7 @@ class SiteOptions:
             earth=earth,
             bounds=bounds,
             on_ground=frame.is_map,
+            **_node_knowledge(table, rows),
         )
         if deployment.low is not None and (bounds is None or np.isinf(bounds[0, ..., -1]).all()):
             fall = (deployment.sensors[..., -1].amin(-1) - deployment.low[..., -1]).median()
@@ -143,6 +178,35 @@ class SiteOptions:
                     "--bounds with heights lifts this."
                 )
         return deployment
+
+
+def with_recorders(deployment: Deployment, files: np.ndarray) -> Deployment:
+    """``files`` ``(sensors,)`` is the same for the channels of one file."""
+    if len(np.unique(files)) in (1, len(files)):
+        return deployment
+    ids = joined(files) if deployment.nodes is None else joined(files, deployment.nodes.cpu().numpy())
+    return replace(deployment, recorders=deployment.speed.new_tensor(ids))
+
+
+def _node_knowledge(table: Sensors | None, rows: np.ndarray | Sequence[int] | slice) -> dict[str, Any]:
+    if table is None or (nodes := table.nodes) is None:
+        return {}
+    if nodes.lacks_heading.any():
+        raise ValueError(
+            f"{table.table.place(int(nodes.lacks_heading.argmax()))} has offsets, and no heading to say which way they "
+            "point. Add one, in degrees clockwise from north, or let `tdoanet calibrate` find it."
+        )
+    return {"nodes": nodes.ids[rows], "heading_std": np.nan_to_num(nodes.heading_std[rows])}
+
+
+def report_uncovered(count: int, total: int, what: str, options: SiteOptions, table: Sensors | None) -> None:
+    """Say that so many of ``what`` lie outside the paths or the weather's log."""
+    logs = [f"the times of {one.path}" for one in (table and table.paths, options.logged) if isinstance(one, Logged)]
+    if count:
+        log.warning(
+            f"{count:,} of {total:,} {what} lie outside {' or '.join(logs)}, and are not answered. "
+            "Add rows there that reach them, and check that both have the same time zone."
+        )
 
 
 def required(survey: Sensors | None) -> Sensors:

@@ -18,7 +18,7 @@ from tdoanet.model import Deployment
 from tdoanet.pipeline.listening import Listening
 from tdoanet.pipeline.runner import Runner
 from tdoanet.pipeline.site import SiteOptions, required
-from tdoanet.pipeline.solve_table import event_table, first_places, report_pooling
+from tdoanet.pipeline.solve_table import event_table, first_places, report_pooling, slots_of
 from tdoanet.tracking import Tracks
 from tdoanet.tracking.offline import pooled, require_times, table_tracks
 
@@ -67,7 +67,7 @@ def from_table(
             columns = {"time": on_clock(np.full(len(time), origin), time)}
         else:
             columns = {"time": on_clock(event, time), "event": arrivals.events.gather(event)}
-            time, slots = time + seconds[event], arrivals.slots[event]
+            time, slots = time + seconds[event], slots_of(arrivals)[event]
         if tags is not None:
             columns["track"] = tags.gather(tracks.track.numpy() - 1)
         parts.append((time, track_rows(tracks, frame, arrivals.names, slots, **columns)))

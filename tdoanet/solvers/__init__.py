@@ -5,6 +5,7 @@ from tdoanet.solvers.descent import OPTIMIZERS
 from tdoanet.solvers.events import EventTable
 from tdoanet.solvers.fix import Fix, Reason, Status
 from tdoanet.solvers.joint.pooling import PooledNoise, pool_noise
+from tdoanet.solvers.series import solve_series
 from tdoanet.solvers.solve import METHODS, solve
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "cramer_rao_bound",
     "pool_noise",
     "solve",
+    "solve_series",
 ]

@@ -12,7 +12,7 @@ from tdoanet.solvers.candidates import Minima
 from tdoanet.solvers.covariance import medium_covariance, plane_wave_covariance, second_modes, second_order_covariance
 from tdoanet.solvers.far_field import SINGULAR, UNCHECKED_RANGE, VAGUE, far_field_test
 from tdoanet.solvers.fix import decide
-from tdoanet.solvers.noise import DECISIVE, Noise
+from tdoanet.solvers.noise import DECISIVE, MISFIT_LEVEL, Noise
 from tdoanet.solvers.normalisation import Normalised
 from tdoanet.solvers.problem import FAR_RADII, Problem
 
@@ -40,6 +40,8 @@ def assess(
     """
     errors, open_loops, largest = normalised.errors, normalised.open_loops, normalised.scaling.worst_noise()
     variances = problem.variance()
+    if problem.nodes is not None and noise.dof:  # bearings may be far noisier, and are then known to be
+        largest = largest.maximum(MISFIT_LEVEL * variances.sqrt())
     pool, best, curvature = minima
     scale, wide, dof = noise.scales(best.cost, best.spare, largest * largest / variances + 1.0)
     if hidden is not None:
@@ -58,7 +60,7 @@ def assess(
     if noise_unknown is not None:
         unchecked = noise_unknown & (dot(heading, heading) > UNCHECKED_RANGE**2)
     loose = (variance * scale > VAGUE**2) | (variance * trace(information) > SINGULAR)
-    noisy = wide * variances * DECISIVE > NOISY**2
+    noisy = wide * variances * DECISIVE > (NOISY * normalised.scaling.span) ** 2
     doubtful, enough = curvature.nonlinear | curvature.remote | unchecked | loose | noisy, best.spare >= 0.0
     hard = where_true(doubtful & enough if distant is None else (doubtful & enough) | distant)
     if hard.shape[0]:
@@ -81,6 +83,10 @@ def assess(
     if errors is not None:
         covariance = covariance + medium_covariance(kept, best.position, unit_covariance, wide, errors)
 
+    if problem.nodes is not None:
+        # A bearing is a wedge. A fit near its tip is no narrower than the wedge is where the source may really be.
+        turn = (wide * variances / normalised.scaling.span**2).clamp(max=1)
+        covariance = covariance + turn * trace(covariance) * identity(problem.dims, turn)
     alternative, second, unfinished, misfit = torch.full_like(heading, torch.nan), None, None, None
     if pool is not None:  # otherwise every event has converged, and fits
         covariance, alternative = second_modes(problem, noise, pool, best, covariance, dof, largest)

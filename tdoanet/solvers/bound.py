@@ -11,6 +11,7 @@ from tdoanet.solvers.algebra import identity, inverse, trace
 from tdoanet.solvers.far_field import SINGULAR
 from tdoanet.solvers.measurements import check_measurements, in_chunks
 from tdoanet.solvers.normalisation import normalise
+from tdoanet.solvers.shared_errors import with_shared_errors
 
 
 def cramer_rao_bound(
@@ -36,7 +37,7 @@ def cramer_rao_bound(
     """
     if std is None and covariance is None:
         raise ValueError("The bound needs the noise. Give std in seconds, or covariance.")
-    deployment, positions = Deployment.of(sensors, **known).at(None), as_tensor(positions, "positions")
+    deployment, positions = Deployment.of(sensors, **known).frozen(), as_tensor(positions, "positions")
     dims = deployment.dims
     if positions.shape[-1:] != (dims,) or not positions.isfinite().all():
         raise ValueError(f"positions must be finite and have shape (..., {dims}), got {tuple(positions.shape)}.")
@@ -52,8 +53,10 @@ def cramer_rao_bound(
     parts = [times.new_empty(dims, dims, 0)]
     for some, chunk in in_chunks(deployment, exact) if exact.events else ():
         assert chunk.start is not None
-        problem, scaling, *_ = normalise(some, chunk)
-        information = problem.linearise(scaling.to_radii(chunk.start)[: problem.dims]).information
+        normalised = normalise(some, chunk)
+        place = normalised.scaling.to_radii(chunk.start)[: normalised.problem.dims]
+        problem, scaling, *_ = with_shared_errors(some, normalised, chunk.noise, place)
+        information = problem.linearise(place).information
         seen = (trace(inverse(information.detach())) * trace(information) < SINGULAR) & (problem.spare >= 0)
         safe = torch.where(seen, information, identity(problem.dims, information)).permute(2, 0, 1)
         bound = torch.where(seen, torch.linalg.inv_ex(safe).inverse.permute(1, 2, 0) * scaling.radius**2, torch.inf)

@@ -1,5 +1,6 @@
 """Explanations of events: a minimum of the cost, the sensors left out of it, its probability and its curvature."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -7,10 +8,11 @@ from torch import Tensor
 
 from tdoanet.dsp import CACHE_VALUES
 from tdoanet.geometry import dot
+from tdoanet.model.nodes import group_sums
 from tdoanet.solvers.algebra import inverse, join, lowest, pick, product, take, times, trace, where_true
 from tdoanet.solvers.initial_guesses import closed_form, plane
 from tdoanet.solvers.newton import refine
-from tdoanet.solvers.noise import DECISIVE, Noise, far_allowance
+from tdoanet.solvers.noise import DECISIVE, OUTLIER_PENALTY, Noise, far_allowance
 from tdoanet.solvers.problem import Local, Problem
 
 MOST_GAIN = 30.0  # refining is taken to divide a closed form's cost by this at most
@@ -111,7 +113,17 @@ def pieces(problem: Problem, count: int) -> list[slice]:
 
 
 def _penalty(whole: Problem, noise: Noise, rejected: Tensor, kept: Problem, position: Tensor, cost: Tensor) -> Tensor:
-    return (noise.penalty(kept.residuals(position), whole.weights, cost, kept.spare) * rejected).sum(0)
+    residuals = kept.within(kept.residuals(position), kept.origins if kept.nodes is None else kept.nodes)
+    penalties = noise.penalty(residuals, whole.weights, cost, kept.spare)
+    if kept.nodes is not None:
+        # A node that is wrong as a whole is one mishap, which turns its wavefront by as much as its residuals show.
+        size = group_sums(rejected.to(cost.dtype), kept.nodes, 0)
+        differences, usual = size - (1.0 + kept.of_bearings), torch.div(*noise.posterior(cost, kept.spare)).log()
+        spread = (penalties - OUTLIER_PENALTY - usual) * differences.clamp(max=kept.dims - 1)
+        spread = spread + (usual + math.log(2 * math.pi * math.e)) * differences
+        is_whole = (size > 1) & (group_sums(kept.weights, kept.nodes, 0) == 0)
+        penalties = torch.where(is_whole, (spread + OUTLIER_PENALTY) / size, penalties)
+    return (penalties * rejected).sum(0)
 
 
 class Curvature(NamedTuple):

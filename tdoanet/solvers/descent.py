@@ -74,7 +74,7 @@ def descend(
     kept = problem.without(best.rejected)
     first = 0.1 * plane(kept)[1].nan_to_num() if start is None else start  # the centroid of a flat array is a saddle
     with torch.inference_mode(False), torch.enable_grad():
-        kept = Problem(*(None if field is None else field.clone() for field in kept))  # type: ignore[arg-type]
+        kept = kept.map(Tensor.clone)
         last = _iterate(kept, kept.confine(first), best.position if start is None else None, make, iterations)
     reached = fit_from(problem, noise, best.event, best.rejected, last.unsqueeze(0), rough=False)
     offset = last - reached.position

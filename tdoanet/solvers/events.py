@@ -11,9 +11,11 @@ from torch import Tensor
 from tdoanet.dsp import evenly
 from tdoanet.inputs import Array, as_real, as_tensor
 from tdoanet.model import Deployment, Knowledge
+from tdoanet.model.nodes import FREE_CLOCK, leaders
+from tdoanet.solvers.bearings import CORNERS, bearing_nodes
 from tdoanet.solvers.measurements import check_measurements
 from tdoanet.solvers.noise import KNOWN
-from tdoanet.solvers.pairs import arrivals_from_pairs
+from tdoanet.solvers.pairs import arrivals_from_pairs, node_arrivals
 
 MOST_ID = 10**7
 MOST_VALUES = 2**22  # events times sensors squared, which bounds the memory that pairs need
@@ -69,7 +71,7 @@ class EventTable:
     ) -> "EventTable":
         """Check the events. The arguments are those of `solve`, and the attributes of the same names.
 
-        Without ``ids``, each sensor has its own column. Clocks that drift are read at each event's time.
+        Without ``ids``, each sensor has its own column. Clocks, paths and weather are read at each event's time.
 
         >>> from tdoanet import solve
         >>> sensors = torch.tensor([[0.0, 0], [80, 0], [0, 60], [80, 60], [40, 90]], dtype=torch.float64)
@@ -82,13 +84,51 @@ class EventTable:
         if slots is not None and (slots.is_floating_point() or ((slots < 0) | (slots >= network.count)).any()):
             raise ValueError(f"ids must number the sensors from 0 to {network.count - 1}, got {ids!r:.80}.")
         readings = None if times is None else as_real(times, "times").cpu().double().unsqueeze(-1)
-        if arrivals is not None and network.clocks is not None:
+        if arrivals is not None and (network.clocks is not None or network.changes):
             readings = as_real(arrivals, "arrivals").cpu() + (0 if readings is None else readings)
         deployment = network.at(readings, None if slots is None else slots.long())
         measured = {"arrivals": arrivals, "delays": delays, "pairs": pairs, "std": std, "std_dof": std_dof}
         return replace(
             cls.in_slots(deployment, slots, times, labels, **measured), sensors=network.count, network=network
         )
+
+    @classmethod
+    def of_bearings(
+        cls,
+        sensors: Array | Deployment,
+        bearings: Array,
+        *,
+        elevations: Array | None = None,
+        bearing_std: Array | None = None,
+        arrivals: Array | None = None,
+        std: Array | None = None,
+        ids: Array | None = None,
+        times: Array | None = None,
+        labels: Array | None = None,
+        **known: Unpack[Knowledge],
+    ) -> "EventTable":
+        """From ``(events, sensors)`` degrees clockwise from +y, towards the source, and NaN where there is none.
+
+        ``elevations`` are degrees upwards, and ``bearing_std`` the degrees of error in both. ``arrivals`` and their
+        ``std`` sharpen the positions. Each bearing becomes a small node of four slots, which all have its sensor's id.
+
+        >>> from tdoanet import solve
+        >>> table = EventTable.of_bearings([[0, 0], [100, 0]], [[45, 315]], bearing_std=2, speed=343)
+        >>> solve(table).position.round().tolist()
+        [[50.0, 50.0]]
+        """
+        degrees = as_real(bearings, "bearings").double()
+        clock = degrees * 0 if arrivals is None else arrivals
+        table = cls.of(sensors, arrivals=clock, std=std, ids=ids, times=times, labels=labels, **known)
+        return table.with_bearings(degrees, elevations, bearing_std, timed=arrivals is not None)
+
+    def with_bearings(
+        self, bearings: Array, elevations: Array | None, bearing_std: Array | None, timed: bool
+    ) -> "EventTable":
+        """`of_bearings`, from a table that has a slot for each. Its arrivals are used only if it is ``timed``."""
+        nodes = bearing_nodes(self.deployment, self.values, self.std, bearings, elevations, bearing_std, timed)
+        ids = self.ids.repeat_interleave(CORNERS, 1)
+        return replace(self, **nodes._asdict(), std_dof=None, ids=ids, network=None)
 
     @classmethod
     def in_slots(
@@ -169,15 +209,20 @@ class EventTable:
 
     def as_arrivals(self) -> "EventTable":
         """With pairs turned into arrivals, and the sensors' known offsets taken off."""
-        values, std = self.values, self.std
+        values, std, deployment = self.values, self.std, self.deployment
         if self.pairs is not None:
             if std is not None:  # a pair's noise is that of two arrivals
                 typical = std.where(values.isfinite(), torch.nan).nanmedian(1, keepdim=True).values
                 std = typical.expand_as(self.ids) / 2**0.5
-            values = arrivals_from_pairs(values, self.pairs, self.ids.shape[1])
-        late = self.deployment.offsets
+            if deployment.nodes is None:
+                values = arrivals_from_pairs(values, self.pairs, self.ids.shape[1])
+            else:
+                values, tied = node_arrivals(values, self.pairs, leaders(deployment.nodes))
+                own = 0.0 if deployment.node_std is None else deployment.node_std
+                deployment = replace(deployment, node_std=(tied.double() * own).where(tied, FREE_CLOCK + self.crossing))
+        late = deployment.offsets
         values = (values if late is None else values - late).where(self.heard, torch.nan)
-        return replace(self, deployment=replace(self.deployment, offsets=None), values=values, pairs=None, std=std)
+        return replace(self, deployment=replace(deployment, offsets=None), values=values, pairs=None, std=std)
 
     def as_single_pairs(self) -> "EventTable":
         """Events of two sensors and one delay each, as two arrivals that share the delay's error."""

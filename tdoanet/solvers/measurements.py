@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,7 @@ class Measurements(NamedTuple):
     noise: Noise
     resolution: float  # the relative spacing of the numbers given
     covariance_resolution: float
+    of_ranges: bool = False  # whether the values are one-way travel times: half of each round trip
 
 
 _BATCHED = Measurements._fields[:5]
@@ -46,8 +48,12 @@ def check_measurements(
 ) -> tuple[Deployment, Measurements, tuple[int, ...]]:
     """The deployment and the measurements with one batch axis, and the batch's shape.
 
-    ``given`` holds ``std``, ``covariance`` and ``start``.
+    ``given`` holds ``std``, ``covariance``, ``start`` and ``round_trips``.
     """
+    if (trips := given.pop("round_trips", None)) is not None:
+        if arrivals is not None or delays is not None or pairs is not None:
+            raise ValueError("Give round_trips without arrivals, delays or pairs.")
+        return _check_round_trips(deployment, trips, std_dof, **given)
     if (arrivals is None) == (delays is None):
         raise ValueError(f"Give either arrivals or delays, got {'neither' if delays is None else 'both'}.")
     if arrivals is not None and pairs is not None:
@@ -72,7 +78,9 @@ def check_measurements(
     links = None if delays is None else _pairs(pairs, count, device)
     size = count if links is None else len(links)
     _check_sizes(tensors, kind, size, count, dims)
-    deployment = deployment.at(tensors.get("arrivals"))
+    if count > MOST_LINKED and deployment.clock_ids is not None:
+        raise ValueError(f"Nodes can hold at most {MOST_LINKED:,} sensors, got {count:,}. Pass each event's nearest.")
+    deployment = deployment.at(tensors["arrivals"]) if delays is None else deployment.frozen()
 
     shapes = {kind: (size,), "std": (size,), "confidence": (size,), "covariance": (size, size), "start": (dims,)}
     batch = batch_shape(tensors, shapes, deployment.batch)
@@ -93,12 +101,28 @@ def check_measurements(
     return deployment.flatten(batch, device), Measurements(*fields), batch
 
 
+def _check_round_trips(
+    deployment: Deployment, trips: Array, std_dof: float | None, **given: Any
+) -> tuple[Deployment, Measurements, tuple[int, ...]]:
+    """One clock times both ends of a round trip, and the wind adds on one leg what it takes off the other."""
+    seconds = as_real(trips, "round_trips")
+    _check_sizes({"round_trips": seconds}, "round_trips", deployment.count, deployment.count, deployment.dims)
+    require(~(seconds < 0), seconds, "round_trips", "seconds, none of them negative")
+    if deployment.count > MOST_LINKED:
+        raise ValueError(f"{deployment.count:,} round trips are more than {MOST_LINKED:,}. Pass them to solve_series.")
+    unused: Any = dict.fromkeys(("clock_std", "offsets", "wind", "nodes", "recorders", "heading_std", "node_std"))
+    still = replace(replace(deployment, clocks=None).frozen(), **unused)
+    for name, share in (("std", 2), ("covariance", 4)):
+        given[name] = None if given.get(name) is None else as_real(given[name], name) / share
+    still, measured, batch = check_measurements(still, seconds / 2, None, None, std_dof, **given)
+    return still, measured._replace(of_ranges=True), batch
+
+
 def in_chunks(deployment: Deployment, measured: Measurements) -> Iterator[tuple[Deployment, Measurements]]:
     """The batch in parts of bounded size, so that memory does not grow with it."""
     size, sensors = measured.values.shape[0], deployment.count
-    is_dense = measured.pairs is not None or (
-        measured.noise.dof == KNOWN and not (deployment.speed_std is None and deployment.wind_std is None)
-    )
+    is_dense = measured.pairs is not None or measured.of_ranges or deployment.clock_ids is not None
+    is_dense |= measured.noise.dof == KNOWN and not (deployment.speed_std is None and deployment.wind_std is None)
     matrix = max(0 if measured.covariance is None else size, sensors if is_dense else 0) ** 2
     step = chunk_size(max(sensors // 4, size // 8, matrix // 16, 1), measured.values.device)
     if step >= measured.events:
@@ -123,7 +147,7 @@ def _pairs(pairs: Array | None, count: int, device: torch.device) -> Tensor:
 def _check_sizes(tensors: dict[str, Tensor], kind: str, size: int, count: int, dims: int) -> None:
     shapes = {name: tuple(value.shape) for name, value in tensors.items()}
     if shapes[kind][-1:] != (size,):
-        each = "sensor, with NaN where it heard nothing" if kind == "arrivals" else "pair; pairs says which"
+        each = "sensor, with NaN where it heard nothing" if kind != "delays" else "pair; pairs says which"
         raise ValueError(
             f"{kind} must have shape (..., {size}) for {count} sensors, got {shapes[kind]}. Give one for each {each}."
         )

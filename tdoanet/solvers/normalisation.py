@@ -7,7 +7,8 @@ from torch import Tensor
 
 from tdoanet.geometry import dot
 from tdoanet.model import Deployment
-from tdoanet.model.medium import PathErrors, worst_error
+from tdoanet.model.medium import PathErrors, typical_errors, worst_error
+from tdoanet.model.nodes import UNTIED_CROSSINGS, group_means, leaders
 from tdoanet.solvers.algebra import identity, outer
 from tdoanet.solvers.measurements import Measurements
 from tdoanet.solvers.noise import KNOWN
@@ -17,6 +18,8 @@ from tdoanet.solvers.problem import FAR_RADII, Problem
 QUIETEST = 1e-9  # radii: the least noise assumed, well above what the solver's own rounding adds
 LATEST = 1e3  # radii: a time further than this from the rest is plainly wrong, and is cut to keep the sums finite
 WIDTH = 3.0  # radii across a typical array
+WORST_TURN = 0.07  # of a node's radius: the noise of echoes that turn its bearing by about 4°
+LEAST_PATH = 1e-4  # of its length: the error of a path through a medium of which nothing is known
 OPEN_LOOP = 0.04  # radii of misclosure among the kept pairs, past which they cannot describe one source
 
 
@@ -28,9 +31,13 @@ class Scaling(NamedTuple):
     rate: Tensor  # (batch,) radii a second
     origin: Tensor  # (batch,) seconds: the time from which the arrivals count
     height: Tensor | None  # (batch,) radii
+    # (batch,) radii, in which a wavefront is measured: the RMS radius of the nodes, or of sensors on one clock.
+    span: Tensor | float = 1.0
 
     def worst_noise(self) -> Tensor:
         """The most that the medium and the survey add to a real array's arrivals, in radii."""
+        if isinstance(self.span, Tensor):
+            return WORST_TURN * self.span
         return WIDTH * worst_error(WIDTH * self.radius)
 
     def to_radii(self, points: Tensor) -> Tensor:
@@ -62,7 +69,7 @@ def normalise(deployment: Deployment, measured: Measurements) -> Normalised:
     heard = used if graph is None else graph.totals(used.T.double()).T > 0
 
     origin = values.new_zeros(())
-    if graph is None:
+    if graph is None and not measured.of_ranges:
         origin = torch.where(used, values.detach(), torch.nan).nanmedian(0).values.nan_to_num()
     scaling, offsets, spacing, spread = _scaling(deployment, torch.where(placed, sensors, 0.0), heard, origin)
     values = values - origin
@@ -70,17 +77,26 @@ def normalise(deployment: Deployment, measured: Measurements) -> Normalised:
         late = late.T.expand(len(heard), -1)
         values = values - (late if pairs is None else late[pairs[:, 0]] - late[pairs[:, 1]])
     values = torch.where(used, values, 0.0) * scaling.rate
+    nodes, origins = _groups(deployment, scaling, heard)
+    if origins is not None and pairs is None:
+        values = values - group_means(values.detach(), used, origins, 0) * used
+    elif origins is not None and pairs is not None:
+        used = used & (origins[pairs[:, 0]] == origins[pairs[:, 1]])
 
     # Rounding to a spacing q adds a variance of q² / 12.
     tick = (origin.abs() * scaling.rate.detach() + 4.0) * measured.resolution
     extra = ((tick * tick + spacing * spacing) / 12.0 + QUIETEST**2).unsqueeze(0)
-    if deployment.position_std is not None:
+    if deployment.position_std is not None and nodes is None:
         extra = extra + (deployment.position_std.T / scaling.radius) ** 2
-    if deployment.clock_std is not None:
+    if deployment.clock_std is not None and deployment.clock_ids is None:
         extra = extra + (deployment.clock_std.T.nan_to_num(posinf=0.0) * scaling.rate) ** 2
     is_known = measured.noise.dof == KNOWN
-    if is_known and deployment.path_std is not None:  # a typical path is about one radius long
+    if is_known and deployment.path_std is not None and nodes is None:  # a typical path is about one radius long
         extra = extra + deployment.path_std**2
+    if not measured.noise.stated and (nodes is not None or measured.of_ranges):
+        # Errors of a stated size can only be weighed against a noise of some size.
+        span = _span(offsets, heard, nodes)
+        extra = extra + (span * typical_errors(deployment.speed, span * scaling.radius).path.clamp(min=LEAST_PATH)) ** 2
     std = None if measured.std is None else measured.std.nan_to_num(1.0, 1.0) * scaling.rate
     covariance = None
     if measured.covariance is not None:
@@ -91,6 +107,9 @@ def normalise(deployment: Deployment, measured: Measurements) -> Normalised:
     else:
         timing = _from_pairs(graph, values.clamp(-LATEST, LATEST), used, std, covariance, extra, measured)
 
+    origins = origins if graph is None else timing.origins
+    if nodes is not None or origins is not None:
+        scaling = scaling._replace(span=_span(offsets, heard, origins if nodes is None else nodes))
     if scaling.height is None:
         off_plane = torch.full_like(extra[:1], 1e-30)
     else:
@@ -108,6 +127,18 @@ def normalise(deployment: Deployment, measured: Measurements) -> Normalised:
         offsets, off_plane, timing.times, timing.weights, total, timing.rank * spread, timing.precision, box
     )
 
+    if origins is not None:
+        is_split = graph is not None and covariance is not None
+        problem = problem._replace(origins=origins) if is_split else problem.with_origins(origins)
+    if nodes is not None or measured.of_ranges:
+        if measured.of_ranges and covariance is not None:
+            raise ValueError("Round trips take std, and no covariance.")
+        precision = timing.weights * identity(len(heard), total) if measured.of_ranges else problem.precision
+        problem = problem._replace(
+            precision=precision, nodes=nodes, of_bearings=deployment.of_bearings, of_ranges=measured.of_ranges
+        )
+        problem = problem._replace(rank=problem.differences(timing.weights > 0) * (spread | measured.of_ranges))
+        return Normalised(problem, scaling, None, used, values, timing.kept, heard, timing.open_loops)
     errors = None
     if not is_known:
         errors = deployment.path_errors(scaling.radius)
@@ -119,6 +150,30 @@ def normalise(deployment: Deployment, measured: Measurements) -> Normalised:
         stated = deployment.path_errors(scaling.radius, typical=False)
         problem = problem.marginalised(stated.shared_effects(problem.times.clamp(-3, 3), offsets))
     return Normalised(problem, scaling, errors, used, values, timing.kept, heard, timing.open_loops)
+
+
+def _groups(deployment: Deployment, scaling: Scaling, heard: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """The `Problem`'s nodes, and its origins in so far as the errors of the clocks and the nodes part them."""
+    if deployment.clock_ids is None:
+        return None, None
+    nodes, origins = None, torch.zeros_like(heard, dtype=torch.int64)
+    for level, (ids, std) in enumerate(
+        [(deployment.clock_ids, deployment.clock_std), (deployment.nodes, deployment.node_std)]
+    ):
+        nodes = None if ids is None else leaders(ids).T.expand_as(heard)
+        if nodes is not None and std is not None:
+            errors = group_means(std.detach().T.nan_to_num(posinf=0.0).expand_as(heard), heard, nodes, 0)
+            origins = origins.where(errors * scaling.rate < UNTIED_CROSSINGS, 1 + nodes + level * len(heard))
+    return nodes, leaders(origins.T).T if origins.any() else None
+
+
+def _span(offsets: Tensor, heard: Tensor, groups: Tensor | None) -> Tensor:
+    """The RMS distance of the sensors from the centres of their groups, or 1 where each is alone."""
+    if groups is None:
+        return offsets.new_ones(heard.shape[1])
+    arms = (offsets - group_means(offsets, heard, groups, 1)).detach() * heard
+    span = (arms.square().sum((0, 1)) / arms.any(0).sum(0)).sqrt()
+    return span.where(span > QUIETEST, 1.0)
 
 
 def _scaling(
@@ -145,6 +200,7 @@ class _Timing(NamedTuple):
     precision: Tensor | None
     kept: Tensor
     open_loops: Tensor | None
+    origins: Tensor | None = None
 
 
 def _from_arrivals(
@@ -188,6 +244,7 @@ def _from_pairs(
     gap = misclosure * kept.sum(1) / (kept / variances.detach()).sum(1).clamp(min=1e-300)
     open_loops = (misclosure > WRONG_PAIR**2 / 2) & ((gap > OPEN_LOOP**2) | (measured.noise.dof == KNOWN))
 
+    origins = groups.argmax(1).T if (rank + 1 < linked.sum(1)).any() else None
     if covariance is not None:
         incidence = graph.differences(torch.eye(graph.sensors, dtype=times.dtype, device=times.device)).T
         total = covariance.permute(2, 0, 1) + (incidence * extra.unsqueeze(1)) @ incidence.T
@@ -197,18 +254,13 @@ def _from_pairs(
         precision, weights = normal[..., :-1], normal.diagonal(0, 1, 2)
         anchor = groups * weights.detach().mean(1).clamp(min=1e-100)[:, None, None]
         times = torch.linalg.solve_ex(precision + anchor, normal[..., -1]).result
-        return _Timing(times.T, weights.T, rank, precision.permute(1, 2, 0), kept.T, open_loops)
+        return _Timing(times.T, weights.T, rank, precision.permute(1, 2, 0), kept.T, open_loops, origins)
 
     own = graph.variances(variances, kept)
     if measured.noise.dof != KNOWN:  # pairs that disagree show noise, which their arrivals have in part
         own = torch.maximum(own, gap.unsqueeze(1) / graph.totals(kept.double()).clamp(min=1))
     weights = _weights((own + extra).T.contiguous(), linked.T, measured)
-    clocks = None
-    if (rank + 1 < linked.sum(1)).any():  # each group of sensors has an emission time of its own
-        members = groups.permute(1, 2, 0) * weights
-        share = members / members.sum(1, keepdim=True).clamp(min=1e-300)
-        clocks = weights.unsqueeze(1) * (identity(graph.sensors, weights) - share)
-    return _Timing(times.T.contiguous(), weights, rank, clocks, kept.T, open_loops)
+    return _Timing(times.T.contiguous(), weights, rank, None, kept.T, open_loops, origins)
 
 
 def _weights(variances: Tensor, used: Tensor, measured: Measurements) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tdoanet.geometry import dot
+from tdoanet.model.nodes import group_sums
 from tdoanet.solvers.algebra import pick, product, take, times, where_true
 from tdoanet.solvers.candidates import Candidates, pieces
 from tdoanet.solvers.initial_guesses import closed_form
@@ -98,12 +99,29 @@ def removals(problem: Problem, best: Candidates, screening: Screening, gross: Te
     event = where_true(screening.doubtful | (gross & (allowed(best) > 0)))
     rejected, gains, group = (pick(values, event) for values in (best.rejected, screening.gains, screening.group))
     tried = (pick(problem.weights, event) > 0) & ~rejected & (gross[event] | (gains > gains.amax(0) * RUNNER_UP))
+    if problem.nodes is not None:  # without one of its few sensors, a node's wrong bearing would no longer show
+        size = group_sums((pick(problem.weights, event) > 0).double() * ~rejected, pick(problem.nodes, event), 0)
+        is_spared = (size > 1) & (size <= problem.dims + 1)
+        tried, group = tried & ~is_spared, group & ~is_spared
     if gains.shape[0] > SUSPECTS:
         tried &= torch.zeros_like(tried).scatter_(0, gains.masked_fill(~tried, -1).topk(SUSPECTS, 0).indices, True)
     sensor, single = tried.nonzero().unbind(1)
     several = where_true(group.sum(0) > 1)
     masks = [pick(rejected, single).scatter_(0, sensor.unsqueeze(0), True), pick(rejected | group, several)]
     return event[torch.cat([single, several])], torch.cat(masks, 1)
+
+
+def node_removals(problem: Problem, best: Candidates, event: Tensor) -> tuple[Tensor, Tensor]:
+    """Of these events, those that may lose a node whole, once for each such node; and the sensors then rejected."""
+    assert problem.nodes is not None
+    nodes, used = pick(problem.nodes, event), pick(problem.weights, event) > 0
+    rejected, first = pick(best.rejected, event), torch.arange(len(nodes), device=nodes.device).unsqueeze(1)
+    is_tried = (nodes == first) & (group_sums((used & ~rejected).double(), nodes, 0) > 1)
+    node, index = (is_tried & (best.cost[event] > OUTLIER_PENALTY)).nonzero().unbind(1)
+    event, rejected = event[index], pick(rejected, index) | (pick(used, index) & (pick(nodes, index) == node))
+    some = take(problem._replace(precision=None), event)
+    allowed = where_true(2 * (some.differences((some.weights > 0) & ~rejected) - some.dims) >= some.spare.clamp(min=1))
+    return event[allowed], pick(rejected, allowed)
 
 
 def least_median(problem: Problem, event: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tdoanet.model.nodes import group_sums
 from tdoanet.solvers.algebra import where_true
 
 REWEIGHTINGS = 12
@@ -141,10 +142,24 @@ def _agreeing(graph: Graph, delays: Tensor, variances: Tensor, prior: Tensor, gr
 
 def arrivals_from_pairs(delays: Tensor, pairs: Tensor, sensors: int) -> Tensor:
     """`join_pairs` for ``(events, pairs)`` delays of unknown noise. Only each event's largest group gets arrivals."""
+    times, _, tied = _groups(delays, pairs, sensors)
+    return times.where(tied, torch.nan)
+
+
+def node_arrivals(delays: Tensor, pairs: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
+    """Likewise, but each node's largest group gets them too. Also returns which are tied to the event's largest."""
+    times, groups, tied = _groups(delays, pairs, nodes.shape[1])
+    inside = (groups * (nodes.unsqueeze(1) == nodes.unsqueeze(2))).sum(1)
+    is_most = (inside > 1) & (2 * inside > group_sums((groups.sum(1) > 1).double(), nodes))
+    return times.where(is_most | (tied & (group_sums(is_most.double(), nodes) == 0)), torch.nan), tied
+
+
+def _groups(delays: Tensor, pairs: Tensor, sensors: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The arrivals, the groups that the agreeing pairs join, and which sensors are in the largest."""
     used, graph = delays.isfinite(), Graph(pairs, sensors)
     delays = delays.where(used, 0.0)
     rounding = (1e-9 * delays.abs().amax(1, keepdim=True)).square() + 1e-200
     times, _, groups, *_ = join_pairs(graph, delays, rounding, used, None)
     # Of groups that began equal, the first is taken whatever its wrong pairs, so that events keep to the same sensors.
     largest = (graph.groups(used).sum(1) * sensors - (groups.sum(1) < 2) * sensors**2).argmax(1)
-    return times.where(groups[torch.arange(len(times)), largest] > 0, torch.nan)
+    return times, groups, groups[torch.arange(len(times)), largest] > 0

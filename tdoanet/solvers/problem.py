@@ -8,16 +8,20 @@ Lengths are measured from the centre of the sensors, in units of their root-mean
 radius), so one set of tolerances serves every array. The batch is the last axis.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tdoanet.geometry import dot
+from tdoanet.model.nodes import group_means, group_sums
 from tdoanet.model.propagation import rays
-from tdoanet.solvers.algebra import eliminate, gram, identity, outer
+from tdoanet.solvers.algebra import gram, identity, outer, times
 
 FAR_RADII = 1e4  # radii: as good as infinity, and near enough for float64 to see the wavefront's curvature
+
+ROUNDING = 1e-13  # share of a sum of products that float64 may get wrong
 
 
 class Problem(NamedTuple):
@@ -31,6 +35,15 @@ class Problem(NamedTuple):
     rank: Tensor  # (batch,): the number of independent differences
     precision: Tensor | None  # (sensors, sensors, batch): W, where the weights and one emission time cannot describe it
     box: Tensor | None  # (2, dims, batch): the low and high corners
+    # (sensors, batch), each as the first sensor of the same: where an event has several unknown origins of time, and
+    # where it has nodes.
+    origins: Tensor | None = None
+    nodes: Tensor | None = None
+    of_bearings: bool = False  # whether each node's arrivals only stand for a direction, so that one is no measurement
+    of_ranges: bool = False  # whether the times are the ranges themselves, with no emission time
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Problem":
+        return Problem(*(change(field) if isinstance(field, Tensor) else field for field in self))  # type: ignore[arg-type]
 
     @property
     def dims(self) -> int:
@@ -42,10 +55,17 @@ class Problem(NamedTuple):
 
     def variance(self) -> Tensor:
         """A typical arrival's stated variance."""
-        return (self.rank + 1.0) / self.total
+        return (self.rank + 1.0 if self.precision is None else (self.weights > 0).sum(0)) / self.total
 
-    def has_several_clocks(self) -> Tensor:
-        return self.rank + 1 < (self.weights > 0).sum(0)
+    def lacks_closed_form(self) -> Tensor:
+        """The closed form is for one emission time, and weights that are the arrivals' own."""
+        return (self.rank + 1 != (self.weights > 0).sum(0)) | (self.nodes is not None)
+
+    def differences(self, used: Tensor) -> Tensor:
+        """How many independent measurements the ``(sensors, batch)`` arrivals that are ``used`` make."""
+        share = used.to(self.times.dtype)
+        count = share.sum(0) - (1.0 - self.of_ranges if self.origins is None else _count(share, self.origins))
+        return count - _count(share, self.nodes) if self.nodes is not None and self.of_bearings else count
 
     def limits(self) -> tuple[Tensor | float, Tensor | float]:
         return (-FAR_RADII, FAR_RADII) if self.box is None else (self.box[0], self.box[1])
@@ -64,21 +84,45 @@ class Problem(NamedTuple):
             errors = torch.linalg.solve_ex(rows * mask.mT + diagonal, rows).result
             precision = (full - rows.mT @ errors).permute(1, 2, 0)
         weights = self.weights.masked_fill(rejected, 0.0)
-        return self.reweighted(weights)._replace(rank=self.rank - rejected.sum(0), precision=precision)
+        is_plain = self.origins is None and self.nodes is None
+        rank = self.rank - rejected.sum(0) if is_plain else self.differences(weights > 0)
+        return self.reweighted(weights)._replace(rank=rank, precision=precision)
 
     def marginalised(self, effects: Tensor) -> "Problem":
         """The same events, with unknowns of unit variance that add ``(unknowns, sensors, batch)`` to the arrivals."""
-        precision, count = self.matrix(), len(effects)
-        weighted = torch.einsum("ijb,kjb->kib", precision, effects)
-        solved = eliminate(torch.cat([gram(weighted, effects) + identity(count, effects), weighted], 1), count)
-        return self._replace(precision=precision - torch.einsum("kib,kjb->ijb", weighted, solved))
+        precision = self.matrix()
+        for effect in effects:
+            pull = times(precision, effect)
+            seen = dot(pull, effect)
+            # Of an effect that the others account for, such as a shift of all arrivals, only rounding is left.
+            is_seen = seen > ROUNDING * dot(self.weights, effect * effect)
+            precision = precision - outer(pull) * (is_seen / (1.0 + seen.abs()))
+        return self._replace(precision=precision)
+
+    def with_origins(self, origins: Tensor) -> "Problem":
+        """The same events, where each group of the ``origins`` has an emission time of its own."""
+        same = (origins.unsqueeze(1) == origins).to(self.weights.dtype)
+        if self.precision is None:
+            share = same * self.weights / group_sums(self.weights, origins, 0).clamp(min=1e-300)
+            problem = self._replace(precision=self.weights.unsqueeze(1) * (identity(len(same), same) - share))
+        else:
+            problem = self.marginalised(FAR_RADII * same[origins.unique()])
+        problem = problem._replace(origins=origins)
+        return problem._replace(rank=problem.differences(self.weights > 0).where(self.rank > 0, self.rank))
 
     def reweighted(self, weights: Tensor) -> "Problem":
         return self._replace(weights=weights, total=weights.sum(0))
 
     def centred(self, values: Tensor) -> Tensor:
         """``(..., sensors, batch)`` values less their weighted mean."""
-        return values - (dot(values, self.weights, -2) / self.total).unsqueeze(-2)
+        return values if self.of_ranges else values - (dot(values, self.weights, -2) / self.total).unsqueeze(-2)
+
+    def within(self, values: Tensor, groups: Tensor | None) -> Tensor:
+        """``(sensors, batch)`` values less the mean of each group: of its arrivals that are used, if it has any."""
+        if groups is None:
+            return values
+        weights = self.weights.where(group_sums(self.weights, groups, 0) > 0, 1.0)
+        return values - group_means(values, weights, groups, 0)
 
     def weighted(self, centred: Tensor) -> Tensor:
         """W times ``(..., sensors, batch)`` centred values."""
@@ -138,3 +182,8 @@ class Local(NamedTuple):
         bearings, pull = self.rows[:-1], self.weighted[-1] / self.ranges
         hessian = self.information + gram(bearings * pull, bearings)
         return hessian.addcmul_(pull.sum(0), identity(bearings.shape[0], pull), value=-1)
+
+
+def _count(share: Tensor, groups: Tensor) -> Tensor:
+    """How many groups have a member whose ``share`` is 1."""
+    return (share / group_sums(share, groups, 0).clamp(min=1.0)).sum(0).round()

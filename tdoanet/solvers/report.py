@@ -19,6 +19,7 @@ from tdoanet.solvers.noise import Noise
 from tdoanet.solvers.normalisation import Normalised, Scaling
 from tdoanet.solvers.pairs import Graph
 from tdoanet.solvers.problem import FAR_RADII, Problem
+from tdoanet.solvers.shared_errors import is_one_node
 
 
 def report(
@@ -49,6 +50,10 @@ def report(
     if pairs is None:
         emission = dot(kept.times - fitted, kept.weights) / kept.total
         residuals = normalised.values - fitted - emission
+        if kept.of_ranges:
+            residuals, emission = 2 * (residuals + emission), emission * torch.nan
+        elif kept.origins is not None:
+            residuals = kept.within(residuals.where(normalised.used, 0.0), kept.origins)
         inliers, rejected = normalised.kept & ~best.rejected, best.rejected
         time = scaling.origin + torch.where(placed, emission, dot(kept.times, kept.weights) / kept.total) / scaling.rate
     else:
@@ -67,6 +72,9 @@ def report(
     covariance = covariance * (scaling.radius * scaling.radius)
     if deployment.survey_std is not None:
         covariance = covariance + deployment.survey_std**2 * identity(len(covariance), covariance)
+    if kept.nodes is not None and deployment.position_std is not None:
+        shift = (deployment.position_std.T * normalised.heard).amax(0) * is_one_node(kept.nodes, normalised.heard)
+        covariance = covariance + shift**2 * identity(len(covariance), covariance)
     if not measured.noise.stated:
         covariance = torch.where(measurable, covariance, torch.inf)
     if graph:  # the centre is held fixed, and the sensors' own is not

@@ -48,7 +48,9 @@ class Restarts:
         """``its_bound`` is a lower bound on the score that the closed form's ``other_root`` could reach."""
         problem, first = self.problem, self.first
         if problem.precision is not None:  # the closed form assumes one clock
-            self._restart(problem.has_several_clocks(), scattered(problem), first.rejected)
+            self._restart(problem.lacks_closed_form(), scattered(problem), first.rejected)
+        if problem.nodes is not None:
+            self._reject_nodes()
         # Outliers come first: once they are gone, most other starts cannot compete.
         self._reject(first.event, screening if problem.precision is None else None)
 
@@ -58,7 +60,8 @@ class Restarts:
             self._restart(first.spare >= 0, start, self.best.rejected)
             self._restart(first.spare >= 2, start, outliers.consensus(problem, start)[0])
         # Two outliers can pull a fit until others look guilty. With under 4 to spare, only one may be rejected.
-        event = where_true((self._misfit() | (self.best.rejected.sum(0) > 1)) & (problem.spare >= 4))
+        is_masked = (self._misfit() | (self.best.rejected.sum(0) > 1)) & (problem.spare >= 4)
+        event = where_true(is_masked & (problem.origins is None and problem.nodes is None))
         if event.shape[0]:
             self._add(fit_without(problem, self.noise, event, outliers.least_median(problem, event), self.best))
         self._reject(self._changed(before))
@@ -88,7 +91,7 @@ class Restarts:
     def _reject(self, event: Tensor, screening: outliers.Screening | None = None) -> None:
         """Leave out more sensors, for as long as that makes the events likelier."""
         for _ in range(ROUNDS):
-            if event.shape[0] == 0:
+            if event.shape[0] == 0 or self.problem.of_bearings:
                 return
             whole, best, before = take(self.problem, event), take(self.best, event), self.best.rejected
             if screening is None:
@@ -99,6 +102,17 @@ class Restarts:
             if index.shape[0]:
                 self._add(fit_without(self.problem, self.noise, event[index], rejected, self.best))
             event, screening = self._changed(before), None
+
+    def _reject_nodes(self) -> None:
+        """Likewise for whole nodes. A wrong one may have pulled the fit far off, so each also starts in the array."""
+        event = self.first.event
+        for _ in range(ROUNDS):
+            before, (event, rejected) = self.best.rejected, outliers.node_removals(self.problem, self.best, event)
+            if event.shape[0] == 0:
+                return
+            starts = torch.stack([pick(self.best.position, event), pick(scattered(self.problem)[-1], event) / 10])
+            self._add(fit_from(self.problem, self.noise, event, rejected, starts))
+            event = self._changed(before)
 
     def _finish(self) -> Minima:
         """Drop the candidates that cannot matter, and take the rest all the way to their minima."""
@@ -171,6 +185,6 @@ def _initial_fit(problem: Problem, noise: Noise) -> tuple[Candidates, Curvature,
     doubtful = screening.doubtful | curvature.nonlinear | at_an_edge(problem, first, curvature)
     doubtful |= noise.misfit(cost, spare, problem.variance(), GROSS)
     if problem.precision is not None:
-        doubtful |= problem.has_several_clocks()
+        doubtful |= problem.lacks_closed_form()
     plain = converged & (its_bound > score + DECISIVE) & ~doubtful
     return first, curvature, screening, _InitialFit(plain, other_root, its_bound)

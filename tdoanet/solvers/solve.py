@@ -14,9 +14,9 @@ from tdoanet.solvers.events import EventTable
 from tdoanet.solvers.fix import Fix, Reason, has_position, status_of, unanswered
 from tdoanet.solvers.measurements import Measurements, check_measurements, in_chunks
 from tdoanet.solvers.normalisation import normalise
-from tdoanet.solvers.problem import Problem
 from tdoanet.solvers.report import report
 from tdoanet.solvers.search import search
+from tdoanet.solvers.shared_errors import as_found, early_searches, with_shared_errors
 
 METHODS: dict[str, MakeOptimizer | None] = {"auto": None, **OPTIMIZERS}
 
@@ -30,6 +30,7 @@ def solve(
     arrivals: Array | None = None,
     delays: Any = None,
     pairs: Array | None = None,
+    round_trips: Array | None = None,
     std: Array | None = None,
     covariance: Array | None = None,
     method: str | MakeOptimizer = "auto",
@@ -46,6 +47,8 @@ def solve(
         arrivals: ``(..., sensors)`` seconds from any origin; NaN where a sensor heard nothing.
         delays: instead of arrivals, ``(..., pairs)`` seconds, or a `Delays`, whose invalid pairs are left out.
         pairs: ``(pairs, 2)`` sensor indices. The delay of ``(i, j)`` is ``t_i - t_j``. By default all ``i < j``.
+        round_trips: or else ``(..., sensors)`` seconds from each sensor to the source and back. The speed of sound is
+            then only a first guess, unless ``speed_std`` is given.
         std: the noise of each measurement in seconds: a number or ``(..., measurements)``. Pairs are taken as
             differences of independent arrivals. Without it, each event's noise is estimated from its residuals.
         covariance: instead of ``std``, ``(..., measurements, measurements)`` seconds².
@@ -69,10 +72,10 @@ def solve(
         raise ValueError(f"iterations must be a whole number of steps, zero or more, got {iterations!r}.")
     given: dict[str, Any] = {"arrivals": arrivals, "delays": delays, "pairs": pairs, "std": std, "std_dof": std_dof}
     if isinstance(sensors, EventTable):
-        given = sensors.arguments(**given)
+        given = sensors.arguments(**given, round_trips=round_trips)
         sensors = sensors.deployment.to(sensors.device)
     deployment, measured, batch = check_measurements(
-        Deployment.of(sensors, **known), **given, covariance=covariance, start=start
+        Deployment.of(sensors, **known), **given, round_trips=round_trips, covariance=covariance, start=start
     )
     if measured.events == 0 or len(measured.values) == 0:
         return unanswered(batch, deployment.dims, len(measured.values), deployment.count, measured.values.device)
@@ -110,12 +113,15 @@ def _solve_on_the_globe(
 def _solve(
     deployment: Deployment, measured: Measurements, make: MakeOptimizer | None, iterations: int, graph: bool
 ) -> Fix:
-    normalised = normalise(deployment, measured)
-    problem, scaling, noise = normalised.problem, normalised.scaling, measured.noise
+    plain, noise = normalise(deployment, measured), measured.noise
+    normalised, scaling = with_shared_errors(deployment, plain, noise), plain.scaling
+    start = None if measured.start is None else scaling.to_radii(measured.start.detach())[: plain.problem.dims]
+    for _ in range(early_searches(deployment, plain.problem)):
+        with torch.no_grad():
+            first = search(normalised.problem.map(Tensor.detach), noise, start).best
+        normalised = as_found(deployment, plain, noise, first, normalised.problem)
     with torch.no_grad():
-        if graph:
-            problem = Problem(*(None if field is None else field.detach() for field in problem))  # type: ignore[arg-type]
-        start = None if measured.start is None else scaling.to_radii(measured.start)[: problem.dims]
+        problem = normalised.problem.map(Tensor.detach) if graph else normalised.problem
         hidden = None
         if deployment.offset_std is not None:
             hidden = (deployment.offset_std * scaling.rate) ** 2 / problem.variance()

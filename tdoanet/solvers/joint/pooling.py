@@ -169,9 +169,10 @@ def _pool(table: EventTable) -> PooledNoise | None:
     if len(table) < FEWEST_EVENTS or table.values.shape[1] == 0 or table.deployment.count > MOST_SENSORS:
         return None
     table = table[table.sample(MOST_EVENTS, MOST_ARRIVALS)]
-    # Stated errors would weigh the arrivals, and the noise is to be that of a plain one.
-    untied = None if (stated := table.deployment.clock_std) is None else stated.where(stated.isinf(), 0)
-    table = replace(table, deployment=replace(table.deployment, position_std=None, clock_std=untied))
+    is_grouped = table.deployment.is_grouped
+    if not is_grouped:  # stated errors would weigh the arrivals, and the noise is to be that of a plain one
+        untied = None if (stated := table.deployment.clock_std) is None else stated.where(stated.isinf(), 0)
+        table = replace(table, deployment=replace(table.deployment, position_std=None, clock_std=untied))
     table = replace(table, std=None, std_dof=None, device=torch.device("cpu"))
     fix = solve(table)
     usable = ((fix.noise > 0) & fix.direction.isfinite().all(1)).nonzero()[:, 0]
@@ -187,9 +188,9 @@ def _pool(table: EventTable) -> PooledNoise | None:
 
     variance, dof = _spread(fix, weights)
     own = ((dof * variance + fix.spare * fix.noise**2) / (dof + fix.spare)).sqrt()
-    if weights.sum().round() >= FEWEST_EVENTS:
+    if weights.sum().round() >= FEWEST_EVENTS and not is_grouped:
         steady = steady_errors(table.as_arrivals(), positions, own, weights)
-    is_repetitive = weights.sum() < min(FEW_SPOTS, len(table) / 2)
+    is_repetitive = weights.sum() < min(FEW_SPOTS, len(table) / 2) and not is_grouped
     if is_repetitive and table.times.any() and (steady is None or steady.drifts is None):
         # Few spots cannot tell a drift from a slow move of their sources, but they show that there is one.
         stretch = table.times.argsort().argsort() * STRETCHES // len(table)
@@ -202,7 +203,7 @@ def _pool(table: EventTable) -> PooledNoise | None:
         late = replace(pooled, stated_offsets=table.deployment.offsets).arguments(table.ids, table.times)["offsets"]
         table = replace(table, deployment=Deployment.of(table.deployment, offsets=late, speed_factor=factor))
         fix = solve(table)
-    if (untrusted := _untrusted(table, fix, weights)).any():
+    if (untrusted := _untrusted(table, fix, weights) & (not is_grouped)).any():
         without = table.deployment.sensors.where(~untrusted[table.ids].unsqueeze(2), math.nan)
         fix = solve(replace(table, deployment=replace(table.deployment, sensors=without)))
         late, scatter = _lateness(table.as_arrivals(), fix.position, untrusted)
@@ -221,7 +222,7 @@ def _pool(table: EventTable) -> PooledNoise | None:
         speed_std = None if steady.speed_factor is None else speed * steady.speed_error
         pooled = replace(pooled, offset_std=math.hypot(steady.offset_error, survey), speed_std=speed_std)
     dof = dof if weights.sum().round() >= FEWEST_EVENTS else 1.0
-    if steady is None and not pooled.drifting and weights.sum() < min(FEW_SPOTS, len(table) / 2):
+    if steady is None and not (pooled.drifting or is_grouped) and weights.sum() < min(FEW_SPOTS, len(table) / 2):
         spot, plain = fix.position.nanmedian(0).values, table.as_arrivals()
         if _is_one_spot(plain, spot, late := _lateness(plain, spot, untrusted)[0], variance):
             # Events that miss a sensor then agree with those that hear all. What the offsets hide stays in the ellipse.
