@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdoanet.calibration.coarse import Lines, coarse_clocks
+from tdoanet.calibration.coarse import Lines, coarse_clocks, ties
 from tdoanet.calibration.fit import FREE_CROSSINGS, Beliefs, CalibrationFit
 from tdoanet.calibration.jumps import Narrow
 from tdoanet.calibration.layout import find_layout
@@ -16,6 +16,7 @@ from tdoanet.calibration.report import Calibration, report
 from tdoanet.inputs import Array, as_real, as_tensor
 from tdoanet.model import Deployment, Knowledge
 from tdoanet.model.medium import RADIO, SPEED_GUESS
+from tdoanet.model.nodes import FREE_CLOCK, numbered
 from tdoanet.solvers import solve
 from tdoanet.solvers.events import EventTable
 
@@ -57,7 +58,8 @@ def calibrate(
         narrow: a function that dates a clock's jump more closely than the arrivals do, as recordings can.
         known: the ``speed``, which is only a first guess unless ``speed_std=0``, and anything else of a `Deployment`.
             Without ``clock_std`` the clocks are free, and with 0 they are one. Without ``position_std`` the survey's
-            error is estimated too. Any ``clocks`` are ignored, and found anew.
+            error is estimated too, and without ``heading_std`` the nodes' headings are free. Any ``clocks`` are
+            ignored, and found anew. A speed that the ``weather`` logs is held.
 
     >>> sensors, sources = torch.rand(8, 2).double() * 100, torch.rand(200, 1, 2).double() * 100
     >>> arrivals = 10 * torch.arange(200.0).unsqueeze(1) + (sources - sensors).norm(dim=-1) / 343
@@ -67,25 +69,28 @@ def calibrate(
     (343.0, 60.02)
     """
     measured = {"arrivals": arrivals, "delays": delays, "pairs": pairs, "std": std, "ids": ids, "times": times}
+    shared = None
     if isinstance(sensors, EventTable):
         if sensors.network is None:
-            raise ValueError("Calibration needs sensors that stay in one place. Make the table with EventTable.of.")
+            raise ValueError("Calibration needs times at sensors that are the same in every event: see EventTable.of.")
         measured = sensors.arguments(**measured) | {"ids": sensors.ids, "times": sensors.times}
-        sensors = sensors.network
+        sensors, shared = sensors.network, sensors.deployment.node_std
     given = replace(Deployment.of(sensors, **known), clocks=None)
     table, beliefs = _checked(given.on_cpu(), sources, on_sensor, **measured)
+    table = table if shared is None else replace(table, deployment=replace(table.deployment, node_std=shared))
     if reference is not None and not 0 <= reference < given.count:
         raise ValueError(f"reference must be a sensor's number, from 0 to {given.count - 1}, got {reference!r}.")
     surveyed = bool(given.sensors.isfinite().any())
     table, beliefs, alone = _usable(table, beliefs)
     table, epoch = _from_middles(table)
 
-    coarse, stated = Lines(*np.zeros((2, given.count))), beliefs.clock_std
+    clocks = int(beliefs.clock.max()) + 1
+    coarse, stated = Lines(*np.zeros((2, clocks))), beliefs.clock_std
     if stated is None or (stated.any() and (not surveyed or stated.max() > FREE_CROSSINGS * table.crossing)):
-        event, sensor = table.heard.nonzero()[:, 0].numpy(), table.ids[table.heard].numpy()
-        coarse = coarse_clocks(event, sensor, table.values[table.heard].numpy(), table.times.numpy(), given.count)
-        tied = torch.from_numpy(coarse.offset).isfinite()
-        table = replace(table, values=table.values.where(tied[table.ids], math.nan))
+        readings = table.heard.nonzero()[:, 0], beliefs.clock[table.ids[table.heard]], table.values[table.heard]
+        event, clock, late = (values[ties(table)].numpy() for values in readings)
+        coarse = coarse_clocks(event, clock, late, table.times.numpy(), clocks)
+        table = _without_untied(table, beliefs, torch.from_numpy(coarse.offset).isfinite()[beliefs.clock])
         rows = (table.heard.sum(1) > 1).nonzero()[:, 0]
         table, beliefs = table[rows], beliefs[rows]
     _require_enough(table, beliefs, surveyed)
@@ -97,9 +102,10 @@ def calibrate(
 
     network = CalibrationFit(table, beliefs, coarse, epoch)
     network.run()
-    if not alone and network.fit.noise > HOPELESS * network.table.crossing:
+    noise = max(network.fit.noise, network.fit.node_noise * table.radius / table.span)
+    if not alone and noise > HOPELESS * network.table.crossing:
         raise ValueError(
-            f"No clocks and positions explain these arrivals: {network.fit.noise:.2g} s of each is left over. Check "
+            f"No clocks and positions explain these arrivals: {noise:.2g} s of each is left over. Check "
             "that the rows of an event are one signal, that the sensors' names suit their positions, and the speed."
         )
     found = report(network, given.on_cpu(), reference, narrow)
@@ -144,10 +150,28 @@ def _checked(
             f"on_sensor must hold a sensor's number or -1 for each of {len(table)} events, got {on_sensor!r:.80}."
         )
     position_std, clock_std = (None if x is None else x.expand(count) for x in (given.position_std, given.clock_std))
+    turns = torch.tensor(math.inf).double() if given.heading_std is None else given.heading_std
+    groups = (
+        numbered(given.nodes, count),
+        numbered(given.clock_ids, count),
+        turns.deg2rad().clamp(max=math.pi).expand(count),
+    )
     speed = float(given.speed.mean())
     # The speed of radio is known, and is held unless its error is stated.
     speed_std = SPEED_GUESS * (speed < RADIO) if given.speed_std is None else float(given.speed_std.mean()) / speed
-    return table, Beliefs(survey, position_std, clock_std, speed_std, places.double(), sitting.long())
+    speed_std *= given.weather is None or given.weather.speed is None
+    return table, Beliefs(survey, position_std, clock_std, speed_std, places.double(), sitting.long(), *groups)
+
+
+def _without_untied(table: EventTable, beliefs: Beliefs, tied: Tensor) -> EventTable:
+    """A sensor whose clock no event ties to the others tells nothing, but a node of them still has its bearings."""
+    in_node = beliefs.body.bincount()[beliefs.body] > 1
+    table = replace(table, values=table.values.where((tied | in_node)[table.ids], math.nan))
+    if table.deployment.nodes is None:
+        return table
+    shared = torch.zeros_like(table.values) + (0 if table.deployment.node_std is None else table.deployment.node_std)
+    shared = shared.where(tied[table.ids], FREE_CLOCK + table.crossing)
+    return replace(table, deployment=replace(table.deployment, node_std=shared))
 
 
 def _usable(table: EventTable, beliefs: Beliefs) -> tuple[EventTable, Beliefs, bool]:
@@ -180,7 +204,8 @@ def _from_middles(table: EventTable) -> tuple[EventTable, float]:
 def _require_enough(table: EventTable, beliefs: Beliefs, surveyed: bool) -> None:
     known, sensors = beliefs.known & surveyed, len(table.ids[table.heard].unique())
     spare = int((table.heard.sum(1) - torch.where(known, 1, table.deployment.unknowns)).sum())
-    unknown = (sensors - 1) * (beliefs.clock_std is None) + sensors * beliefs.survey.shape[1] * (not surveyed)
+    clocks = len(beliefs.clock[table.ids[table.heard]].unique())
+    unknown = (clocks - 1) * (beliefs.clock_std is None) + sensors * beliefs.survey.shape[1] * (not surveyed)
     if (known.any() and spare >= unknown) or (beliefs.source_std is not None and len(table) > 1):
         return
     if len(table) < FEWEST_EVENTS or spare < 2 * unknown:

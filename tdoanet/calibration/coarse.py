@@ -7,9 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from tdoanet.model.nodes import UNTIED_CROSSINGS
+from tdoanet.solvers import EventTable
 from tdoanet.solvers.joint.adjustment import group_medians
 from tdoanet.solvers.joint.clocks import DRIFT
+from tdoanet.solvers.joint.terms import NodeRows
 
 POLISHES = 3  # passes in which each clock is fitted again to the median of all
 BASELINE = 8  # a slope is taken over this share (1 / 8) of the points, so that one jump spoils few of the slopes
@@ -25,12 +29,23 @@ class Lines(NamedTuple):
         return self.offset[sensor] + self.drift[sensor] * time
 
 
+def ties(table: EventTable) -> Tensor:
+    """Which arrivals compare one clock's time with another's: a node's first, if the event ties it to any other."""
+    if (nodes := NodeRows.of(table)) is None:
+        return table.heard[table.heard]
+    event = table.heard.nonzero()[:, 0]
+    is_tied = nodes.is_mean & (table.each(table.deployment.node_std) < UNTIED_CROSSINGS * table.crossing)
+    return is_tied & (event.bincount(is_tied.double())[event] > 1)
+
+
 def coarse_clocks(event: np.ndarray, sensor: np.ndarray, late: np.ndarray, times: np.ndarray, sensors: int) -> Lines:
     """From ``(arrivals,)`` readings, each ``late`` seconds after the origin ``times[event]`` of its event.
 
     Sensors are tied one by one, each to the events of those before it. The result is relative to the median clock.
     """
     lines = Lines(*np.full((2, sensors), np.nan))
+    if not len(event):
+        return lines
     shift = np.full(len(times), np.nan)  # from an event's origin to its true time
     rows = [np.flatnonzero(sensor == number) for number in range(sensors)]
 

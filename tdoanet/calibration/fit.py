@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tdoanet.calibration.coarse import Lines
+from tdoanet.calibration.coarse import Lines, ties
+from tdoanet.calibration.headings import FREE_TURN, find_headings
 from tdoanet.calibration.jumps import MOST_SIDE, find_steps
+from tdoanet.model.medium import FRAME_SURVEY
+from tdoanet.model.nodes import firsts, group_sums, leaders
 from tdoanet.solvers import solve
 from tdoanet.solvers.events import EventTable, repeats
 from tdoanet.solvers.joint.adjustment import FINEST, Adjustment, group_medians, source_prior
 from tdoanet.solvers.joint.clocks import WANDER
 from tdoanet.solvers.joint.least_squares import LeastSquares, best_events, cost, event_costs
-from tdoanet.solvers.joint.terms import WIDE_CAUCHY, Linear, Prior
+from tdoanet.solvers.joint.terms import WIDE_CAUCHY, Linear, NodeRows, Prior
 from tdoanet.solvers.noise import DECISIVE
 
 # The first guess of a survey's error: this share of the array's radius, but no more metres than a handheld GPS's.
@@ -38,6 +41,8 @@ class Beliefs:
         speed_std: as a share of the speed.
         sources: ``(events, dims)``, the known coordinates of each event's source, and NaN for the others.
         on_sensor: ``(events,)``, the sensor that each source sits on, or -1.
+        body, clock: ``(sensors,)`` numbers from 0, the same for the sensors of one node, and for those on one clock.
+        heading_std: radians, and π for a node whose heading is free.
         source_std: metres, the error of ``sources``. None takes it to be the survey's.
     """
 
@@ -47,11 +52,25 @@ class Beliefs:
     speed_std: float
     sources: Tensor
     on_sensor: Tensor
+    body: Tensor
+    clock: Tensor
+    heading_std: Tensor
     source_std: float | None = None
 
     @property
     def known(self) -> Tensor:
         return self.sources[:, 0].isfinite() | (self.on_sensor >= 0)
+
+    @property
+    def clock_errors(self) -> Tensor | None:
+        """``(clocks,)``."""
+        return None if self.clock_std is None else self.clock_std[firsts(self.clock)]
+
+    @property
+    def arms(self) -> Tensor:
+        """``(sensors,)``, the x + iy of each from the centre of its node."""
+        level = torch.view_as_complex(self.survey[:, :2].contiguous())
+        return level - group_sums(level, self.body) / self.body.bincount()[self.body]
 
     def __getitem__(self, rows: Tensor) -> "Beliefs":
         return replace(self, sources=self.sources[rows], on_sensor=self.on_sensor[rows])
@@ -68,16 +87,18 @@ class CalibrationFit:
         self.beliefs, self.flat, self.dims = beliefs, table.at_places(beliefs.survey), beliefs.survey.shape[1]
         self.table = table = replace(table, deployment=self.flat.deployment.in_three_dimensions())
         self.event, self.sensor = table.heard.nonzero()[:, 0], table.ids[table.heard]
+        self.clock, self.bodies = beliefs.clock[self.sensor], int(beliefs.body.max()) + 1
 
-        on_sensor, count = beliefs.on_sensor >= 0, table.sensors
+        on_sensor, count = beliefs.on_sensor >= 0, self.bodies
         places = functional.pad(beliefs.sources, (0, 3 - self.dims), value=math.nan)
-        places[on_sensor] = functional.pad(beliefs.survey, (0, 3 - self.dims))[beliefs.on_sensor[on_sensor]]
-        self.site, apart = beliefs.on_sensor.clone(), beliefs.known & ~on_sensor
+        places[on_sensor] = self._carriers(on_sensor)
+        self.site, apart = beliefs.body[beliefs.on_sensor].where(on_sensor, -1), beliefs.known & ~on_sensor
         if apart.any():
             self.site[apart] = count + places[apart].nan_to_num().unique(dim=0, return_inverse=True)[1]
         reading = table.times[self.event] + table.values[table.heard]
-        self.when = reading - torch.from_numpy(coarse(self.sensor.numpy(), reading.numpy()))
-        self.tried: list[tuple[int, float]] = []  # the sensor and time of each jump that was ever added
+        ahead = torch.from_numpy(coarse(self.clock.numpy(), reading.numpy())).nan_to_num()
+        self.when = self._of_nodes(reading - ahead, NodeRows.of(table))
+        self.tried: list[tuple[int, float]] = []  # the clock and time of each jump that was ever added
 
         self.radii, free = self._source_radii(), places.isnan()
         guess = table.deployment.at_height(table.centres + torch.tensor([0, 0, 0.5]) * self.radii * (self.dims == 3))
@@ -90,8 +111,11 @@ class CalibrationFit:
             self.when,
             (max(count, int(self.site.max()) + 1), self.dims),
             drifting=beliefs.clock_std is None or bool(beliefs.clock_std.any()),
+            groups=(beliefs.body, beliefs.clock),
         )
-        self.expected = torch.from_numpy(coarse(np.arange(count), np.array(fit.clocks.middle))).nan_to_num()
+        self.expected = torch.from_numpy(
+            coarse(np.arange(fit.clocks.sensors), np.array(fit.clocks.middle))
+        ).nan_to_num()
         fit.state.shared[fit.clocks.offsets] = self.expected
         fit.state.shared[fit.clocks.drifts] = torch.from_numpy(coarse.drift).nan_to_num()[: len(fit.clocks.drifts)]
         if beliefs.known.any():
@@ -99,6 +123,9 @@ class CalibrationFit:
             fit.arrivals = replace(fit.arrivals, source_moves=fit.moves[site].where((site >= 0).unsqueeze(1), -1))
         if table.std is not None:
             fit.least = fit.least + table.std[table.heard]
+        self.ties = ties(table)  # the rows that tell of the clocks
+        if fit.arrivals.nodes is not None:
+            self._add_nodes(fit.arrivals.nodes)
         fit.priors = self._priors()
         self._set_clock_terms()
         fit.state = fit.timed(fit.state)
@@ -107,6 +134,8 @@ class CalibrationFit:
         """The clocks come first, with the geometry kept near its survey: it would bend to suit any fault of theirs."""
         fit, learnable = self.fit, {name: self.fit.priors[name] for name in ("survey", "speed")}
         fit.priors |= {name: replace(prior, guess=None, knee=math.inf) for name, prior in learnable.items()}
+        if len(fit.turns) and (self.beliefs.heading_std > FREE_TURN).any():
+            find_headings(fit, self.beliefs.heading_std[firsts(self.beliefs.body)], self.beliefs.known)
         fit.run(STEPS)
         self._settle()
         if fit.noise > SURVEY * self.table.crossing:
@@ -150,7 +179,36 @@ class CalibrationFit:
 
     def positions(self) -> Tensor:
         """``(sensors, dims)``, as fitted."""
-        return self.beliefs.survey + self.fit.state.shared[self.fit.moves[: self.table.sensors]]
+        places, arms = self.beliefs.survey + self.fit.state.shared[self.fit.moves[self.beliefs.body]], self.beliefs.arms
+        places[:, :2] += torch.view_as_real(arms * (-1j * self.turns()).exp() - arms)
+        return places
+
+    def turns(self) -> Tensor:
+        """``(sensors,)`` radians clockwise by which each one's node is turned from its survey."""
+        body, fit = self.beliefs.body, self.fit
+        return fit.state.shared[fit.turns[body]] if len(fit.turns) else fit.state.shared.new_zeros(len(body))
+
+    def _carriers(self, events: Tensor) -> Tensor:
+        """``(events, 3)``: where the sensors that these events' sources sit on are then."""
+        assert self.flat.network is not None
+        network, ids = self.flat.network.in_three_dimensions(), self.beliefs.on_sensor[events, None]
+        return network.at(self.table.times[events, None] + self.epoch, ids).sensors[:, 0]
+
+    @staticmethod
+    def _of_nodes(values: Tensor, nodes: NodeRows | None) -> Tensor:
+        """A node reads its clock once in an event."""
+        return values if nodes is None else values[nodes.first]
+
+    def _add_nodes(self, nodes: NodeRows) -> None:
+        fit, table, speed = self.fit, self.table, float(self.table.deployment.speed.mean())
+        placed = fit.arrivals.paths.sensors[:, 0, :2] - self.beliefs.survey[self.sensor, :2]
+        arms = self.beliefs.arms[self.sensor] + torch.view_as_complex((placed - nodes.means(placed)).contiguous())
+        body = self.beliefs.body[self.sensor]
+        fit.arrivals = replace(fit.arrivals, turns=fit.turns[body], sizes=fit.sizes[body], arms=arms)
+        # Few nodes have no time to spare that would show how their paths bend.
+        bends = table.each(table.deployment.path_errors(torch.tensor(table.radius)).path.reshape(-1)) * table.crossing
+        own = table.each(table.std) + FINEST * table.span / speed
+        fit.least = own.hypot(bends.hypot(table.each(table.deployment.node_std)) * nodes.is_mean)
 
     def _source_radii(self) -> Tensor:
         heights = self.table.deployment.sensors[..., 2].expand_as(self.table.heard)[self.table.heard]
@@ -160,14 +218,16 @@ class CalibrationFit:
         ).double()
 
     def _priors(self) -> dict[str, Prior]:
-        beliefs, count, radius = self.beliefs, self.table.sensors, self.table.radius
+        beliefs, count, radius, first = self.beliefs, self.bodies, self.table.radius, firsts(self.beliefs.body)
         held = FINEST**2
         priors = {"speed": Prior(of=Linear.pick(torch.tensor([0])), std=beliefs.speed_std + held, knee=WIDE_CAUCHY)}
         surveyed = self.fit.moves if beliefs.source_std is None else self.fit.moves[:count]
         guess = min(SURVEY * radius, WORST_SURVEY)
         survey = Prior(of=Linear.pick(surveyed), std=guess, guess=guess, knee=WIDE_CAUCHY)
         if (stated := beliefs.position_std) is not None:
-            stated = torch.cat([stated, stated.median().expand(len(surveyed) - count)]).clamp(held * radius, radius)
+            stated = torch.cat([stated[first], stated.median().expand(len(surveyed) - count)]).clamp(
+                held * radius, radius
+            )
             survey = replace(survey, std=stated.repeat_interleave(self.dims), guess=None)
         if beliefs.source_std is not None:
             priors["sources"] = Prior(of=Linear.pick(self.fit.moves[count:]), std=beliefs.source_std + held * radius)
@@ -178,13 +238,17 @@ class CalibrationFit:
             )
         if self.fit.clocks.knots > 1:
             priors["drift"] = self.fit.clocks.drift_prior(
-                None if beliefs.clock_std is None else beliefs.clock_std + held * self.table.crossing
+                None if beliefs.clock_errors is None else beliefs.clock_errors + held * self.table.crossing
             )
+        if len(self.fit.turns):
+            turns = beliefs.heading_std[first] + held
+            priors["turns"] = Prior(of=Linear.pick(self.fit.turns), std=turns, knee=WIDE_CAUCHY)
+            priors["sizes"] = Prior(of=Linear.pick(self.fit.sizes), std=FRAME_SURVEY, knee=WIDE_CAUCHY)
         return priors | {"survey": survey}
 
     def _set_clock_terms(self) -> None:
-        clocks, stated, crossing = self.fit.clocks, self.beliefs.clock_std, self.table.crossing
-        self.fit.arrivals = replace(self.fit.arrivals, clock=clocks.at(self.sensor, self.when))
+        clocks, stated, crossing = self.fit.clocks, self.beliefs.clock_errors, self.table.crossing
+        self.fit.arrivals = replace(self.fit.arrivals, clock=clocks.at(self.clock, self.when))
         # With one unknown spot nothing else parts its place from the offsets, so this prior must not do so.
         free = FREE_CROSSINGS * crossing * (100 if self.beliefs.source_std else 1)
         prior = Prior(of=Linear.pick(clocks.offsets), std=free, mean=self.expected, knee=WIDE_CAUCHY)
@@ -201,7 +265,11 @@ class CalibrationFit:
         assert fit.arrivals.clock is not None
         corrected = table.values.masked_scatter(table.heard, fit.arrivals.time - fit.arrivals.clock(fit.state.shared))
         deployment, factor = self.flat.at_places(self.positions()).deployment, 1 / (1 + float(fit.state.shared[0]))
-        found = solve(deployment, arrivals=corrected, speed_factor=factor, std=fit.noise, std_dof=4).position
+        if deployment.nodes is not None:
+            shared = (deployment.node_std if deployment.node_std is not None else torch.zeros(1, 1)) + fit.noise
+            deployment = replace(deployment, node_std=shared.double().expand_as(table.values), heading_std=None)
+        noise = fit.node_noise or fit.noise
+        found = solve(deployment, arrivals=corrected, speed_factor=factor, std=noise, std_dof=4).position
         others = fit.state.events.clone()
         place = others[:, 1 : 1 + self.dims]
         place.copy_(found.where(found.isfinite() & fit.solver.free[:, 1 : 1 + self.dims], place))
@@ -209,7 +277,8 @@ class CalibrationFit:
         fit.state = best_events(fit.terms, fit.state, others)
 
         events, known = fit.state.events, self.beliefs.known
-        self.when = (table.times + events[:, 0])[self.event] + fit.arrivals.travel(fit.state)[0]
+        heard = (table.times + events[:, 0])[self.event] + fit.arrivals.travel(fit.state)[0]
+        self.when = self._of_nodes(heard, fit.arrivals.nodes)
         self.spots = table.spots(events[:, 1:], self.site + 1)
         # Repeats from one spot tell nothing new of the geometry, but each stretch of time tells of its own clocks.
         span = (table.times + events[:, 0] - clocks.start) / max(clocks.end - clocks.start, 1e-300)
@@ -221,8 +290,10 @@ class CalibrationFit:
 
     def _follow_wander(self) -> None:
         """Measure the wander on the finest knots that the arrivals allow, then keep no more knots than it needs."""
-        count, fit, span = self.table.sensors, self.fit, self.fit.clocks.end - self.fit.clocks.start
-        most = min(int(self.sensor.bincount(minlength=count).median()) // ARRIVALS_A_KNOT, MOST_KNOTS // count)
+        count, fit, span = self.fit.clocks.sensors, self.fit, self.fit.clocks.end - self.fit.clocks.start
+        most = min(
+            int(self.clock[self.ties].bincount(minlength=count).median()) // ARRIVALS_A_KNOT, MOST_KNOTS // count
+        )
 
         def needed(wander: float) -> int:
             # A straight line between knots h apart misses a random walk in frequency by wander · √(h³ / 60), RMS.
@@ -249,9 +320,9 @@ class CalibrationFit:
     def _add_jumps(self) -> bool:
         if self.fit.clocks.knots == 1:
             return False
-        residuals = self.fit.solver.standardised(self.fit.terms, self.fit.state)
-        spots, least = self.spots[0][self.event].numpy(), FINEST * self.table.crossing
-        steps = find_steps(self.sensor.numpy(), self.when.numpy(), residuals.numpy(), spots, least)
+        residuals, rows = self.fit.solver.standardised(self.fit.terms, self.fit.state), self._readings()
+        series = (values[rows].numpy() for values in (self.clock, self.when, residuals, self.spots[0][self.event]))
+        steps = find_steps(*series, FINEST * self.table.crossing)  # type: ignore[call-arg, arg-type]
         steps = [
             step
             for step in steps
@@ -265,12 +336,17 @@ class CalibrationFit:
             self._set_jumps(jumps)
         return bool(steps)
 
+    def _readings(self) -> Tensor:
+        """One row for each clock in each event that it is tied in."""
+        rows = self.ties.nonzero()[:, 0]
+        return rows[leaders(self.event[rows] * self.fit.clocks.sensors + self.clock[rows]).unique()]
+
     def _move_jumps(self) -> bool:
         """Put each jump between the two arrivals that suit it best, by fitting those near it to its other side too."""
         fit, clocks = self.fit, self.fit.clocks
-        change, nearby = torch.zeros_like(self.when), []
+        change, nearby, readings = torch.zeros_like(self.when), [], self._readings()
         for sensor, times in clocks.jumps.items():
-            own = (self.sensor == sensor).nonzero()[:, 0]
+            own = readings[self.clock[readings] == sensor]
             own = own[self.when[own].argsort()]
             cuts = [0, *torch.searchsorted(self.when[own], times).tolist(), len(own)]
             for number, size in enumerate(fit.state.shared[clocks.offsets[clocks.owners == sensor]].diff()):
@@ -280,7 +356,8 @@ class CalibrationFit:
                 nearby.append((sensor, number, own[max(first - 1, 0) : stop + 1], cut - max(first - 1, 0)))
         if not nearby:
             return False
-        terms = [replace(fit.arrivals, time=fit.arrivals.time + change), fit.sources]
+        same = leaders(self.event * clocks.sensors + self.clock)
+        terms = [replace(fit.arrivals, time=fit.arrivals.time + group_sums(change, same)), fit.sources]
         other = LeastSquares(fit.solver.free).move_events(terms, fit.state, 8)
         extra = (event_costs(terms, other) - event_costs(fit.terms, fit.state))[self.event]
         jumps, moved = {sensor: times.tolist() for sensor, times in clocks.jumps.items()}, False
@@ -311,11 +388,12 @@ class CalibrationFit:
 
     def _set_jumps(self, jumps: dict[int, list[float]]) -> None:
         fit, old = self.fit, self.fit.clocks
-        levels = fit.state.shared[old.offsets[old.segments(self.sensor, self.when)]] + fit.arrivals.residuals(fit.state)
+        clock, when = self.clock[self.ties], self.when[self.ties]
+        levels = fit.state.shared[old.offsets[old.segments(clock, when)]] + fit.arrivals.residuals(fit.state)[self.ties]
         ordered = {
             sensor: torch.tensor(times, dtype=torch.float64).unique() for sensor, times in jumps.items() if times
         }
         self.fit.clocks = new = replace(old, jumps=ordered)
-        self.expected = group_medians(levels, new.segments(self.sensor, self.when), len(new.owners)).nan_to_num()
+        self.expected = group_medians(levels, new.segments(clock, when), len(new.owners)).nan_to_num()
         fit.state = fit.state._replace(shared=torch.cat([fit.state.shared[: int(old.offsets[0])], self.expected]))
         self._set_clock_terms()

@@ -121,11 +121,14 @@ def _between_samples(audio: Audio, sensor: int, readings: np.ndarray) -> np.ndar
 
 def narrow_jump(audio: Audio, limits: np.ndarray, window: float, clocks: Clocks, jump: Jump) -> Jump:
     """Where one sound runs through a jump, find the sample at which it stops matching a neighbour's at the old lag,
-    and starts to at the new. ``limits`` ``(sensors, sensors)`` bounds the delays, and sounds last ``window`` seconds.
+    and starts to at the new. ``limits`` ``(sensors, sensors)`` bounds the delays, and is infinite between sensors on
+    one clock. Sounds last ``window`` seconds.
     """
     rate, sensor, start = audio.sample_rate, jump.sensor, jump.earliest - 1.5 * window
     samples, side = round((jump.latest - jump.earliest + 3 * window) * rate), round(window * rate)
-    others = [other for other in np.argsort(limits[sensor]) if other != sensor and clocks.tied[other]]
+    others = [
+        other for other in np.argsort(limits[sensor]) if np.isfinite(limits[sensor, other]) and clocks.tied[other]
+    ]
     if samples > MOST_SAMPLES or not others:
         return jump
     offset, drift = float(clocks.offset(sensor, start)), clocks.knots[sensor].drift()[0]

@@ -10,21 +10,37 @@ from torch import Tensor
 from tdoanet.calibration.fit import CalibrationFit
 from tdoanet.calibration.jumps import Jump, Narrow
 from tdoanet.model import Clocks
+from tdoanet.model.nodes import firsts
 
 
 def fitted_clocks(
     network: CalibrationFit, covariance: Tensor, untied: Tensor, reference: int | None, narrow: Narrow | None = None
 ) -> tuple[Clocks, list[Jump]]:
-    """A jump has two knots at one time. If that time is in doubt, the std rises there to the jump's size."""
-    stated, count = network.beliefs.clock_std, len(untied)
+    """Of the sensors, where ``untied`` is ``(clocks,)``. A jump is that of its clock's first sensor.
+
+    A jump has two knots at one time. If that time is in doubt, the std rises there to the jump's size.
+    """
+    stated, clock, first = (
+        network.beliefs.clock_std,
+        network.beliefs.clock.tolist(),
+        firsts(network.beliefs.clock).tolist(),
+    )
     if stated is not None and not stated.any():
-        return Clocks.of(sensor=np.arange(count), offset=0.0, std=np.where(untied.numpy(), np.inf, 0)), []
+        return Clocks.of(sensor=np.arange(len(clock)), offset=0.0, std=np.where(untied[clock].numpy(), np.inf, 0)), []
     jumps = [jump for jump in _jumps(network) if not untied[jump.sensor]]
+
+    def placed(reference: int | None) -> tuple[Clocks, list[Jump], list[float]]:
+        clocks, shifts = _knots(network, covariance, untied, jumps, reference)
+        own = [
+            jump.shifted(shift)._replace(sensor=first[jump.sensor]) for jump, shift in zip(jumps, shifts, strict=True)
+        ]
+        return clocks.take(clock), own, shifts
+
     if narrow is not None and jumps:
-        clocks, shifts = _knots(network, covariance, untied, jumps, None)
-        jumps = [narrow(clocks, jump.shifted(shift)).shifted(-shift) for jump, shift in zip(jumps, shifts, strict=True)]
-    clocks, shifts = _knots(network, covariance, untied, jumps, reference)
-    return clocks, [jump.shifted(shift) for jump, shift in zip(jumps, shifts, strict=True)]
+        clocks, rough, shifts = placed(None)
+        narrowed = (narrow(clocks, jump).shifted(-shift) for jump, shift in zip(rough, shifts, strict=True))
+        jumps = [jump._replace(sensor=clock[jump.sensor]) for jump in narrowed]
+    return placed(None if reference is None else clock[reference])[:2]
 
 
 def _jumps(network: CalibrationFit) -> list[Jump]:
@@ -32,7 +48,7 @@ def _jumps(network: CalibrationFit) -> list[Jump]:
     parameters, jumps = network.fit.clocks, []
     for sensor, times in sorted(parameters.jumps.items()):
         sizes = network.fit.state.shared[parameters.offsets[parameters.owners == sensor]].diff().tolist()
-        heard = network.when[network.sensor == sensor].sort().values
+        heard = network.when[network.ties & (network.clock == sensor)].sort().values
         for after, size in zip(torch.searchsorted(heard, times).clamp(1, len(heard) - 1), sizes, strict=True):
             earliest, latest = heard[after - 1 : after + 1].tolist()
             jumps.append(Jump(sensor, earliest, latest + size if earliest - latest < size < 0 else latest, size))
@@ -60,12 +76,15 @@ def _knots(
     order = np.argsort(times, kind="stable")
     time, owner, tied = shared.new_tensor(times)[order], np.array(owners)[order], (~untied).nonzero()[:, 0]
 
+    if not len(tied):
+        return Clocks.of(sensor=np.arange(len(untied)), offset=0.0, std=math.inf), []
+
     def matrix(sensor: int) -> Tensor:
         return parameters.at(torch.full(time.shape, sensor), time).dense(len(shared))
 
     if reference is None:
         # An error that all clocks share moves no source. Those that heard most say best what that error is.
-        weights = network.sensor.bincount(minlength=len(untied))[tied].double()
+        weights = network.clock.bincount(minlength=len(untied))[tied].double()
         common = sum(
             matrix(sensor) * share for sensor, share in zip(tied.tolist(), weights / weights.sum(), strict=True)
         )

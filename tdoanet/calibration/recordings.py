@@ -7,6 +7,7 @@ rough clocks allow, and again within what the first calibration allows.
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,8 +22,12 @@ from tdoanet.calibration.jumps import narrow_jump
 from tdoanet.calibration.report import Calibration
 from tdoanet.estimators import estimate_delays
 from tdoanet.localize.conditioning import Audio
-from tdoanet.localize.neighbours import NEAREST
+from tdoanet.localize.geometry import Geometry
+from tdoanet.localize.locator import PATH_TIMES
+from tdoanet.localize.measurement import PRESENT, Estimator, measure_sources
+from tdoanet.localize.neighbours import NEAREST, SmallNodes
 from tdoanet.model import Clocks, Deployment
+from tdoanet.model.nodes import FREE_CLOCK, numbered
 from tdoanet.solvers import EventTable
 from tdoanet.solvers.joint.evidence import MEDIAN_DEVIATE
 from tdoanet.solvers.pairs import arrivals_from_pairs
@@ -53,7 +58,7 @@ class KnownSound(NamedTuple):
 class _Sound(NamedTuple):
     start: float  # in true seconds, at the loudest sensor
     end: float
-    sensor: int
+    sensor: int  # among the recording's heads
     band: tuple[float, float] | None
     strength: float
     known: KnownSound | None = None
@@ -63,6 +68,21 @@ class _Recording(NamedTuple):
     audio: Audio
     deployment: Deployment
     spectrogram: Spectrogram
+    nodes: SmallNodes
+
+    @property
+    def heads(self) -> np.ndarray:
+        """The sensors that are aligned and searched: a small node is only its first."""
+        return np.unique(self.nodes.first)
+
+    def travel(self, deployment: Deployment) -> np.ndarray:
+        """The seconds between the heads. Those that move are taken where they are furthest apart."""
+        times = np.linspace(
+            self.audio.spans[0][0], self.audio.spans[-1][1], 1 if deployment.paths is None else PATH_TIMES
+        )
+        places = replace(deployment, clocks=None).at(times[:, None]).sensors[..., self.heads, :].unsqueeze(-2)
+        lengths = (places - places.transpose(-2, -3)).norm(dim=-1).reshape(-1, len(self.heads), len(self.heads)).amax(0)
+        return (lengths / deployment.speed).nan_to_num(UNSURVEYED).fill_diagonal_(0).numpy()
 
     def cut(self, sensors: Sequence[int], starts: np.ndarray, samples: int) -> tuple[Tensor, np.ndarray]:
         """Conditioned samples from those nearest to ``starts`` on each sensor's clock, and the times of those."""
@@ -71,13 +91,14 @@ class _Recording(NamedTuple):
         return torch.stack([channels[sensor] for sensor in sensors]), firsts / self.audio.sample_rate
 
     def cells(self, starts: np.ndarray, seconds: float) -> Cells:
-        """Of every sensor, with the axes ``(sensors, bands, frames)``."""
-        rate, everyone = self.audio.sample_rate, range(len(starts))
-        channels = self.audio.channels(
-            self.deployment, everyone, np.round(starts * rate).astype(int), round(seconds * rate)
-        )
+        """Of every head, with the axes ``(heads, bands, frames)``. A node's are the means over its sensors."""
+        rate, everyone = self.audio.sample_rate, self.nodes.whole(self.heads)
+        sizes = self.nodes.sizes[self.heads]
+        firsts = np.round(starts * rate).astype(int).repeat(sizes)
+        channels = self.audio.channels(self.deployment, everyone.tolist(), firsts, round(seconds * rate))
         cells = {sensor: self.spectrogram.cells(signal) for sensor, signal in channels}
-        return Cells(*(torch.stack(field).mT for field in zip(*map(cells.get, everyone), strict=True)))
+        fields = (torch.stack(field).mT.split(sizes.tolist()) for field in zip(*map(cells.get, everyone), strict=True))
+        return Cells(*(torch.stack([node.mean(0) for node in field]) for field in fields))
 
 
 def calibrate_audio(
@@ -86,33 +107,41 @@ def calibrate_audio(
     """As `calibrate` does from arrivals. The result's clocks are on the recordings' own time axis."""
     if audio.is_iq:
         return _calibrate(_transmissions(audio, deployment, known), known, reference=reference)
-    travel = deployment.travel_times(deployment.sensors).nan_to_num(UNSURVEYED).fill_diagonal_(0).numpy()
-    recording = _Recording(audio, deployment, Spectrogram.lasting(FRAME, audio.sample_rate, bands=BANDS))
+    nodes = SmallNodes.of(
+        replace(deployment, clock_std=None, heading_std=None, sensors=deployment.sensors.nan_to_num())
+    )
+    recording = _Recording(audio, deployment, Spectrogram.lasting(FRAME, audio.sample_rate, bands=BANDS), nodes)
+    travel, heads, clock = (
+        recording.travel(deployment),
+        recording.heads,
+        numbered(deployment.clock_ids, deployment.count).numpy(),
+    )
     stated = math.inf if deployment.clock_std is None else float(deployment.clock_std.max())
     search = MOST_OFFSET if stated == math.inf else 4 * stated
     stretches = _stretches(audio.spans, search)
     clocks, slack = Clocks.of(sensor=np.arange(len(travel)), offset=0.0), search
-    if search > travel.max():
-        clocks = _align(recording, stretches, travel, search)
+    if search > travel.max() and len(np.unique(clock[heads])) > 1:
+        clocks = _align(recording, stretches, travel, search, clock[heads])
         slack = np.median(travel[travel > 0]) + FRAME  # the sources' places pass for offsets
     sounds = _find_sounds(recording, stretches, clocks, known, travel)
 
-    limits = TRAVEL_MARGIN * (travel + slack)
+    limits = TRAVEL_MARGIN * (travel + slack * (clock[heads] != clock[heads, None]))
     table = _measure(recording, sounds, clocks, limits)
     found = _calibrate(table, [sound.known for sound in sounds])
     heard = table.values.isfinite().sum(1) >= min(deployment.unknowns, deployment.count)
     sounds = [sound for sound, enough in zip(sounds, heard, strict=True) if enough or sound.known]
-    sensors, errors = found.deployment.sensors, found.deployment.position_std
+    errors = found.deployment.position_std
     assert errors is not None
     if errors.isfinite().all() and "clock" not in found.undetermined:
-        limits = ((torch.cdist(sensors, sensors) + 4 * errors.max()) / found.deployment.speed).numpy() + 4 * found.noise
+        limits = recording.travel(found.deployment) + 4 * (float(errors.max() / found.deployment.speed) + found.noise)
         limits += max((abs(jump.size) for jump in found.jumps), default=0)
     # A sensor that the first pass could not tie is tried again with its rough clock.
-    knots = (
-        new if tied else old for new, old, tied in zip(found.clocks.knots, clocks.knots, found.clocks.tied, strict=True)
-    )
-    clocks = Clocks(tuple(knots))
-    narrow = partial(narrow_jump, audio, limits, _window(stretches))
+    is_tied = found.clocks.std(heads, stretches[0][0]) < FREE_CLOCK
+    pairs = zip(found.clocks.take(heads).knots, clocks.knots, is_tied, strict=True)
+    clocks = Clocks(tuple(new if tied else old for new, old, tied in pairs))
+    head = np.searchsorted(heads, nodes.first)
+    apart = np.where(clock == clock[:, None], np.inf, limits[head][:, head])
+    narrow = partial(narrow_jump, audio, apart, _window(stretches))
     table = _measure(recording, sounds, clocks, limits)
     return _calibrate(table, [sound.known for sound in sounds], reference=reference, narrow=narrow)
 
@@ -130,10 +159,15 @@ def _window(stretches: list[tuple[float, float]]) -> float:
     return min(WINDOW, sum(end - start for start, end in stretches) / FEWEST_WINDOWS)
 
 
-def _align(recording: _Recording, stretches: list[tuple[float, float]], travel: np.ndarray, search: float) -> Clocks:
+def _align(
+    recording: _Recording, stretches: list[tuple[float, float]], travel: np.ndarray, search: float, clock: np.ndarray
+) -> Clocks:
+    """The heads' clocks. ``clock`` is the same for those that share one."""
     count, frame = len(travel), 1 / recording.spectrogram.rate
     nearest = np.argsort(travel, 1, kind="stable")[:, 1:NEAREST]
-    pairs = torch.tensor(sorted({(min(i, j), max(i, j)) for i in range(count) for j in nearest[i].tolist()}))
+    others = np.where(clock == clock[:, None], np.inf, travel).argmin(1)  # so that a recorder of many channels is tied
+    links = {(min(i, j), max(i, j)) for i in range(count) for j in [*nearest[i].tolist(), int(others[i])]}
+    pairs = torch.tensor(sorted(links))
     delays = torch.full((len(stretches), len(pairs)), torch.nan, dtype=torch.float64)
     for row, (start, end) in zip(delays, stretches, strict=True):
         # Changes in loudness give a sharp peak, where loudness itself gives one as wide as the sounds are long.
@@ -152,18 +186,19 @@ def _align(recording: _Recording, stretches: list[tuple[float, float]], travel: 
         row[clear] = (lag[clear] - lags).double() * frame
     late = arrivals_from_pairs(delays, pairs, count).numpy()
     event, sensor = np.nonzero(np.isfinite(late) & (np.isfinite(late).sum(1, keepdims=True) > 1))
-    if not len(event):
+    if len(np.unique(clock[sensor])) < 2:
         raise ValueError(
             f"The recordings have no sound in common within {search:g} s of each other. If their clocks are further "
             "apart, say how far with --clock-std, or give their start times in a start column of the sensor table."
         )
-    lines = coarse_clocks(event, sensor, late[event, sensor], np.mean(stretches, 1), count)
+    lines = coarse_clocks(event, clock[sensor], late[event, sensor], np.mean(stretches, 1), clock.max() + 1)
     # Where a stretch is clearly off the line, the clock has jumped, and that stretch's own offset is used.
     middles, sensors = np.mean(stretches, 1)[:, None], np.arange(count)
-    off = np.ma.masked_invalid(late - lines(sensors, middles))
-    off = (off - np.ma.median(off, 1)[:, None]).filled(0)
+    off = np.ma.masked_invalid(late - lines(clock, middles))
+    off = np.ma.column_stack([np.ma.median(off[:, clock == own], 1) for own in clock]) - np.ma.median(off, 1)[:, None]
+    off = off.filled(0)
     times = np.ravel(stretches)[:, None]
-    offsets = np.nan_to_num(lines(sensors, times)) + (off * (np.abs(off) > travel.max() + 2 * frame)).repeat(2, 0)
+    offsets = np.nan_to_num(lines(clock, times)) + (off * (np.abs(off) > travel.max() + 2 * frame)).repeat(2, 0)
     return Clocks.of(sensor=sensors, time=times, offset=offsets)
 
 
@@ -241,22 +276,49 @@ def _sound(spectrogram: Spectrogram, start: float, sensor: int, first: int, powe
 
 
 def _measure(recording: _Recording, sounds: list[_Sound], clocks: Clocks, limits: np.ndarray) -> EventTable:
-    """What each clock read as the middle of each sound arrived."""
-    rate, arrivals = recording.audio.sample_rate, np.full((len(sounds), len(limits)), np.nan)
-    for row, sound in zip(arrivals, sounds, strict=True):
+    """What each clock read as the middle of each sound arrived. ``clocks`` and ``limits`` are the heads'."""
+    rate, heads, nodes = recording.audio.sample_rate, recording.heads, recording.nodes
+    arrivals, shared = np.full((len(sounds), len(nodes.first)), np.nan), np.zeros((len(sounds), len(nodes.first)))
+    for row, untied, sound in zip(arrivals, shared, sounds, strict=True):
         near = np.argsort(limits[sound.sensor], kind="stable")
         near = near[near != sound.sensor][: None if sound.known else NEAREST - 1]
-        sensors, margin = [sound.sensor, *near.tolist()], math.ceil(limits[sound.sensor, near].max() * rate)
-        length, starts = round((sound.end - sound.start) * rate), sound.start + clocks.offset(sensors, sound.start)
-        signals, firsts = recording.cut(sensors, starts - margin / rate, length + 2 * margin)
-        signals[0] *= torch.nn.functional.pad(dsp.taper(length, max(length / 16, 1), signals), (margin, margin))
-        method, pairs = "phat" if sound.band else "ml", [(index, 0) for index in range(1, len(sensors))]
-        delays = estimate_delays(
-            signals, rate, method=method, pairs=pairs, band=sound.band, max_delay=limits[sound.sensor, near]
-        )
-        late = np.append(0, delays.delay.double().where(delays.valid, torch.nan).numpy())
-        row[sensors] = late + firsts - sound.start + (margin + length / 2) / rate
-    return EventTable.of(recording.deployment, arrivals=arrivals, times=[sound.start for sound in sounds])
+        order, margin = np.append(sound.sensor, near), math.ceil(limits[sound.sensor, near].max(initial=0) * rate)
+        length, starts = round((sound.end - sound.start) * rate), sound.start + clocks.offset(order, sound.start)
+        sensors, sizes = nodes.whole(heads[order]), nodes.sizes[heads[order]]
+        signals, firsts = recording.cut(sensors.tolist(), (starts - margin / rate).repeat(sizes), length + 2 * margin)
+        gate = torch.nn.functional.pad(dsp.taper(length, max(length / 16, 1), signals), (margin, margin))
+        # Of a node's sensors, the one with the median power speaks for it, since that is neither dead nor noisy.
+        members = np.split(np.arange(len(sensors)), sizes.cumsum()[:-1])
+        speaking = [own[int(signals[own].diff().square().sum(1).argsort()[len(own) // 2])] for own in members]
+        late = np.append(0, _delays(signals[speaking], gate, rate, sound, limits[sound.sensor, near]))
+        row[sensors] = late.repeat(sizes)
+        for own, speaker, seconds in zip(members, speaking, late, strict=True):
+            if len(own) > 1:
+                heard = gate.roll(round(seconds * rate)) if np.isfinite(seconds) else 1.0
+                times = _within(recording, sensors[own].tolist(), signals[own] * heard, sound)
+                row[sensors[own]] = np.nan_to_num(seconds) + times - times[speaker - own[0]]
+                untied[sensors[own]] = 0 if np.isfinite(seconds) else FREE_CLOCK
+        row[sensors] += firsts - sound.start + (margin + length / 2) / rate
+    table = EventTable.of(recording.deployment, arrivals=arrivals, times=[sound.start for sound in sounds])
+    return replace(table, deployment=table.deployment.with_shared_errors(torch.from_numpy(shared)))
+
+
+def _delays(signals: Tensor, gate: Tensor, rate: float, sound: _Sound, limits: np.ndarray) -> np.ndarray:
+    """Of each signal after the first, in which the ``gate`` holds the sound."""
+    if len(signals) == 1:
+        return np.zeros(0)
+    signals[0] *= gate
+    method, pairs = "phat" if sound.band else "ml", [(index, 0) for index in range(1, len(signals))]
+    delays = estimate_delays(signals, rate, method=method, pairs=pairs, band=sound.band, max_delay=limits)
+    return delays.delay.double().where(delays.valid, torch.nan).numpy()
+
+
+def _within(recording: _Recording, node: list[int], signals: Tensor, sound: _Sound) -> np.ndarray:
+    """The arrivals at one node, from any origin. Its heading may be wrong, so its source may be anywhere."""
+    then = recording.audio.deployment_at(recording.deployment, sound.start, strict=False).take(node)
+    geometry = Geometry(then.with_sensors(then.sensors).unbounded().flatten(()), 1)
+    found = measure_sources(signals[None], Estimator(recording.audio.sample_rate, "scot", sound.band), geometry, 1)
+    return found.times[0, 0].masked_fill(found.log_odds[0, 0] < PRESENT, math.nan).numpy()
 
 
 def _transmissions(audio: Audio, deployment: Deployment, known: Sequence[KnownSound]) -> EventTable:

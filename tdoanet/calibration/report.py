@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from tdoanet.calibration.fit import CalibrationFit
+from tdoanet.calibration.headings import FREE_TURN
 from tdoanet.calibration.jumps import Jump, Narrow
 from tdoanet.calibration.knots import fitted_clocks
-from tdoanet.model import Clocks, Deployment
+from tdoanet.model import Clocks, Deployment, Paths
+from tdoanet.model.clocks import Knots
+from tdoanet.model.nodes import FREE_CLOCK, group_means, turned
 from tdoanet.solvers.events import SPOT
 
 INLIER = 4.0  # standard deviations
@@ -30,12 +33,13 @@ class Calibration:
         noise: seconds, of one arrival after calibration.
         events: how many were used.
         jumps: of the clocks.
-        undetermined: for ``"clock"``, ``"position"``, ``"height"`` and ``"speed"``, the sensors of which the events
-            tell too little. Those things stay near what was known before, with errors to match.
+        undetermined: for ``"clock"``, ``"position"``, ``"height"``, ``"heading"`` and ``"speed"``, the sensors
+            of which the events tell too little. Those things stay near what was known before, with errors to match.
         sensor, time: ``(arrivals,)``, who heard each arrival that was used, and when.
         before, after: ``(arrivals,)`` seconds, its residual without the calibration and with it. ``before`` is NaN
             where no position could be fitted.
         sources: ``(events, dims)``, where those events were found to be.
+        turns: ``(sensors,)`` degrees clockwise by which each one's node was turned from its survey.
     """
 
     deployment: Deployment
@@ -50,6 +54,7 @@ class Calibration:
     before: Tensor
     after: Tensor
     sources: Tensor
+    turns: Tensor
 
     @property
     def clocks(self) -> Clocks:
@@ -90,6 +95,12 @@ class Calibration:
                 f"The survey's error is about {self.survey_error:.2g} m, and is now {error:.2g} m. "
                 f"{names[int(moves.argmax())]} moves most: {moves.max():.2g} m."
             )
+        if deployment.heading_std is not None and self.turns.any():
+            most = int(self.turns.abs().argmax())
+            found.append(
+                f"The node of {names[most]} turns most: by {self.turns[most]:+.3g}° clockwise. Its heading is now "
+                f"known to about {deployment.heading_std[most]:.2g}°."
+            )
         if deployment.speed_std is not None and deployment.speed_std > 0 and "speed" not in self.undetermined:
             found.append(f"The speed is {deployment.speed:.6g} ± {deployment.speed_std:.2g} m/s.")
 
@@ -110,6 +121,9 @@ _UNDETERMINED = {
     "match. Add sources that are spread out, or one at a known place (--known).",
     "position": "The events tell little of the position of {}. It stays near its survey, with the survey's error.",
     "height": "The events tell little of the height of {}. It stays near its survey.",
+    "heading": "The events tell little of the heading at {}, and heading_std is large to match. Add sources at known "
+    "places (--known), or a third node.",
+    "bearings": "No events tie the clock at {} to another node's, so each such node gives only its bearings.",
     "layout": "The sensors are too few to find their positions, which are written as zeros. Each clock's offset "
     "includes the sound's unknown travel time; its drift and jumps hold if the source stood still.",
     "spot": "The sensors are too few to check any event, so the survey and the speed are not fitted. Each clock's "
@@ -127,22 +141,33 @@ def report(network: CalibrationFit, given: Deployment, reference: int | None, na
     fit, beliefs, count = network.fit, network.beliefs, network.table.sensors
     covariance, after = fit.normal().covariance(), fit.arrivals.residuals(fit.state)
     inliers = after.abs() < INLIER * fit.arrivals.std
-    heard, agreed = (network.sensor.bincount(weights, count) for weights in (None, inliers.double()))
-    untied = (agreed < LEAST_INLIERS * heard) | ((heard == 0) & (beliefs.clock_std is None or not surveyed))
-    if reference is not None and untied[reference]:
+    clock, is_heard = network.clock[network.ties], network.sensor.bincount(minlength=count) > 0
+    heard, agreed = (clock.bincount(weights, fit.clocks.sensors) for weights in (None, inliers[network.ties].double()))
+    loose = (agreed < LEAST_INLIERS * heard) | ((heard == 0) & (beliefs.clock_std is None or not surveyed))
+    loose &= fit.clocks.sensors > 1
+    if reference is not None and loose[beliefs.clock[reference]]:
         raise ValueError("No events tie the reference clock to the others. Name another with --reference, or none.")
-    clocks, jumps = fitted_clocks(network, covariance, untied, reference, narrow)
+    clocks, jumps = fitted_clocks(network, covariance, loose, reference, narrow)
+    in_node = beliefs.body.bincount()[beliefs.body] > 1
+    untied, has_bearings = (loose[beliefs.clock] & part for part in (~in_node, in_node))
+    free = Knots(np.zeros(1), np.zeros(1), np.full(1, FREE_CLOCK + network.table.crossing))
+    clocks = Clocks(tuple(free if is_free else own for own, is_free in zip(clocks.knots, has_bearings, strict=True)))
     position_std = _position_std(network, covariance, inliers, rigid=not surveyed)
 
     survey = fit.priors["survey"]
     position_std = position_std.where(~untied, torch.as_tensor(survey.std).max() * (position_std > 0))
-    measured = survey.determined(fit.state, covariance).view(-1, network.dims)[:count]
+    measured = survey.determined(fit.state, covariance).view(-1, network.dims)[: network.bodies]
     if "heights" in fit.priors:  # each of the two priors takes the other for evidence
         measured[:, 2] += fit.priors["heights"].determined(fit.state, covariance) - 1
+    measured, heading_std = measured[beliefs.body], None
+    if len(fit.turns):
+        heading_std = (covariance.diagonal()[fit.turns].sqrt().rad2deg()[beliefs.body] * in_node).round(decimals=6)
     movable = (position_std > 0) & (position_std > 0.1 * fit.noise * given.speed.mean())
     limit = SPOT * network.table.crossing
     doubts = {
-        "clock": torch.tensor([np.median(knots.std) > limit for knots in clocks.knots]),
+        "clock": torch.tensor([np.median(knots.std) > limit for knots in clocks.knots]) & ~has_bearings,
+        "bearings": has_bearings & is_heard,
+        "heading": in_node & (heading_std is not None and heading_std > math.degrees(FREE_TURN)),
         "position": movable & (measured[:, :2].mean(1) < DETERMINED),
         "height": movable & (measured[:, 2:] < DETERMINED).any(1),
         "speed": (fit.priors["speed"].determined(fit.state, covariance) < DETERMINED) & (beliefs.speed_std > 0),
@@ -153,10 +178,13 @@ def report(network: CalibrationFit, given: Deployment, reference: int | None, na
             torch.zeros(()) if survey_std is None else survey_std
         )
     factor = 1 / (1 + float(fit.state.shared[0])) if beliefs.speed_std else 1.0
-    speed = given.speed.mean() * factor
+    speed = (given if given.weather is None else network.table.deployment).speed.mean() * factor
+    sensors = network.positions().where((((position_std > 0) | in_node) & ~untied).unsqueeze(1), beliefs.survey)
     deployment = replace(
         given,
-        sensors=network.positions().where(((position_std > 0) & ~untied).unsqueeze(1), beliefs.survey),
+        sensors=sensors,
+        paths=given.paths and _moved_paths(given.paths, network, sensors),
+        heading_std=heading_std,
         position_std=position_std,
         survey_std=survey_std,
         clocks=clocks,
@@ -168,7 +196,7 @@ def report(network: CalibrationFit, given: Deployment, reference: int | None, na
         deployment=deployment,
         survey=beliefs.survey if surveyed else None,
         survey_error=float(torch.as_tensor(survey.std).median()),
-        noise=fit.noise,
+        noise=fit.noise if network.ties.any() else fit.node_noise,
         events=len(network.table),
         jumps=tuple(jumps),
         undetermined={what: at for what, mask in doubts.items() if (at := (mask & ~untied).nonzero()[:, 0].tolist())},
@@ -177,7 +205,20 @@ def report(network: CalibrationFit, given: Deployment, reference: int | None, na
         before=torch.full_like(after, math.nan),
         after=after,
         sources=fit.state.events[:, 1 : 1 + network.dims],
+        turns=(network.turns().rad2deg() + 180) % 360 - 180,
     )
+
+
+def _moved_paths(paths: Paths, network: CalibrationFit, sensors: Tensor) -> Paths:
+    """With each sensor starting from its fitted place, and each node turned about its centre at every time."""
+    body, survey, logs = network.beliefs.body.numpy(), network.beliefs.survey.numpy(), []
+    for sensor, (log, turn) in enumerate(zip(paths.logs, network.turns().rad2deg().numpy(), strict=True)):
+        if log:
+            moves = paths.moves(np.arange(len(body))[body == body[sensor], None], log.time)[..., : survey.shape[1]]
+            own, centre = paths.moves(sensor, log.time)[:, : survey.shape[1]], moves.mean(0)
+            log = log._replace(values=sensors[sensor].numpy() + centre + turned(own - centre, turn))
+        logs.append(log)
+    return replace(paths, logs=tuple(logs))
 
 
 def _whole_motions(network: CalibrationFit) -> Tensor:
@@ -193,7 +234,7 @@ def _whole_motions(network: CalibrationFit) -> Tensor:
 
 def _shared_std(network: CalibrationFit, covariance: Tensor, tied: Tensor) -> Tensor:
     """The horizontal error of the array as a whole. It moves every source with it, however many sensors hear one."""
-    columns, whole = network.fit.moves[: len(tied)].flatten(), _whole_motions(network)
+    columns, whole = network.fit.moves[network.beliefs.body].flatten(), _whole_motions(network)
     variances = ((whole @ covariance[columns][:, columns]) * whole).sum(1).view(len(tied), -1)
     return variances[tied, :2].mean().clamp(min=0).sqrt()
 
@@ -204,7 +245,7 @@ def _position_std(network: CalibrationFit, covariance: Tensor, inliers: Tensor, 
     With ``rigid``, a motion of the whole array is no error, since nothing fixes the frame.
     """
     count, dims, fit = network.table.sensors, network.dims, network.fit
-    columns = network.fit.moves[:count].flatten()
+    columns = network.fit.moves[network.beliefs.body].flatten()
     own = covariance[columns][:, columns]
     if rigid:
         rest = torch.eye(len(columns)) - _whole_motions(network)
@@ -214,5 +255,5 @@ def _position_std(network: CalibrationFit, covariance: Tensor, inliers: Tensor, 
     sensor = network.sensor[inliers]
     along = sensor.bincount(torch.einsum("ri,rij,rj->r", lines, blocks[sensor], lines), count)
     std = ((along + blocks[:, 0, 0]) / (sensor.bincount(minlength=count) + 1)).clamp(min=0).sqrt()
-    stated = network.beliefs.position_std
+    std, stated = group_means(std, torch.ones(()), network.beliefs.body), network.beliefs.position_std
     return std if stated is None else std * (stated > 0)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
+from tdoanet.calibration import Calibration
 from tdoanet.calibration.recordings import MARK_ERROR
 from tdoanet.io import positions, sensors
 from tdoanet.io.arrivals import ROLES as ARRIVAL_ROLES
@@ -13,11 +14,13 @@ from tdoanet.io.arrivals import Arrivals
 from tdoanet.io.events import ROLES as EVENT_ROLES
 from tdoanet.io.frames import WGS84, EarthFrame, Frame
 from tdoanet.io.names import listed
+from tdoanet.io.nodes import OFFSETS, Nodes
 from tdoanet.io.results import position_columns
 from tdoanet.io.sensors import Sensors
 from tdoanet.io.tables import FilePath, Table, read_table
 from tdoanet.io.times import is_dated, to_seconds
-from tdoanet.model import Deployment
+from tdoanet.model import Clocks, Deployment
+from tdoanet.model.nodes import turned
 
 KNOWN_ROLES = {
     "event": ARRIVAL_ROLES["event"],
@@ -112,36 +115,38 @@ def _in_frame(table: Table, frame: Frame) -> np.ndarray:
 
 
 def calibrated_rows(
-    deployment: Deployment,
+    found: Calibration,
     names: list[str],
     frame: Frame,
     survey: Sensors | None,
     write_times: Callable[[np.ndarray], list[pl.Series]],
 ) -> pl.DataFrame:
-    """A row for each knot of each clock. ``write_times`` gives the columns for the knots' times, which may be NaN.
+    """A row for each knot of each clock, and for each place of a sensor that moves.
 
-    The survey's other columns are kept, since they may say which recording is whose.
+    ``write_times`` gives the columns for the rows' times, which may be NaN. The survey's other columns are kept, since
+    they may say which recording is whose.
     """
-    assert deployment.clocks is not None
+    deployment = found.deployment
     assert deployment.position_std is not None
-    knots, dims = deployment.clocks.knots, deployment.dims
-    place = list(position_columns(deployment.sensors.numpy(), frame).values())[:dims]
+    sensor, time, places, offset, std = _knots(deployment, found.clocks)
+    dims, nodes = deployment.dims, {}
+    if survey is not None and survey.nodes is not None and deployment.heading_std is not None:
+        nodes, origins = _node_columns(survey.nodes, found, frame)
+        places = places if origins is None else origins[sensor]
+    place = list(position_columns(places, frame).values())[:dims]
     headings = ["easting", "northing", "elevation"] if frame.is_map and frame.axes[0] == "x" else list(frame.axes)
     if frame.is_depth and dims == 3:
         headings[2], place[2] = "depth", -place[2]
     for axis, unit in enumerate((frame.units[0], *frame.units)[:dims]):
         if unit != "m":
             headings[axis], place[axis] = f"{headings[axis]} ({unit})", (place[axis] / frame.scales[axis]).round(6)
-    each = pl.DataFrame({"sensor": names, **dict(zip(headings, place, strict=False))}).with_columns(
-        position_std=pl.Series(deployment.position_std.numpy()).round_sig_figs(3),
-        speed=pl.lit(float(deployment.speed)).round_sig_figs(9),
-    )
-    sensor = np.repeat(np.arange(len(names)), [len(own.time) for own in knots])
-    time, offset, std = np.concatenate([np.stack(own) for own in knots], 1)
-    rows = each[sensor].with_columns(
-        *write_times(np.where(np.bincount(sensor)[sensor] > 1, time, np.nan)),
-        clock_offset=pl.Series(offset).round(12) + 0.0,
-        clock_std=pl.Series(std).round_sig_figs(3),
+    rows = pl.DataFrame({"sensor": pl.Series(names)[sensor], **dict(zip(headings, place, strict=False))}).with_columns(
+        *(values[sensor].alias(name) for name, values in nodes.items()),
+        pl.Series("position_std", deployment.position_std.numpy()[sensor]).round_sig_figs(3),
+        pl.lit(float(deployment.speed)).round_sig_figs(9).alias("speed"),
+        *write_times(time),
+        clock_offset=pl.Series(offset, nan_to_null=True).round(12) + 0.0,
+        clock_std=pl.Series(std, nan_to_null=True).round_sig_figs(3),
     )
     for name, shared in (("speed_std", deployment.speed_std), ("survey_std", deployment.survey_std)):
         if shared is not None:
@@ -157,3 +162,39 @@ def calibrated_rows(
             if heading.text and heading.name not in replaced and heading.text not in rows.columns and not is_name:
                 rows = rows.with_columns(column.gather(sensor).alias(heading.text))
     return rows
+
+
+def _knots(deployment: Deployment, clocks: Clocks) -> tuple[np.ndarray, ...]:
+    """Each row's sensor, time, place, clock offset and its std. A path's rows and its clock's are apart."""
+    parts = []
+    for sensor, (place, knots) in enumerate(zip(deployment.sensors.numpy(), clocks.knots, strict=True)):
+        if path := deployment.paths and deployment.paths.logs[sensor]:
+            none = np.full(len(path.time), np.nan)
+            parts.append((np.full(len(none), sensor), path.time, path.values, none, none))
+        count = len(knots.time)
+        time, places = knots.time if count > 1 else [np.nan], np.tile(place * np.nan if path else place, (count, 1))
+        parts.append((np.full(count, sensor), np.array(time), places, knots.offset, knots.std))
+    return tuple(map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _node_columns(nodes: Nodes, found: Calibration, frame: Frame) -> tuple[dict[str, pl.Series], np.ndarray | None]:
+    """A row a sensor and, if those have offsets, the ``(sensors, dims)`` places from which they count.
+
+    Offsets stay as they were given, with their new heading. Where sensors move, each has a path of its own instead.
+    """
+    deployment = found.deployment
+    assert deployment.heading_std is not None
+    _, first, node, sizes = np.unique(nodes.ids, return_index=True, return_inverse=True, return_counts=True)
+    names = [
+        name or (f"node {own + 1}" if sizes[own] > 1 else None) for name, own in zip(nodes.names, node, strict=True)
+    ]
+    places, columns = deployment.sensors.numpy(), {"node": pl.Series(names, dtype=pl.String)}
+    has_offsets = nodes.offsets is not None and deployment.paths is None
+    heading, origins = np.nan_to_num(nodes.heading, nan=0 if has_offsets else np.nan) + found.turns.numpy(), None
+    if nodes.offsets is not None and has_offsets:
+        columns |= {name: pl.Series(values) for name, values in zip(OFFSETS, nodes.offsets.T, strict=True)}
+        arms = frame.from_upright(places, turned(nodes.offsets, heading))[:, : places.shape[1]]
+        origins = (places - arms)[first[node]]
+    if deployment.paths is None and not np.isnan(heading).all():
+        columns["heading"] = pl.Series(heading % 360, nan_to_null=True).round(4)
+    return columns | {"heading_std": pl.Series(deployment.heading_std.numpy()).round_sig_figs(3)}, origins

@@ -5,7 +5,7 @@ channels by wire is cancelled. Since some of that may be left, arrivals that are
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -76,8 +76,18 @@ class Audio:
         """The ``spans`` in samples."""
         return [(round(start * self.sample_rate), round(end * self.sample_rate)) for start, end in self.spans]
 
-    def deployment_at(self, deployment: Deployment, seconds: float | np.ndarray) -> Deployment:
-        return deployment.with_clock_errors(self.clock_std and self.clock_std(seconds))
+    def deployment_at(self, deployment: Deployment, seconds: float | np.ndarray, strict: bool = True) -> Deployment:
+        """With the clocks' errors, the paths and the weather at ``(...)`` seconds.
+
+        If it is ``strict``, every sensor is left out at a time that any log does not reach.
+        """
+        deployment = deployment.with_clock_errors(self.clock_std and self.clock_std(seconds))
+        if not deployment.changes:
+            return deployment
+        times = np.asarray(seconds, np.float64)[..., None]
+        covered = deployment.covers(times, np.arange(deployment.count)).all(-1, keepdims=True) | (not strict)
+        then = replace(deployment.at(times), clock_std=deployment.clock_std)
+        return then.with_clock_errors(None if covered.all() else np.where(covered, np.zeros(then.count), np.inf))
 
     def channels(
         self, deployment: Deployment, sensors: Sequence[int], firsts: np.ndarray | int, samples: int

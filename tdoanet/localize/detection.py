@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tdoanet.localize import sounds
 from tdoanet.localize.cells import moving_sum, runs, spread
-from tdoanet.localize.neighbours import NEAREST, Neighbourhoods, Neighbours
+from tdoanet.localize.neighbours import NEAREST, Neighbourhoods, Neighbours, SmallNodes
 from tdoanet.localize.sounds import BROAD, ECHO_TIME, FADED, FAINTEST, GAP, LONGEST, NOTE, STRONG, Sound
 from tdoanet.localize.template import (
     HEARD_NATS,
@@ -57,20 +57,29 @@ class Pursuit:
     """The cells of one stretch, from which `sounds` takes one sound after another."""
 
     def __init__(
-        self, channels: Iterable[tuple[int, Tensor]], samples: int, spectrogram: Spectrogram, deployment: Deployment
+        self,
+        channels: Iterable[tuple[int, Tensor]],
+        samples: int,
+        spectrogram: Spectrogram,
+        deployment: Deployment,
+        nodes: SmallNodes,
     ) -> None:
-        """``channels`` are sensors' indices with their signals. A sensor that is not among them heard nothing."""
+        """``channels`` are sensors' indices with their signals. A sensor that is not among them heard nothing.
+
+        The first sensor of each of the ``nodes`` gets the mean of their cells.
+        """
         shape = deployment.count, -(-samples // spectrogram.hop) + 1, spectrogram.members.shape[1]
         self.level, self.onset = np.zeros((2, *shape), np.uint8)
         self.untried = np.zeros(shape[:2], np.float32)  # each frame's priority as a seed
-        working = []
+        steps, read = QUANTUM * nodes.sizes, set()
         for sensor, channel in channels:
             level, _, onset = spectrogram.cells(channel)
-            self.level[sensor], self.onset[sensor] = (
-                (nats / QUANTUM + 0.5).byte().cpu().numpy() for nats in (level, onset)
-            )
+            for stored, nats in ((self.level, level), (self.onset, onset)):
+                stored[nodes.first[sensor]] += (nats / steps[sensor] + 0.5).byte().cpu().numpy()
+            read.add(nodes.first[sensor])
+        working = [sensor for sensor in sorted(read) if self.level[sensor].any()]
+        for sensor in working:
             self.untried[sensor] = _priority(self.onset[sensor], self.level[sensor])
-            working += [sensor] * bool(self.level[sensor].any())
         self.spectrogram = spectrogram
         self.network = Neighbourhoods(deployment, np.array(working, int), spectrogram.rate)
         self.witnesses = max(2, min(WITNESSES, len(working) - 1))
@@ -83,7 +92,7 @@ class Pursuit:
             if self.untried[sensor].max() == highest[sensor]:  # else it has fallen since, and another may lead
                 self._explain(sensor, int(self.untried[sensor].argmax()))
             highest[sensor] = self.untried[sensor].max()
-        impulses = [(one, int(self.network[one.sensors[0]].reach.max())) for one in self.found if one.is_impulse]
+        impulses = [(one, self.network[one.sensors[0]].travel) for one in self.found if one.is_impulse]
         return [
             sound
             for sound in self.found

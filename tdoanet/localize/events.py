@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Unpack
 
 import numpy as np
@@ -17,7 +17,7 @@ from tdoanet.localize.cells import spread
 from tdoanet.localize.conditioning import Audio
 from tdoanet.localize.detection import Pursuit
 from tdoanet.localize.geometry import Geometry
-from tdoanet.localize.neighbours import is_large, nearest_sensors
+from tdoanet.localize.neighbours import SmallNodes, is_large, nearest_sensors
 from tdoanet.localize.sounds import FAINTEST, LONGEST, NOTE, Sound
 from tdoanet.model import Deployment, Knowledge
 from tdoanet.spectrogram import ONSET_FRAME, Spectrogram, noise_floor
@@ -132,6 +132,7 @@ class Detector:
 
     deployment: Deployment
     spectrogram: Spectrogram
+    nodes: SmallNodes
     nearest: np.ndarray  # (sensors, a few): those at which a sound is sought that each hears best
     is_small: bool  # whether every sensor serves every sound
     overlap: int  # samples on each side of a piece
@@ -141,14 +142,14 @@ class Detector:
     def of(cls, deployment: Deployment, sample_rate: float, band: Band, is_complex: bool) -> "Detector":
         relative_band(band, sample_rate, is_complex)
         spectrogram = Spectrogram.lasting(ONSET_FRAME, sample_rate, band, is_complex)
-        nearest = nearest_sensors(deployment)
+        nearest = nearest_sensors(deployment, nodes := SmallNodes.of(deployment))
         places, speed = deployment.sensors.detach().cpu(), float(deployment.speed.detach())
         late = 0 if deployment.offsets is None else float(deployment.offsets.max() - deployment.offsets.min())
         travel = float((places[nearest] - places[:, None]).norm(dim=-1).max()) / speed + late
         seconds = max(min(PIECE, max(PIECE_SECONDS / len(places) - 2 * LONGEST, 2 * LONGEST)), 4 * travel)
         overlap, length = (spectrogram.frames(time) * spectrogram.hop for time in (LONGEST + travel, seconds))
         is_small = not is_large(deployment) and float(torch.pdist(places).max()) / speed + late < SMALL_CROSSING
-        return cls(deployment, spectrogram, nearest, is_small, overlap, length)
+        return cls(deployment, spectrogram, nodes, nearest, is_small, overlap, length)
 
     def events(
         self, audio: Audio, start: int, stop: int, limits: tuple[int, int], sensors: Sequence[int] | None = None
@@ -161,13 +162,16 @@ class Detector:
         first -= (first - limits[0]) % self.spectrogram.hop  # so that neighbouring pieces have the same frames
         sensors = range(self.deployment.count) if sensors is None else sensors
         channels = audio.channels(self.deployment, sensors, first, last - first)
-        sounds = Pursuit(channels, last - first, self.spectrogram, self.deployment).sounds()
+        sounds = Pursuit(channels, last - first, self.spectrogram, self.deployment, self.nodes).sounds()
         return sorted((self._event(sound, first, limits) for sound in sounds), key=lambda event: event.onset)
 
     def _event(self, sound: Sound, first: int, limits: tuple[int, int]) -> Event:
         spectrogram, count = self.spectrogram, self.deployment.count
         used, blur = count if self.is_small else max(sound.heard, FEWEST_SENSORS), sound.blur
         sensors, lags, levels = sound.sensors[:used], sound.lags[:used], sound.levels[:used]
+        sizes = self.nodes.sizes[sensors]
+        sensors, lags, levels = self.nodes.whole(sensors), lags.repeat(sizes), levels.repeat(sizes)
+        heard = int(sizes[: sound.heard].sum())
         if self.is_small and len(others := np.setdiff1d(np.arange(count), sensors)):
             sensors, blur = np.r_[sensors, others], blur + spectrogram.frames(SMALL_CROSSING)
             lags, levels = (np.pad(values, (0, len(others))) for values in (lags, levels))
@@ -175,12 +179,12 @@ class Detector:
         spans = np.full((count, 2), onsets.min())
         spans[sensors] = onsets[:, None] + [-MARGIN, len(sound.pattern) / spectrogram.rate + MARGIN]
         # A sensor that was not seen to hear it gets no hint of when it should have, or it would confirm any place.
-        spans[sensors[sound.heard :]] = spans.min(), spans.max()
+        spans[sensors[heard:]] = spans.min(), spans.max()
         loud = np.flatnonzero(sound.pattern.max(0) > max(0, sound.pattern.max() - FAINTEST))
         return Event(
             torch.from_numpy(spans.clip(*np.divide(limits, spectrogram.sample_rate))),
             tuple(sensors.tolist()),
-            sound.heard,
+            heard,
             onsets,
             levels * (10 / math.log(10)),
             spectrogram.edges(loud[0], loud[-1]),
@@ -225,11 +229,10 @@ def scan_events(
     """`detect_events` for any length of recording, of which ``read(first, stop)`` gives a stretch of samples."""
     sample_rate, opening = positive(sample_rate, "sample_rate", "hertz"), as_signals(read(0, min(samples, 2048)))
     deployment = Deployment.of(sensors, **known)
-    if batch := Geometry.of(deployment, opening)[1]:
+    if batch := Geometry.of(deployment.at(0.0) if deployment.changes else deployment, opening)[1]:
         raise ValueError(
             f"Events are detected in one recording at a time, got a batch of {tuple(batch)}. Loop over it."
         )
-    detector = Detector.of(deployment.at(None), sample_rate, band, opening.is_complex())
     stretch = lru_cache(1)(lambda first, stop: as_signals(read(first, stop)).detach())
     audio = Audio(
         lambda first, stop, sensors: stretch(first, stop)[sensors[0] : sensors[-1] + 1],
@@ -237,7 +240,10 @@ def scan_events(
         [(0, samples / sample_rate)],
         [0] * deployment.count,
     )
+    then = partial(audio.deployment_at, deployment.at(None), strict=False)
+    detector = Detector.of(then(0.0), sample_rate, band, opening.is_complex())
     for start in range(0, samples, detector.length):
         stop = start + detector.length
+        detector = replace(detector, deployment=then((start + min(stop, samples)) / 2 / sample_rate))
         events = detector.events(audio, start, stop, (0, samples))
         yield from (event for event in events if start <= round(event.onset * sample_rate) < stop)

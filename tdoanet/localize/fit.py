@@ -25,8 +25,6 @@ HANDHELD = 0.3  # m: an array this small seldom has a source among its sensors
 UNRELATED = 0.3  # of the time to cross the array: the residual of an arrival that has nothing to do with the others
 MISTIMED = 0.01  # the probability that a synchronised sensor hears the sound clearly, but at the wrong time
 MISSED = 0.3  # the probability that a working sensor does not hear it
-# The least noise of a peak that may not be the direct path's is this share of the worst path error: a typical one.
-ECHO_ERROR = 1 / 3
 
 
 Fixes = TypeVar("Fixes", bound=Fix)
@@ -34,18 +32,23 @@ Fixes = TypeVar("Fixes", bound=Fix)
 
 @dataclass(frozen=True)
 class Located(FixRows):
-    """With the ``(rows, sensors)`` arrivals that each fix kept and their least errors, in seconds."""
+    """With the ``(rows, sensors)`` arrivals that each fix kept and their least errors, in seconds.
+
+    ``node_std`` is the further error that the arrivals of each node have in common.
+    """
 
     arrivals: Tensor
     std: Tensor
+    node_std: Tensor
 
 
 def fit_arrivals(measured: Measurement, geometry: Geometry, wired: Tensor) -> Located:
     """``wired`` marks the arrivals that may be what is left of a signal that reached the channels by wire."""
-    no_signal, deployment = ~(measured.log_odds > PRESENT), geometry.deployment
-    times = measured.times.masked_fill((no_signal | wired)[:, None], math.nan)
-    indirect = 1 - measured.clarity * ~measured.onset  # an echo has as sharp an onset as the direct sound
-    std = measured.std.hypot((ECHO_ERROR * indirect * geometry.path_error)[:, None]).where(times.isfinite(), math.nan)
+    no_signal, stated, shared = ~(measured.log_odds > PRESENT), geometry, measured.node_std.detach()
+    if geometry.groups is not None:
+        geometry = replace(geometry, deployment=geometry.deployment.with_shared_errors(shared))
+    deployment, times = geometry.deployment, measured.times.masked_fill((no_signal | wired)[:, None], math.nan)
+    std = measured.std.hypot(measured.echo_std).where(times.isfinite(), math.nan)
     fix, one_sound = _solve(deployment, times, std), (measured.coherence > 0.5) & ~measured.onset
     grounded, checked = torch.zeros_like(no_signal), one_sound
     if deployment.dims == 2:
@@ -56,8 +59,8 @@ def fit_arrivals(measured: Measurement, geometry: Geometry, wired: Tensor) -> Lo
         checked = one_sound | (is_low & deployment.ground.scale.isfinite())
         fix, grounded = _on_the_ground(fix, times, std, geometry, ~is_low)
 
-    other_peaks, (imprecise, further) = measured.other_probability > RISK, _imprecise(fix, geometry)
-    chance_fit = _chance_fit(fix, measured, std, geometry, one_sound)
+    other_peaks, (imprecise, further) = measured.other_probability > RISK, _imprecise(fix, stated)
+    chance_fit = _chance_fit(fix, measured, std, stated, one_sound)
     reason = decide(
         fix.reason,
         imprecise=imprecise,
@@ -72,7 +75,7 @@ def fit_arrivals(measured: Measurement, geometry: Geometry, wired: Tensor) -> Lo
     alternative = measured.second_mode.where(other_peaks[:, None], further.where(imprecise[:, None], math.nan))
     alternative = fix.alternative.where(fix.alternative.isfinite(), alternative)
     return replace(
-        Located(**fix.tensors, arrivals=times.detach().where(fix.inliers, math.nan), std=std.detach()),
+        Located(**fix.tensors, arrivals=times.detach().where(fix.inliers, math.nan), std=std.detach(), node_std=shared),
         position=measured.position.where(has_position(status)[:, None] & fix.position.isnan(), fix.position),
         reason=reason,
         alternative=alternative.where((status == Status.AMBIGUOUS)[:, None], math.nan),
@@ -153,11 +156,18 @@ def _chance_fit(fix: Fix, measured: Measurement, std: Tensor, geometry: Geometry
     Each spare arrival that fits to within the noise speaks for one source, by the ratio of what it would otherwise have
     missed by. Each sensor that had to be left out speaks against.
     """
-    noise = std.where(fix.inliers, math.nan).nanmean(-1).hypot(geometry.stated_error).fmax(fix.noise)
+    noise, crossing = std.where(fix.inliers, math.nan).nanmean(-1), geometry.crossing
     misses = fix.residuals.detach().abs()
     mistimed = measured.mistimed | (~fix.inliers & (misses > geometry.tolerance[:, None]))
     missed = measured.live & measured.times.isnan() & ~mistimed
     spare = fix.spare + (fix.status == Status.DIRECTION_ONLY)
-    against = mistimed.sum(-1) * math.log(MISTIMED) + missed.sum(-1) * math.log(MISSED)
-    doubted = (against < 0) | (~one_sound & (spare > 0))
-    return doubted & (spare * (UNRELATED * geometry.crossing / noise).log() + against < -math.log(RISK))
+    against = mistimed * math.log(MISTIMED) + missed * math.log(MISSED)
+    if geometry.groups is None:
+        noise = noise.hypot(geometry.stated_error)
+    else:  # a node's sensors hear or miss a sound together, and their own plane wave says nothing of the others'
+        nodes = [group for group in geometry.groups if len(group) > 1]
+        crossing = torch.stack([geometry.take(group).crossing for group in nodes]).median(0).values
+        spare = spare - sum((fix.inliers[:, group].sum(1) - geometry.deployment.dims).clamp(min=0) for group in nodes)
+        against = torch.stack([against[:, group].mean(1) for group in geometry.groups], 1)
+    doubted = (against.sum(-1) < 0) | (~one_sound & (spare > 0))
+    return doubted & (spare * (UNRELATED * crossing / noise.fmax(fix.noise)).log() + against.sum(-1) < -math.log(RISK))

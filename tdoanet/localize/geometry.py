@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -11,9 +11,11 @@ from tdoanet.geometry import all_pairs
 from tdoanet.inputs import batch_shape
 from tdoanet.model import Deployment
 from tdoanet.model.medium import worst_error
+from tdoanet.model.nodes import group_means, leaders, members
 from tdoanet.model.propagation import rays
 
 OUTDOORS = 0.05  # s to cross the array, 17 m in air: seldom in a room
+DROWNED = 0.25  # of the time to cross a group of sensors: a tolerance beyond this leaves nothing of its bearing
 REACH = 3.0  # standard deviations of every error by which a delay may exceed what its sensors' spacing allows
 
 
@@ -23,6 +25,7 @@ class Geometry:
 
     deployment: Deployment
     windows: int
+    links: Tensor | None = None  # the pairs, if not all
 
     @classmethod
     def of(cls, deployment: Deployment, signals: Tensor) -> tuple["Geometry", tuple[int, ...]]:
@@ -47,6 +50,25 @@ class Geometry:
             return self
         return replace(self, deployment=self.deployment[rows], windows=count)
 
+    def take(self, sensors: list[int]) -> "Geometry":
+        return Geometry(self.deployment.take(sensors), self.windows)
+
+    @cached_property
+    def groups(self) -> list[list[int]] | None:
+        """The sensors of each node or recorder whose own delays the whole's errors would drown, and each other alone.
+
+        None if there is no such group.
+        """
+        nodes, ids = self.deployment.nodes, self.deployment.clock_ids
+        ids, error = (ids, self.stated_error) if nodes is None else (nodes, self.tolerance)
+        if ids is None or (ids != ids[:1]).any() or (ids == ids[:, :1]).all():
+            return None
+        groups = []
+        for group in members(ids[0]):
+            is_drowned = len(group) > 1 and bool((error > DROWNED * self.take(group).crossing).any())
+            groups += [group] if is_drowned else [[sensor] for sensor in group]
+        return groups if len(groups) < self.deployment.count else None
+
     @cached_property
     def sensors(self) -> Tensor:
         return self.deployment.sensors.detach().expand(self.windows, -1, -1)
@@ -61,7 +83,7 @@ class Geometry:
 
     @cached_property
     def pairs(self) -> Tensor:
-        return all_pairs(self.deployment.count, self.sensors.device)
+        return all_pairs(self.deployment.count, self.sensors.device) if self.links is None else self.links
 
     @cached_property
     def incidence(self) -> Tensor:
@@ -97,13 +119,28 @@ class Geometry:
         return None if late is None else late.detach().expand(self.sensors.shape[:2])
 
     @cached_property
+    def _stated(self) -> list[tuple[Tensor, Tensor | None]]:
+        """Errors of the arrivals in ``(batch, sensors)`` seconds, each with the ids of those that share it, if any."""
+        deployment, errors = self.deployment, self.sensors.new_zeros(self.sensors.shape[:2])
+        stated: list[tuple[Tensor, Tensor | None]] = [(errors, None)]
+        if deployment.position_std is not None:
+            stated.append((errors + deployment.position_std.detach() / self.speed[:, None], deployment.nodes))
+        if deployment.clock_std is not None:
+            stated.append((errors + deployment.clock_std.detach().nan_to_num(posinf=0.0), deployment.clock_ids))
+        if deployment.heading_std is not None and deployment.nodes is not None:
+            level, turn = self.sensors[..., :2], deployment.heading_std.detach().deg2rad().clamp(max=1)
+            arms = level - group_means(level, torch.ones(()), leaders(deployment.nodes)[..., None], 1)
+            stated.append((turn * arms.norm(dim=2) / self.speed[:, None], None))
+        return stated
+
+    @cached_property
     def stated_errors(self) -> Tensor:
-        """Each arrival's standard deviation from its clock and its survey, ``(batch, sensors)`` seconds."""
-        position_std, clock_std = self.deployment.position_std, self.deployment.clock_std
-        errors = self.sensors.new_zeros(self.sensors.shape[:2])
-        if position_std is not None:
-            errors = errors + position_std.detach() / self.speed[:, None]
-        return errors if clock_std is None else errors.hypot(clock_std.detach().nan_to_num(posinf=0.0))
+        """Each arrival's standard deviation from its clock and its survey, ``(batch, sensors)`` seconds.
+
+        What all sensors share is left out.
+        """
+        errors = (own if ids is None else own * (ids != ids[:, :1]).any(1, True) for own, ids in self._stated)
+        return reduce(torch.hypot, errors)
 
     @cached_property
     def stated_error(self) -> Tensor:
@@ -128,7 +165,12 @@ class Geometry:
     @cached_property
     def stated_variances(self) -> Tensor:
         """The variance of each delay from the clocks and the survey, ``(batch, pairs)`` seconds²."""
-        return self.stated_errors.square() @ self.incidence.abs().T
+        first, second = self.pairs.T
+        variances = (
+            (own[:, first] ** 2 + own[:, second] ** 2) * (ids is None or ids[:, first] != ids[:, second])
+            for own, ids in self._stated
+        )
+        return reduce(torch.add, variances)
 
     @cached_property
     def limits(self) -> Tensor:

@@ -72,7 +72,7 @@ def grid_search(likelihoods: Likelihoods, geometry: Geometry) -> Maximum:
     ground = geometry.deployment.ground
     ground = ground if ground is not None and ground.scale.isfinite().any() else None
     # N sensors have only N - 1 free delays, so their N (N - 1) / 2 likelihoods overstate the case.
-    overcount = max(1.0, geometry.sensors.shape[1] / 2)
+    overcount = max(1.0, len(geometry.pairs) / (geometry.sensors.shape[1] - 1))
 
     levels = []
     for beam in (*BEAMS, 1):
@@ -91,7 +91,7 @@ def grid_search(likelihoods: Likelihoods, geometry: Geometry) -> Maximum:
             parents = _at(cells.flatten(2), best)
         levels.append(_Level(points, bins, widths, scores, free * math.log(half)))
 
-    middle, reach = _peaks(likelihoods, geometry, _at(bins.flatten(2), best))
+    middle, reach = _peaks(likelihoods, _at(bins.flatten(2), best))
     apart = torch.cat([(level.bins - middle).abs_().sub_(level.widths + reach).amax(1) for level in levels], -1)
     scores = torch.cat([level.scores.view_as(level.bins[:, 0]) for level in levels], -1).flatten(1)
     volumes = torch.cat([torch.full_like(level.bins[:1, 0], level.log_volume) for level in levels], -1).flatten(1)
@@ -122,12 +122,12 @@ def _spread(siblings: Tensor) -> Tensor:
     return siblings.amax(2, keepdim=True).sub_(siblings.amin(2, keepdim=True))
 
 
-def _peaks(likelihoods: Likelihoods, geometry: Geometry, chosen: Tensor) -> tuple[Tensor, Tensor]:
+def _peaks(likelihoods: Likelihoods, chosen: Tensor) -> tuple[Tensor, Tensor]:
     """The middle and half the width, each ``(batch, pairs, 1, 1)`` bins, of the peaks at the ``chosen`` bins.
 
     A narrow band's peak is wide, and its flanks are no other place. It ends at the first dip below a blind guess.
     """
-    margin = (geometry.tolerance[:, None] + likelihoods.step) * (APART * BINS / 2) / likelihoods.reach
+    margin = likelihoods.tolerance * (APART * BINS / 2) / likelihoods.reach
     density, margin = likelihoods.density, margin.float()[..., None]
     offsets = torch.arange(1, BINS, dtype=chosen.dtype, device=chosen.device) - chosen
     dips = (density[..., 1:] <= 1) & (offsets * density.diff() >= 0)

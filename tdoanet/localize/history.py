@@ -44,7 +44,7 @@ class History:
 
     def __call__(self, calls: Calls) -> Calls:
         """With error bars no smaller than the recent residuals imply, and the test of a chance fit among failures."""
-        sensors = self.deployment.at(None, calls.ids.where(calls.ids >= 0, calls.ids[:, :1]))
+        sensors = self.deployment.at(calls.span[:, :1], calls.ids.where(calls.ids >= 0, calls.ids[:, :1]))
         crossing = (sensors.sensors.amax(1) - sensors.sensors.amin(1)).norm(dim=1) / calls.speed
         # The divisor is the root of the median of χ² over its degrees of freedom, which keeps medians unbiased.
         noise = calls.noise / (1 - 2 / (3**2 * calls.spare.clamp(min=1))) ** (3 / 2)

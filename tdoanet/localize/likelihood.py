@@ -37,6 +37,7 @@ class Likelihoods:
     ratios: Tensor  # (batch, pairs, lags): tempered likelihood ratios
     step: float  # seconds between lags; lag 0 is in the middle
     reach: Tensor  # (batch, pairs) seconds: the bins span -reach to reach
+    tolerance: Tensor  # (batch, pairs) seconds: the geometry's, and one step
     density: Tensor  # (batch, pairs, BINS)
     strength: Tensor  # (batch, pairs): log odds that the pair shares a signal at some lag
 
@@ -88,7 +89,8 @@ def pair_likelihoods(likelihood: Tensor, step: float, geometry: Geometry) -> Lik
     blurred = ((upper - lower) * (shapes[:, 1:] * step / 2 / widths)).sum(-2)
 
     density = (blurred + 1) * ((1 - MISLED) / (mean[..., None] + 1)) + MISLED
-    return Likelihoods(likelihood, step, reach, density.float(), mean.log1p() - math.log(2))
+    tolerance = (geometry.tolerance[:, None] + step).expand_as(reach)
+    return Likelihoods(likelihood, step, reach, tolerance, density.float(), mean.log1p() - math.log(2))
 
 
 def without(likelihoods: Likelihoods, arrivals: Tensor, geometry: Geometry) -> Likelihoods:

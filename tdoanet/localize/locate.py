@@ -14,7 +14,8 @@ from tdoanet.localize.conditioning import condition_channels, is_at_once
 from tdoanet.localize.fit import Located, fit_arrivals, is_beyond_chance, replaced
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.grid_search import score_points
-from tdoanet.localize.measurement import Estimator, Measurement, checked_lags, measure_sources
+from tdoanet.localize.measurement import Estimator, Measurement, checked_size, measure_sources
+from tdoanet.localize.parts import joined_likelihoods
 from tdoanet.model import Deployment, Knowledge
 from tdoanet.solvers import Fix, solve
 
@@ -124,7 +125,7 @@ def map_window(signals: Array, estimator: Estimator, deployment: Deployment, poi
     signals, geometry, _ = _aligned(signals, estimator.sample_rate, geometry)
     if estimator.method == "auto" and geometry.outdoors and not signals.is_complex():
         estimator = estimator.using("onset" if measure_sources(signals, estimator, geometry, 1).onset else "scot")
-    return score_points(points, estimator.likelihoods(signals, geometry)[1], geometry)
+    return score_points(points, *joined_likelihoods(estimator.parts(signals, geometry), geometry))
 
 
 def _windows(signals: Tensor, sample_rate: float, deployment: Deployment) -> tuple[Tensor, Geometry, tuple[int, ...]]:
@@ -132,14 +133,14 @@ def _windows(signals: Tensor, sample_rate: float, deployment: Deployment) -> tup
     geometry, batch = Geometry.of(deployment, signals)
     signals = signals.expand(*batch, -1, -1).reshape(-1, *signals.shape[-2:])
     if len(signals):
-        checked_lags(signals, sample_rate, geometry)
+        checked_size(signals, sample_rate, geometry)
     return signals, geometry, batch
 
 
 def _conditioned_and_located(signals: Tensor, estimator: Estimator, geometry: Geometry, count: int) -> Located:
     if not len(signals):
         none = solve(geometry.deployment, arrivals=geometry.sensors[..., 0])
-        return Located(**none.tensors, arrivals=none.residuals, std=none.residuals)
+        return Located(**none.tensors, arrivals=none.residuals, std=none.residuals, node_std=none.residuals)
     cleaned, signals, changed = condition_channels(signals, estimator.sample_rate, geometry)
     fix = _locate(cleaned, estimator, geometry, count, changed)
     if changed is None:

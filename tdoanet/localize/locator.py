@@ -13,12 +13,14 @@ from tdoanet.localize.fit import Located
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.locate import locate_windows, map_window
 from tdoanet.localize.measurement import Estimator
-from tdoanet.localize.neighbours import is_large, nearest_sensors
+from tdoanet.localize.neighbours import SmallNodes, is_large, nearest_sensors
 from tdoanet.localize.windows import Window, read_windows
 from tdoanet.model import Deployment
 from tdoanet.solvers import EventTable, Reason
 from tdoanet.solvers.fix import unanswered
 from tdoanet.spectrogram import ONSET_FRAME, Spectrogram
+
+PATH_TIMES = 32  # at which sensors that move are measured for the longest delay between them
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Calls(Located):
     speed: Tensor
 
     @classmethod
-    def of(cls, located: Located, windows: list[Window], speed: float, sources: int) -> "Calls":
+    def of(cls, located: Located, windows: list[Window], speeds: list[float], sources: int) -> "Calls":
         """For windows that have the same sensors. There may be none."""
         facts = {
             "ids": ([one.sensors for one in windows], located.arrivals.shape[1:], torch.int64),
@@ -57,7 +59,7 @@ class Calls(Located):
             "span": ([(one.start, one.end) for one in windows], (2,), torch.float64),
             "samples": ([(one.first, one.stop) for one in windows], (2,), torch.int64),
             "band": ([one.band or (math.nan, math.nan) for one in windows], (2,), torch.float64),
-            "speed": ([one.speed or speed for one in windows], (), torch.float64),
+            "speed": (speeds, (), torch.float64),
         }
         rows = {
             name: torch.tensor(values, dtype=dtype).view(len(windows), *shape).repeat_interleave(sources, 0)
@@ -68,7 +70,9 @@ class Calls(Located):
     @classmethod
     def none(cls, dims: int) -> "Calls":
         fix = unanswered((0,), dims, 2, 2, torch.device("cpu"))
-        return cls.of(Located(**fix.tensors, arrivals=fix.residuals, std=fix.residuals), [], 0.0, 1)
+        return cls.of(
+            Located(**fix.tensors, arrivals=fix.residuals, std=fix.residuals, node_std=fix.residuals), [], [], 1
+        )
 
     def events(self, deployment: Deployment) -> EventTable:
         """Their arrivals, for `solve`, `calibrate` and `track`. A fit that chance could give has none."""
@@ -76,7 +80,8 @@ class Calls(Located):
         times = arrivals.nan_to_num(math.inf).amin(1).fmin(self.span[:, 1])
         measured = {"arrivals": arrivals - times[:, None], "std": self.std, "ids": self.ids.clamp(min=0)}
         speed = self.speed if len(self.speed.unique()) > 1 else None
-        return EventTable.of(deployment, **measured, std_dof=0, times=times, speed=speed)  # type: ignore[arg-type]
+        table = EventTable.of(deployment, **measured, std_dof=0, times=times, speed=speed)  # type: ignore[arg-type]
+        return replace(table, deployment=table.deployment.with_shared_errors(self.node_std.nan_to_num()))
 
 
 @dataclass(frozen=True)
@@ -98,13 +103,13 @@ class Locator:
         later = located.time.new_tensor([window.first / rate for window in batch]).repeat_interleave(count)
         if batch[0].onset:
             sensor, onset = batch[0].onset
-            slot, offsets = batch[0].sensors.index(sensor), deployment.sensors - deployment.centre
-            plane = -located.direction @ offsets[slot] / deployment.speed
+            slot, offsets = batch[0].sensors.index(sensor), deployment.sensors - deployment.centre.unsqueeze(-2)
+            plane = -(located.direction * offsets[..., slot, :]).sum(-1) / deployment.speed
             travel = deployment.arrivals(located.position)[:, slot]
             shift = onset - travel.where(travel.isfinite(), plane) - located.time
             later = shift.where(shift.isfinite(), later)
         located = replace(located, time=located.time + later, arrivals=located.arrivals + later[:, None])
-        return Calls.of(located, batch, float(self.deployment.speed), count)
+        return Calls.of(located, batch, deployment.speed.expand(len(batch)).tolist(), count)
 
     def likelihood(self, call: Calls, points: np.ndarray) -> np.ndarray:
         """`likelihood_map` for the window of one row."""
@@ -121,17 +126,23 @@ class Locator:
             if self._is_everyone(sensors):
                 self._travel[sensors] = max(self.travel(tuple(near)) for near in self.nearest.tolist())
             else:
-                some = self.anywhere(self.audio.spans[0][0]).take(sensors)
-                self._travel[sensors] = float(Geometry(some.flatten(()), 1).limits.max())
+                first, last = self.audio.spans[0][0], self.audio.spans[-1][1]
+                times = np.linspace(first, last, 1 if self.deployment.paths is None else PATH_TIMES)
+                some = self.anywhere(times).take(sensors).flatten(times.shape)
+                self._travel[sensors] = float(Geometry(some, len(times)).limits.max())
         return self._travel[sensors]
 
-    def anywhere(self, seconds: float) -> Deployment:
+    def anywhere(self, seconds: float | np.ndarray) -> Deployment:
         """As it is at about this time, for sources outside the bounds too."""
-        return self.audio.deployment_at(replace(self.deployment, low=None, high=None), seconds)
+        return self.audio.deployment_at(replace(self.deployment, low=None, high=None), seconds, strict=False)
+
+    @cached_property
+    def nodes(self) -> SmallNodes:
+        return SmallNodes.of(self.anywhere(self.audio.spans[0][0]))
 
     @cached_property
     def nearest(self) -> np.ndarray:
-        return nearest_sensors(self.deployment)
+        return nearest_sensors(self.deployment, self.nodes)
 
     def _deployment(self, batch: list[Window]) -> Deployment:
         """With the sensors of these windows, and each one's own speed and clock errors."""
@@ -152,4 +163,4 @@ class Locator:
             channels = read_windows([window], self.audio)[0].nan_to_num(0, 0, 0)
             powers = [spectrogram.powers(channel).sum() * channel.real.abs().max() ** 2 for channel in channels]
             loudest = int(torch.stack(powers).argmax())
-        return replace(window, sensors=tuple(sorted(self.nearest[loudest].tolist())))
+        return replace(window, sensors=tuple(sorted(self.nodes.whole(self.nearest[loudest]).tolist())))

@@ -14,17 +14,20 @@ from torch import Tensor
 from tdoanet.estimators import Delays, estimate_delays
 from tdoanet.estimators.common_mode import COMPACT
 from tdoanet.inputs import Band
-from tdoanet.localize.association import associate
+from tdoanet.localize.association import Association
 from tdoanet.localize.directions import separate
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.grid_search import APART, grid_search
-from tdoanet.localize.likelihood import Likelihoods, pair_likelihoods, tempered, without
+from tdoanet.localize.likelihood import Likelihoods, pair_likelihoods, tempered
+from tdoanet.localize.parts import Part, hear_parts, joined_arrivals, joined_likelihoods
 from tdoanet.solvers.noise import RISK
 from tdoanet.spectrogram import ONSET_FRAME
 
 PRESENT = 5.0  # log odds of a source against unrelated channels, below which a window is empty
 MOST_LAGS = 2**26  # over all pairs of one window: about 2 GB to search
 COMPACT_ERROR = 0.1  # samples: echoes that a compact array cannot resolve shift its peaks by this much
+# The least noise of a peak that may not be the direct path's is this share of the worst path error: a typical one.
+ECHO_ERROR = 1 / 3
 MOST_SENSORS = 128  # 8,128 pairs
 PART_VALUES = 2**21  # pairs times lags or cells, searched at once
 CELLS = 4096  # about the most that the search scores at once
@@ -66,6 +69,15 @@ class Estimator:
         step = float(delays.lags[1] - delays.lags[0])
         return delays, pair_likelihoods(tempered(delays.evidence, geometry.limits / step), step, geometry)
 
+    def parts(self, signals: Tensor, geometry: Geometry) -> list[Part]:
+        """Onsets are too coarse for a node, and the network is too slow for the lags between nodes."""
+
+        def hear(own: Tensor, part: Geometry, is_node: bool) -> tuple[Delays, Likelihoods]:
+            unsuited = None if geometry.groups is None else "onset" if is_node else "auto"
+            return (self.using("scot") if self.method == unsuited else self).likelihoods(own, part)
+
+        return hear_parts(signals, geometry, hear)
+
     def is_compact(self, geometry: Geometry) -> Tensor:
         return geometry.crossing * self.sample_rate <= COMPACT
 
@@ -84,28 +96,44 @@ class Measurement(NamedTuple):
     clarity: Tensor
     coherence: Tensor
     onset: Tensor  # whether onsets gave the answer
+    echo_std: Tensor  # (..., sensors) seconds: the error of each arrival if its peak is not the direct path's
+    node_std: Tensor  # likewise, what the arrivals of a group have in common
 
 
 def measure(signals: Tensor, estimator: Estimator, geometry: Geometry, sources: int) -> Measurement:
     """The sources in ``(batch, sensors, samples)``, one after another, each with the peaks of those before it gone."""
-    delays, likelihoods = estimator.likelihoods(signals, geometry)
+    parts, found = estimator.parts(signals, geometry), list[Measurement]()
     onset = torch.full((len(signals),), estimator.method == "onset", device=signals.device)
-    least_std = (estimator.is_compact(geometry) & (not signals.is_complex())) * (COMPACT_ERROR / estimator.sample_rate)
-    found: list[Measurement] = []
     for source in range(sources):
         taken = [earlier.times.detach() for earlier in found]
         if source == 1 and estimator.method == "auto":  # the network attends to one source
-            delays, likelihoods = estimator.using("scot").likelihoods(signals, geometry)
+            parts = estimator.using("scot").parts(signals, geometry)
         if taken:
-            likelihoods = without(likelihoods, taken[-1], geometry)
-        maximum = grid_search(likelihoods, geometry)
-        arrivals = associate(delays, likelihoods, geometry, maximum.position)
+            parts = [part.without(taken[-1]) for part in parts]
+        maximum = grid_search(*joined_likelihoods(parts, geometry))
+        each = [_associated(part, maximum.position, estimator, signals.is_complex()) for part in parts]
+        arrivals, shared = joined_arrivals(parts, each, geometry, maximum.position)
+        # An echo has as sharp an onset as the direct sound.
+        between = (ECHO_ERROR * (1 - each[-1].clarity * ~onset) * parts[-1].geometry.path_error)[:, None]
+        echoes = between.expand_as(shared)
+        for part, own in zip(parts[:-1], each, strict=False):
+            size = ECHO_ERROR * (1 - own.clarity) * part.geometry.path_error
+            echoes = echoes.scatter(1, part.sensors, size[:, None].expand_as(own.std))
         for earlier in taken:  # what is left of a source's peaks is no new source
-            again = alike(arrivals.times, earlier, APART * geometry.tolerance + likelihoods.step)
+            again = torch.stack([_is_same(part, arrivals.times, earlier) for part in parts]).all(0)
             arrivals = arrivals._replace(times=arrivals.times.masked_fill(again[:, None], math.nan))
-        arrivals = arrivals._replace(std=arrivals.std.hypot(least_std[:, None]))
-        found.append(Measurement(*maximum, *arrivals, onset))
+        found.append(Measurement(*maximum, *arrivals, onset, echoes, shared.hypot(between * (shared > 0))))
     return Measurement(*(torch.stack(field, 1) for field in zip(*found, strict=True)))
+
+
+def _associated(part: Part, position: Tensor, estimator: Estimator, is_iq: bool) -> Association:
+    found = part.associate(position)
+    least = (estimator.is_compact(part.geometry) & (not is_iq)) * (COMPACT_ERROR / estimator.sample_rate)
+    return found._replace(std=found.std.hypot(least[:, None]))
+
+
+def _is_same(part: Part, times: Tensor, others: Tensor) -> Tensor:
+    return alike(part.pick(times), part.pick(others), APART * part.geometry.tolerance + part.likelihoods.step)
 
 
 def alike(times: Tensor, others: Tensor, margin: Tensor) -> Tensor:
@@ -116,9 +144,7 @@ def alike(times: Tensor, others: Tensor, margin: Tensor) -> Tensor:
 
 def measure_sources(signals: Tensor, estimator: Estimator, geometry: Geometry, sources: int) -> Measurement:
     """The strongest sources in each of ``(batch, sensors, samples)``."""
-    rows = max(
-        1, PART_VALUES // (len(geometry.pairs) * max(CELLS, checked_lags(signals, estimator.sample_rate, geometry)))
-    )
+    rows = max(1, PART_VALUES // checked_size(signals, estimator.sample_rate, geometry))
     if sources == 1:
         parts = [
             _best_estimator(signals[row : row + rows], estimator, geometry[row : row + rows], 1)
@@ -129,9 +155,12 @@ def measure_sources(signals: Tensor, estimator: Estimator, geometry: Geometry, s
     return Measurement(*(torch.cat(field) for field in zip(*parts, strict=True)))
 
 
-def checked_lags(signals: Tensor, sample_rate: float, geometry: Geometry) -> int:
-    """The lags of the longest pair, if the search is small enough to do."""
-    sensors, samples = signals.shape[-2:]
+def checked_size(signals: Tensor, sample_rate: float, geometry: Geometry) -> int:
+    """The values that one window's search needs at once, if it is small enough to do."""
+    if (groups := geometry.groups) is not None:
+        parts = [*(group for group in groups if len(group) > 1), [group[0] for group in groups]]
+        return sum(checked_size(signals, sample_rate, geometry.take(part)) for part in parts)
+    sensors, samples = geometry.deployment.count, signals.shape[-1]
     if sensors > MOST_SENSORS:
         raise ValueError(
             f"A search over {sensors} sensors is past the limit of {MOST_SENSORS}, whatever the bounds. "
@@ -144,7 +173,7 @@ def checked_lags(signals: Tensor, sample_rate: float, geometry: Geometry) -> int
             f"the sensors span {float(geometry.size.max()):,.0f} m. Check their units and the speed; or give bounds "
             "that hold the source, fewer sensors or a lower sample rate."
         )
-    return lags
+    return len(geometry.pairs) * max(CELLS, lags)
 
 
 def _several(signals: Tensor, estimator: Estimator, geometry: Geometry, sources: int) -> Measurement:
@@ -203,4 +232,10 @@ def _better(first: Measurement, second: Measurement, margin: Tensor) -> Measurem
 
 
 def _typical_std(measured: Measurement) -> Tensor:
-    return measured.std[:, 0].where(measured.times[:, 0].isfinite(), math.inf).median(-1).values
+    return (
+        measured.std[:, 0]
+        .hypot(measured.node_std[:, 0])
+        .where(measured.times[:, 0].isfinite(), math.inf)
+        .median(-1)
+        .values
+    )

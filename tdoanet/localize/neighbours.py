@@ -7,6 +7,7 @@ import numpy as np
 
 from tdoanet.localize.geometry import Geometry
 from tdoanet.model import Deployment
+from tdoanet.spectrogram import ONSET_FRAME
 
 NEAREST = 12  # sensors at which a sound is sought: in a grid, the two rings round its source
 WHOLE_ARRAY = 64  # sensors, or 2,016 pairs: the most that are all searched at once
@@ -19,6 +20,7 @@ class Neighbours(NamedTuple):
     deployment: Deployment  # theirs, on the CPU and in three dimensions
     reach: np.ndarray  # the most frames by which each may lead or lag the first
     tolerance: float  # frames: the standard deviation of a lag
+    travel: int  # the frames that a sound needs to reach the farthest, whatever their clocks show
 
 
 class Neighbourhoods:
@@ -37,7 +39,8 @@ class Neighbourhoods:
             geometry = Geometry(near.flatten(()), 1)
             reach = np.ceil(np.r_[0, geometry.limits[0, : near.count - 1].numpy()] * self.rate).astype(int) + 1
             tolerance = math.hypot(1, math.sqrt(2) * float(geometry.tolerance) * self.rate)
-            self._known[sensor] = Neighbours(sensors, near, reach, tolerance)
+            travel = math.ceil(float(near.travel_times(near.sensors[0]).max()) * self.rate) + 1
+            self._known[sensor] = Neighbours(sensors, near, reach, tolerance, travel)
         return self._known[sensor]
 
     def by_distance(self, sensor: int) -> np.ndarray:
@@ -47,10 +50,32 @@ class Neighbourhoods:
         return self.working[np.lexsort((self.working != sensor, distances))]
 
 
-def nearest_sensors(deployment: Deployment) -> np.ndarray:
-    """``(sensors, NEAREST or fewer)``: each sensor and those nearest to it."""
-    network = Neighbourhoods(deployment, np.arange(deployment.count), 1)
-    return np.array([network.by_distance(sensor)[:NEAREST].copy() for sensor in range(deployment.count)])
+class SmallNodes(NamedTuple):
+    """Groups of sensors that a spectrogram cannot tell apart. Where sounds are sought, each is its first sensor."""
+
+    first: np.ndarray  # (sensors,), the first of each one's group
+
+    @classmethod
+    def of(cls, deployment: Deployment) -> "SmallNodes":
+        geometry, first = Geometry(deployment.on_cpu().flatten(()), 1), np.arange(deployment.count)
+        for group in geometry.groups or ():
+            first[group] = group[0] if geometry.take(group).crossing < ONSET_FRAME else group
+        return cls(first)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """``(sensors,)``, of each one's group."""
+        return np.bincount(self.first)[self.first]
+
+    def whole(self, sensors: np.ndarray) -> np.ndarray:
+        """All the members of the groups of these first sensors, group by group."""
+        return np.nonzero(np.asarray(sensors)[:, None] == self.first)[1]
+
+
+def nearest_sensors(deployment: Deployment, nodes: SmallNodes) -> np.ndarray:
+    """``(sensors, NEAREST or fewer)``: each sensor and those nearest to it. A small node counts as its first."""
+    network = Neighbourhoods(deployment, np.unique(nodes.first), 1)
+    return np.array([network.by_distance(sensor)[:NEAREST].copy() for sensor in nodes.first])
 
 
 def is_large(deployment: Deployment) -> bool:

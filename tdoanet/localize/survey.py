@@ -123,7 +123,9 @@ class Survey:
         rate, nearest = self.locator.audio.sample_rate, self.detector.nearest
         start = min(max(stretch.start, round(detections.starts.min() * rate)), stretch.stop)
         stop = max(min(stretch.stop, round(detections.ends.max() * rate)), start)
-        events = self._events(stretch, start, stop, np.unique(nearest[detections.sensor]).tolist())
+        detections = replace(detections, sensor=self.detector.nodes.first[detections.sensor])
+        sensors = self.detector.nodes.whole(np.unique(nearest[detections.sensor]))
+        events = self._events(stretch, start, stop, sensors.tolist())
         explained = detections.explain(events, self.spectra)
         calls = []
         for event, rows in zip(events, explained, strict=True):
@@ -141,7 +143,8 @@ class Survey:
         if not self.detector.is_small:
             deployment = self.detector.deployment
             is_rough = deployment.position_std is not None and bool(deployment.position_std.median() > ROUGH_SURVEY)
-            count = max(FEWEST_SENSORS, deployment.unknowns + SPARE) + 2 * is_rough
+            most = max(FEWEST_SENSORS, deployment.unknowns + SPARE) + 2 * is_rough
+            count = int((np.isin(event.sensors, self.detector.nodes.first).cumsum() <= most).sum())
         best = event.at_best(count)
         window = Window(
             index,
@@ -169,9 +172,8 @@ class Survey:
         start, end = float(detections.starts[best]), float(detections.ends[best])
         by_confidence = rows[np.argsort(-detections.confidence[rows], kind="stable")]
         recorders = list(dict.fromkeys(detections.sensor[by_confidence].tolist()))
-        sensors = tuple(
-            sorted({*recorders[:FEWEST_SENSORS], *self.detector.nearest[recorders[0], :FEWEST_SENSORS].tolist()})
-        )
+        near = np.union1d(recorders[:FEWEST_SENSORS], self.detector.nearest[recorders[0], :FEWEST_SENSORS])
+        sensors = tuple(sorted(self.detector.nodes.whole(near).tolist()))
         band = self._band(self.spectra[detections.label[best]])
         is_taken = any(
             event.start < end and event.end > start and set(event.sensors[: event.heard]) & set(sensors)

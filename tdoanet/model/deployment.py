@@ -333,6 +333,12 @@ class Deployment:
         more = torch.as_tensor(std).to(self.speed)
         return replace(self, clock_std=more if self.clock_std is None else torch.hypot(self.clock_std, more))
 
+    def with_shared_errors(self, std: Tensor) -> "Deployment":
+        """With ``(..., sensors)`` seconds of further error that each node's arrivals share, or else each clock's."""
+        if self.nodes is None:
+            return self if self.recorders is None else self.with_clock_errors(std)
+        return replace(self, node_std=std if self.node_std is None else self.node_std.hypot(std))
+
     def on_cpu(self) -> "Deployment":
         """With its tensors on the CPU and out of any graph, for work in NumPy."""
         return self._with({name: value.detach().cpu() for name, value in self.tensors.items()})
@@ -361,6 +367,11 @@ class Deployment:
             each
             | {"sensors": self.sensors[..., index, :], "clocks": clocks, "paths": self.paths and self.paths.take(index)}
         )
+
+    def with_sensors(self, sensors: Tensor) -> "Deployment":
+        """The medium and the bounds, with other sensors of which nothing more is known."""
+        own = dict.fromkeys(name for name in self.tensors if _OWN_AXES[name] == ("sensors",))
+        return self._with(own | {"sensors": sensors, "clocks": None, "paths": None, "of_bearings": False})
 
     def in_three_dimensions(self) -> "Deployment":
         """With sensors that have no heights at z = 0. Sources may then be anywhere above or below them."""

@@ -58,3 +58,13 @@ def joined(*ids: np.ndarray) -> np.ndarray:
             np.minimum.at(least, own, first)
             first = least[own]
     return first
+
+
+def numbered(ids: Tensor | None, count: int) -> Tensor:
+    """``(count,)`` numbers from 0 for the groups of these ids, in the order of their first. None is a group each."""
+    return torch.arange(count) if ids is None else leaders(ids.reshape(count).cpu()).unique(return_inverse=True)[1]
+
+
+def firsts(groups: Tensor) -> Tensor:
+    """The first sensor of each of the groups that `numbered` gives."""
+    return leaders(groups).unique()

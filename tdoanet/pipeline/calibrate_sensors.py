@@ -21,7 +21,7 @@ from tdoanet.io.times import TICKS, TimeForm
 from tdoanet.model import Deployment
 from tdoanet.pipeline.listening import audio_of
 from tdoanet.pipeline.output import Output, guarded
-from tdoanet.pipeline.site import SiteOptions
+from tdoanet.pipeline.site import SiteOptions, with_recorders
 from tdoanet.pipeline.solve_table import first_places
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ def calibrate(
 
     found, names, frame, write_times = result
     with out.open() as write:
-        write(calibrated_rows(found.deployment, names, frame, survey, write_times))
+        write(calibrated_rows(found, names, frame, survey, write_times))
     for level, sentences in zip((logging.INFO, logging.WARNING), found.describe(names), strict=True):
         for sentence in sentences:
             log.log(level, sentence)
@@ -98,7 +98,9 @@ def _from_table(
                 "Calibration needs sensors that stay in one place, and these move between events: "
                 f"{listed([names[sensor] for sensor in moved])}. Give each place a name of its own."
             )
-    deployment = _deployment(options, frame, positions, arrivals.speed, survey)
+    if arrivals.series is not None or "bearing" in arrivals.readings:
+        raise ValueError("Calibration takes arrivals or delays, and no bearings, round trips or series of one source.")
+    deployment = options.timed(_deployment(options, frame, positions, arrivals.speed, survey), arrivals.axis, survey)
     sources: dict[str, Any] = {}
     if known is not None:
         table = read_known(known, names, frame, deployment.dims)
@@ -159,6 +161,9 @@ def _from_recordings(
         return [_written(TimeForm(), seconds), *([recordings.on_clock(seconds)] if recordings.is_dated else [])]
 
     recorders = [audio.recorders[channels[row]] if row in channels else -1 for row in range(len(names))]
+    files = np.array([-1 - row if own < 0 else own for row, own in enumerate(recorders)])
+    deployment = options.timed(deployment, recordings.axis, survey)
+    deployment = with_recorders(deployment, files) if len(set(audio.recorders)) > 1 else deployment
     found = calibrate_audio(
         replace(audio, read=read, recorders=recorders), deployment, sounds, _reference(reference, names)
     )
@@ -168,7 +173,10 @@ def _from_recordings(
 def _deployment(
     options: SiteOptions, frame: Frame, positions: np.ndarray, speed: float | np.ndarray | None, survey: Sensors | None
 ) -> Deployment:
-    """What is known beforehand. The table's ``position_std`` serves where no flag states one."""
+    """What is known beforehand. The table's ``position_std`` serves where no flag states one.
+
+    A node that has no heading is free to turn.
+    """
     listed_std = None if survey is None or options.position_std is not None else survey.position_std
     if listed_std is not None and np.isinf(listed_std).all():
         positions, listed_std = positions * np.nan, None
@@ -177,6 +185,9 @@ def _deployment(
     if options.temperature is not None and options.speed_std is None:
         options = replace(options, speed_std=THERMOMETER)
     deployment = replace(options, device="cpu").deployment(frame, positions, speed)
+    if survey is not None and survey.nodes is not None:
+        turns = np.nan_to_num(survey.nodes.heading_std, nan=np.inf)
+        deployment = Deployment.of(deployment, nodes=survey.nodes.ids, heading_std=turns)
     return deployment if listed_std is None else replace(deployment, position_std=torch.tensor(listed_std))
 
 

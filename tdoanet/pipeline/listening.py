@@ -1,6 +1,7 @@
 """Recordings and the flags that say how to hear them, for every command that reads sound."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -28,7 +29,7 @@ from tdoanet.localize.survey import Survey
 from tdoanet.localize.windows import Travel, Window, batches, marked_window, steady_windows
 from tdoanet.networks import SHIPPED, load
 from tdoanet.pipeline.runner import Runner
-from tdoanet.pipeline.site import SiteOptions, required
+from tdoanet.pipeline.site import SiteOptions, report_uncovered, required
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ class Listening:
         if (events is not None) + (window is not None) + detect > 1:
             raise ValueError("Give only one of --events, --window and --detect.")
         survey = required(recordings.sensors)
-        self.recordings, self.paths = recordings, event_tables(events, survey.path)
+        self.recordings, self.options, self.paths = recordings, options, event_tables(events, survey.path)
         tables = [read_events(path, recordings) for path in self.paths]
         self.marked, self.is_survey = join_events(tables) if tables else None, detect or are_detections(tables)
         self.inputs = [*recordings.paths, survey.path, *self.paths, method, *as_paths(options.weather)]
@@ -80,12 +81,18 @@ class Listening:
     def run(self, runner: Runner) -> Iterator[Iterator[Calls]]:
         """The calls of each task that has any, in order. Write the output inside this context."""
         unit, size = ("stretch", lambda _: 1) if self.is_survey else ("event", len)
-        history = History(self.deployment)
+        history, everyone, counts = History(self.deployment), np.arange(self.deployment.count), Counter[bool]()
+
+        def assessed(rows: pl.DataFrame) -> Calls:
+            calls = Calls(**{column.name: column.to_torch() for column in rows})
+            counts.update(self.deployment.covers(calls.span.mean(1, keepdim=True).numpy(), everyone).all(1).tolist())
+            return history(calls)
+
         with runner.run(
             self.work, self.tasks, total=self.total, unit=unit, size=size, inputs=self.inputs, options=self.flags
         ) as results:
-            fields = ({column.name: column.to_torch() for column in rows} for _, rows in results if len(rows))
-            yield (history(Calls(**each)) for each in fields)
+            yield (assessed(rows) for _, rows in results if len(rows))
+        report_uncovered(counts[False], counts.total(), "events", self.options, self.recordings.sensors)
         if found := history.drift():
             log.warning(found.describe_drift(self.recordings.names))
 

@@ -12,7 +12,7 @@ from tdoanet.solvers.candidates import Minima
 from tdoanet.solvers.covariance import medium_covariance, plane_wave_covariance, second_modes, second_order_covariance
 from tdoanet.solvers.far_field import SINGULAR, UNCHECKED_RANGE, VAGUE, far_field_test
 from tdoanet.solvers.fix import decide
-from tdoanet.solvers.noise import DECISIVE, MISFIT_LEVEL, Noise
+from tdoanet.solvers.noise import DECISIVE, Noise
 from tdoanet.solvers.normalisation import Normalised
 from tdoanet.solvers.problem import FAR_RADII, Problem
 
@@ -40,8 +40,6 @@ def assess(
     """
     errors, open_loops, largest = normalised.errors, normalised.open_loops, normalised.scaling.worst_noise()
     variances = problem.variance()
-    if problem.nodes is not None and noise.dof:  # bearings may be far noisier, and are then known to be
-        largest = largest.maximum(MISFIT_LEVEL * variances.sqrt())
     pool, best, curvature = minima
     scale, wide, dof = noise.scales(best.cost, best.spare, largest * largest / variances + 1.0)
     if hidden is not None:

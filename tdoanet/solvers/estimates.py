@@ -23,6 +23,7 @@ from tdoanet.solvers.noise import DECISIVE, KNOWN, Noise
 from tdoanet.solvers.normalisation import normalise
 from tdoanet.solvers.problem import Problem
 from tdoanet.solvers.report import report
+from tdoanet.solvers.shared_errors import with_shared_errors
 
 
 class Estimates(NamedTuple):
@@ -43,16 +44,20 @@ def assess_estimates(deployment: Deployment, estimates: Estimates) -> Fix:
     rows, noise, distant = len(estimates.position), Noise(KNOWN, stated=True), estimates.distant
     straight = deployment.straightened(estimates.position)
     names = "sensors", "speed", "survey_std", "height", "low", "high"  # the covariance has the other errors already
-    straight = Deployment(**{name: getattr(straight, name) for name in names})
+    straight = Deployment(**{name: getattr(straight, name) for name in (*names, "nodes", "node_std")})
     times = straight.travel_times(estimates.position).T
-    measured = Measurements(times, None, None, None, None, None, rows, noise, 0.0, 0.0)
+    std = None if straight.nodes is None else estimates.noise.reshape(1, -1)
+    measured = Measurements(times, std, None, None, None, None, rows, noise, 0.0, 0.0)
     normalised = normalise(straight, measured)
     problem, scaling = normalised.problem, normalised.scaling
     position = scaling.to_radii(estimates.position.T)[: problem.dims]
     covariance = estimates.covariance.permute(1, 2, 0) / scaling.radius**2
-    variance = (problem.linearise(position).information * covariance).sum((0, 1)) / (problem.dims - distant.double())
-    variance = variance.minimum((estimates.noise * straight.speed / scaling.radius) ** 2 / problem.variance())
-    problem = problem.reweighted(problem.weights / variance.clamp(min=1e-30))
+    if problem.nodes is None:
+        variance = (problem.linearise(position).information * covariance).sum((0, 1)) / (problem.dims - 1.0 * distant)
+        variance = variance.minimum((estimates.noise * straight.speed / scaling.radius) ** 2 / problem.variance())
+        problem = problem.reweighted(problem.weights / variance.clamp(min=1e-30))
+    else:
+        problem = with_shared_errors(straight, normalised, noise, position).problem
 
     # A flat array hears a source and its mirror image alike.
     centre, normal, _ = plane(problem)
@@ -63,7 +68,7 @@ def assess_estimates(deployment: Deployment, estimates: Estimates) -> Fix:
         reflection = identity(problem.dims, normal) - 2 * outer(normal) * turned
         position, covariance = image.where(turned, position), product(product(reflection, covariance), reflection)
 
-    event, zero = torch.arange(rows), torch.zeros_like(variance)
+    event, zero = torch.arange(rows), torch.zeros_like(position[0])
     rejected, converged = torch.zeros_like(times, dtype=torch.bool), torch.ones_like(distant)
     best = Candidates(event, rejected, position, zero, problem.spare, noise.score(zero, problem.spare), converged)
     allowed = problem.box is None or ((image >= problem.box[0]) & (image <= problem.box[1])).all(0)

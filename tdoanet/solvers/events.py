@@ -11,7 +11,7 @@ from torch import Tensor
 from tdoanet.dsp import evenly
 from tdoanet.inputs import Array, as_real, as_tensor
 from tdoanet.model import Deployment, Knowledge
-from tdoanet.model.nodes import FREE_CLOCK, leaders
+from tdoanet.model.nodes import FREE_CLOCK, group_means, leaders
 from tdoanet.solvers.bearings import CORNERS, bearing_nodes
 from tdoanet.solvers.measurements import check_measurements
 from tdoanet.solvers.noise import KNOWN
@@ -233,8 +233,11 @@ class EventTable:
         return replace(self, values=torch.cat([halves, -halves], 1), pairs=None, std=std)
 
     def at_places(self, sensors: Tensor) -> "EventTable":
-        """With each sensor at its place in ``(sensors, dims)``."""
-        return replace(self, deployment=replace(self.deployment, sensors=sensors[self.ids]))
+        """With each sensor at its place in ``(sensors, dims)``. One that moves has its path start there."""
+        assert self.network is not None
+        moves = 0.0 if self.network.paths is None else self.deployment.sensors - self.network.sensors[self.ids]
+        deployment = replace(self.deployment, sensors=sensors[self.ids] + moves)
+        return replace(self, deployment=deployment, network=replace(self.network, sensors=sensors))
 
     @cached_property
     def centres(self) -> Tensor:
@@ -245,6 +248,20 @@ class EventTable:
     def radius(self) -> float:
         """Metres: the RMS distance of those sensors from their centre, in the median event."""
         return float((self._placed - self.centres.unsqueeze(1)).square().sum(2).nanmean(1).nanmedian().sqrt())
+
+    @cached_property
+    def span(self) -> float:
+        """Metres over which a wavefront is measured: the like radius of the nodes, or else of all the sensors."""
+        if self.deployment.nodes is None:
+            return self.radius
+        placed, nodes = self._placed.nan_to_num(), leaders(self.deployment.nodes).unsqueeze(2)
+        arms = (placed - group_means(placed, self.heard.unsqueeze(2), nodes, 1))[self.heard].square().sum(1)
+        return float(arms[arms > 0].mean().sqrt().nan_to_num(self.radius))
+
+    def each(self, values: Tensor | None) -> Tensor:
+        """For each arrival, from a field of the deployment that has the axes ``(events, slots)`` or the first; or 0."""
+        values = self.values.new_zeros(1) if values is None else values
+        return (values if values.ndim == 2 else values[:, None]).expand_as(self.heard)[self.heard]
 
     @property
     def crossing(self) -> float:

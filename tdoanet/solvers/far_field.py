@@ -42,7 +42,7 @@ def far_field_test(
         return far, blind, position
     some, fitted = take(kept, remote), pick(position, remote)
     heading, cost = _plane_wave(some, fitted)
-    fits = (cost < best.cost[remote] + allowance[remote]) | unchecked[remote]
+    fits = (_bounded_cost(some, heading, cost) < best.cost[remote] + allowance[remote]) | unchecked[remote]
     far[remote], blind[remote] = fits, torch.where(fits, ~sees_direction(some, scale[remote]), blind[remote])
     if kept.off_plane.shape[0] > 1:  # at a known height a plane wave is level, and only the fit shows the elevation
         fits = fits & (dot(unit(heading), unit(fitted)) < math.cos(VAGUE_DIRECTION))
@@ -59,16 +59,33 @@ def sees_direction(kept: Problem, scale: Tensor) -> Tensor:
     return second > torch.maximum(scale / VAGUE_DIRECTION**2, widest / SINGULAR)
 
 
+def _bounded_cost(kept: Problem, heading: Tensor, cost: Tensor) -> Tensor:
+    """Beyond a near floor or surface there is no source, so a far one that the plane wave puts there must be level."""
+    if kept.box is None or kept.dims == 2:
+        return cost
+    limit = heading[2].clamp(*kept.box[:, 2])
+    event = where_true((limit != heading[2]) & (limit.abs() < NEAR_BOUNDS))
+    if event.shape[0] == 0:
+        return cost
+    some, start = take(kept, event), pick(heading, event)
+    start[2], reach = 0.0, FAR_RADII * torch.tensor([[100.0], [100.0], [0.0]]).to(start)
+    return cost.index_copy(0, event, _at_infinity(some, start + 1e-9, reach)[1])
+
+
+def _at_infinity(kept: Problem, start: Tensor, reach: Tensor | float) -> tuple[Tensor, Tensor]:
+    """The best point on the face of a far box that each ``start`` points to, and its cost."""
+    start = start * (FAR_RADII / start.abs().amax(0))
+    face = start.abs() == start.abs().amax(0)
+    face &= face.cumsum(0) == 1
+    return refine(kept._replace(box=torch.stack([start.where(face, side * reach) for side in (-1, 1)])), start)[:2]
+
+
 def _plane_wave(kept: Problem, position: Tensor) -> tuple[Tensor, Tensor]:
     """The best source at infinity, and its cost. A tie goes to the upper side, unless bounds chose the lower."""
     count = position.shape[1]
     start = torch.cat(list(plane_waves(kept)), -1)
-    start = start * (FAR_RADII / start.abs().amax(0))
-    face = start.abs() == start.abs().amax(0)
-    face &= face.cumsum(0) == 1
-    box = torch.stack([start.where(face, side * 100 * FAR_RADII) for side in (-1, 1)])
     twice = take(kept, torch.arange(2 * count, device=start.device) % count)
-    headings, costs, _ = refine(twice._replace(box=box), start)
+    headings, costs = _at_infinity(twice, start, 100 * FAR_RADII)
     lower = costs[count:] < costs[:count]
     heading, cost = headings[:, count:].where(lower, headings[:, :count]), torch.minimum(costs[:count], costs[count:])
 

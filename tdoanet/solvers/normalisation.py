@@ -11,7 +11,7 @@ from tdoanet.model.medium import PathErrors, typical_errors, worst_error
 from tdoanet.model.nodes import UNTIED_CROSSINGS, group_means, leaders
 from tdoanet.solvers.algebra import identity, outer
 from tdoanet.solvers.measurements import Measurements
-from tdoanet.solvers.noise import KNOWN
+from tdoanet.solvers.noise import KNOWN, MISFIT_LEVEL
 from tdoanet.solvers.pairs import WRONG_PAIR, Graph, join_pairs
 from tdoanet.solvers.problem import FAR_RADII, Problem
 
@@ -33,11 +33,12 @@ class Scaling(NamedTuple):
     height: Tensor | None  # (batch,) radii
     # (batch,) radii, in which a wavefront is measured: the RMS radius of the nodes, or of sensors on one clock.
     span: Tensor | float = 1.0
+    bearing_noise: Tensor | float = 0.0  # (batch,) radii, if it is known. Bearings may be far noisier than is usual.
 
     def worst_noise(self) -> Tensor:
         """The most that the medium and the survey add to a real array's arrivals, in radii."""
         if isinstance(self.span, Tensor):
-            return WORST_TURN * self.span
+            return (WORST_TURN * self.span).clamp(min=MISFIT_LEVEL * self.bearing_noise)
         return WIDTH * worst_error(WIDTH * self.radius)
 
     def to_radii(self, points: Tensor) -> Tensor:
@@ -138,6 +139,8 @@ def normalise(deployment: Deployment, measured: Measurements) -> Normalised:
             precision=precision, nodes=nodes, of_bearings=deployment.of_bearings, of_ranges=measured.of_ranges
         )
         problem = problem._replace(rank=problem.differences(timing.weights > 0) * (spread | measured.of_ranges))
+        if nodes is not None and measured.noise.dof:
+            scaling = scaling._replace(bearing_noise=problem.variance().detach().sqrt())
         return Normalised(problem, scaling, None, used, values, timing.kept, heard, timing.open_loops)
     errors = None
     if not is_known:

@@ -19,6 +19,8 @@ from tdoanet.solvers.noise import KNOWN, Noise
 from tdoanet.solvers.normalisation import Normalised
 from tdoanet.solvers.problem import Problem
 
+NEAR_NODE = 0.1  # radii: a source that is nearer to a node is taken to be this far, for the error of its position
+
 
 def with_shared_errors(
     deployment: Deployment, normalised: Normalised, noise: Noise, position: Tensor | None = None
@@ -101,9 +103,12 @@ def _node_effects(
         return [members * _tied(late), *(members * turn * arm for arm in arms[:2])]
     point = position if scaling.height is None else torch.cat([position, scaling.height.unsqueeze(0)])
     vectors, ranges = rays(point.unsqueeze(1), sensors, 0)
-    towards = vectors / ranges
-    late = late.hypot(errors.path * group_means(ranges, heard, problem.nodes, 0).clamp(max=SHARED_PATH))
-    own = _tied(late), turn * (towards[0] * arms[1] - towards[1] * arms[0]), *(shift * towards)
+    towards, apart = vectors / ranges, group_means(ranges, heard, problem.nodes, 0)
+    # Right beside a node, a shift of it would explain any bearing. So little of space is there that this is no excuse.
+    middle = group_means(towards, heard, problem.nodes, 1)
+    shifted = middle + (towards - middle) * (apart / NEAR_NODE).clamp(max=1)
+    late = late.hypot(errors.path * apart.clamp(max=SHARED_PATH))
+    own = _tied(late), turn * (towards[0] * arms[1] - towards[1] * arms[0]), *(shift * shifted)
     return [*(members * effect for effect in own), errors.shared_effects(problem.centred(ranges), sensors)]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
+from tdoanet.model.nodes import FREE_CLOCK, group_means, leaders
 from tdoanet.solvers import Fix, Status, solve
 from tdoanet.solvers.events import EventTable
 from tdoanet.tracking.labelling import associate
@@ -63,18 +64,25 @@ def _places(fix: Fix, table: EventTable, size: float) -> Places:
 def merge(table: EventTable, most: int | None = None) -> Iterator[EventTable]:
     """Runs of events as single ones, which hold the median of each pair's delays. It yields a few hundred at a time,
     or with ``most`` only so many, evenly spread. It is for events that are each heard by too few sensors."""
+    if table.deployment.of_bearings:  # each has sensors of its own
+        return
+    table = table.as_arrivals()
     event, slot = table.heard.nonzero().numpy().T
-    follows = np.flatnonzero(np.diff(event) == 0)
+    is_tied = table.each(table.deployment.node_std).numpy() < FREE_CLOCK
+    nodes = table.each(table.deployment.nodes).numpy()
+    follows = np.flatnonzero((np.diff(event) == 0) & ((is_tied[1:] & is_tied[:-1]) | (np.diff(nodes) == 0)))
     ids, values = table.ids.numpy()[event, slot], table.values.numpy()[event, slot]
-    late = table.deployment.offsets
-    values = values if late is None else values - late.expand(table.ids.shape).numpy()[event, slot]
     ends = np.sort([ids[follows], ids[follows + 1]], 0)
     delays = np.diff(values)[follows] * np.sign(ids[follows] - ids[follows + 1])
     if not len(delays):
         return
     codes, event = ends[0] * table.sensors + ends[1], event[follows]
-    places = np.full((table.sensors, table.deployment.dims), np.nan)
-    places[ids] = table.deployment.sensors.expand(len(table), -1, -1).numpy()[table.heard.numpy()]
+    places = table.deployment.sensors.expand(len(table), -1, -1)[table.heard].numpy()
+    groups = {}
+    for name in ("nodes", "recorders", "heading_std", "clock_std") if table.deployment.is_grouped else ():
+        if (field := getattr(table.deployment, name)) is not None:
+            groups[name] = np.zeros(table.sensors)
+            groups[name][ids] = table.each(field).numpy()
     run = np.arange(len(codes)) // min(REPEATS * len(np.unique(codes[:MOST_MERGED])), MOST_MERGED)
     runs = np.unique(np.linspace(0, run[-1], most or run[-1] + 1).round().astype(int))
     for some in np.array_split(runs, 1 if most else math.ceil(len(runs) / MERGED_AT_ONCE)):
@@ -88,8 +96,11 @@ def merge(table: EventTable, most: int | None = None) -> Iterator[EventTable]:
         medians.flat[cells] = (ranked[starts + counts // 2] + ranked[starts + (counts - 1) // 2]) / 2
         used, pairs = np.unique(np.column_stack(np.divmod(kinds, table.sensors)), return_inverse=True)
         middles = torch.from_numpy(event[(np.searchsorted(run, some) + np.searchsorted(run, some + 1)) // 2])
-        own: dict[str, Any] = dict.fromkeys(("offsets", "clock_std", "position_std"))
-        deployment = replace(table.deployment[middles], sensors=torch.from_numpy(places[used]), **own)
+        # A sensor that moves is taken where it was last heard in the run.
+        ends, placed = follows[rows] + [[0], [1]], np.full((len(some), len(used), places.shape[1]), np.nan)
+        placed[np.searchsorted(some, run[rows]), np.searchsorted(used, ids[ends])] = places[ends]
+        own: dict[str, Any] = {name: torch.from_numpy(field[used])[None] for name, field in groups.items()}
+        deployment = replace(table.deployment[middles].with_sensors(torch.from_numpy(placed)), **own)
         merged = EventTable.in_slots(
             deployment, used, table.times[middles], None, arrivals=None, delays=medians, pairs=pairs
         )
@@ -121,6 +132,8 @@ def label(table: EventTable, places: Places, sources: int | None) -> tuple[Place
         if some.start < some.stop:
             part = table[torch.from_numpy(loose[some])].as_arrivals()
             left = part.values - part.deployment.travel_times(torch.from_numpy(_guess(times[some], places.take(rows))))
+            if (nodes := part.deployment.nodes) is not None:
+                left = left - group_means(left.nan_to_num(), part.heard, leaders(nodes))
             misfit = (left - left.nanquantile(0.5, 1, keepdim=True)).abs().nanquantile(0.5, 1).numpy()
             # One sensor cannot tell tracks apart, so what it alone heard goes to the track that it falls within.
             misfit = misfit + 1e-6 * table.crossing * (

@@ -14,13 +14,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from tdoanet.model import Deployment
 from tdoanet.model.medium import PathErrors
+from tdoanet.model.nodes import UNTIED_CROSSINGS, leaders
 from tdoanet.solvers.covariance import SHARED_PATH
 from tdoanet.solvers.estimates import Estimates
 from tdoanet.solvers.events import EventTable
 from tdoanet.solvers.joint.adjustment import FINEST
 from tdoanet.solvers.joint.evidence import learned_noise, learned_width
-from tdoanet.solvers.joint.terms import CAUCHY, ArrivalTerm, State
+from tdoanet.solvers.joint.terms import CAUCHY, ArrivalTerm, State, turn_effects
 from tdoanet.tracking.kalman import on_axes, process_noise, transition
 from tdoanet.tracking.measurement import OUTLIER, RANGE_HELD
 from tdoanet.tracking.tracks import Tracks, report
@@ -94,6 +96,16 @@ class _Fit:
         )
         self.relative = np.ones(len(self.event)) if table.std is None else table.std.numpy()[self.heard]
         self.stated = self._each(deployment.clock_std) ** 2 + (self._each(deployment.position_std) / self.speed) ** 2
+        self.is_timed, self.span = self.term.is_timed.numpy(), self.radius
+        self.errors = PathErrors(
+            *(table.each(x.reshape(-1)) for x in deployment.path_errors(torch.tensor(self.radius)))
+        )
+        if self.term.nodes is not None:  # what a node's sensors share does not reach their contrasts
+            bends = self.errors.path.numpy() * self.radius / self.speed
+            self.stated = (self.stated + self._each(table.deployment.node_std) ** 2 + bends**2) * self.is_timed
+            self.span = table.span
+        self.is_tied = self.stated < (UNTIED_CROSSINGS * self.radius / self.speed) ** 2
+        self.is_usual = ~self.is_timed if not self.is_timed.all() else self.is_timed  # the rows that show the noise
 
         self.elapsed = np.diff(nodes.times)
         self.interval = float(np.median(self.elapsed[self.elapsed > 0])) if self.elapsed.any() else 1.0
@@ -103,11 +115,11 @@ class _Fit:
         self.reach = np.linalg.norm(position - self.centre[: self.dims], axis=1)
         self.emission = np.zeros(len(table))
         left = np.full(self.heard.shape, np.nan)
-        left[self.heard] = self._residuals(self.state, self.emission)
+        left[self.heard] = np.where(self.is_timed, self._residuals(self.state, self.emission), np.nan)
         self.emission = np.nan_to_num(torch.from_numpy(left).nanquantile(0.5, 1).numpy())
         # The loss starts wide enough for nearly every arrival, and the path free enough to follow them.
-        self.least_scale = 1.0 if is_floor else FINEST * self.radius / self.speed / float(np.median(self.relative))
-        first = np.quantile(np.abs(self._residuals(self.state, self.emission)) / self.relative, 0.9)
+        self.least_scale = 1.0 if is_floor else FINEST * self.span / self.speed / float(np.median(self.relative))
+        first = np.quantile(np.abs(self._residuals(self.state, self.emission) / self.relative)[self.is_usual], 0.9)
         self.scale = max(float(first), self.least_scale)
         bends = np.quantile(np.abs(np.diff(position, 2, 0)), 0.9) if self.count > 2 else 0.0
         self.guess = max(bends, self._blur) ** 2 / self.interval**3
@@ -126,22 +138,22 @@ class _Fit:
         node, dims, self.linear = self.nodes.node, self.dims, self._linearise()
         kept = np.abs(self.linear.residuals) < OUTLIER * self._std
         covariance = self.linear.system.covariances()[0][:, :dims, :dims] + self._steady(kept)
-        spare = np.bincount(node, (np.bincount(self.event, kept, len(node)) - 1).clip(0), self.count).astype(np.int64)
+        # An event's first time only dates it, and so does that of each node that is not tied to the others.
+        times, contrasts = (
+            np.bincount(self.event, kept & rows, len(node)) for rows in (self.is_timed & self.is_tied, ~self.is_timed)
+        )
+        spare = np.bincount(node, (times - 1).clip(0) + contrasts, self.count).astype(np.int64)
         residuals, inliers = (np.full((self.count, self.heard.shape[1]), empty) for empty in (np.nan, False))
         cells = node[self.event], self.heard.nonzero()[1]
-        residuals[cells], inliers[cells] = self.linear.residuals, kept
+        residuals[cells], inliers[cells] = self._by_sensor(kept)
 
-        heard = np.unique(self.table.ids.numpy()[self.heard], return_index=True)[1]
-        sensors = torch.from_numpy(self.sensors[heard[:: math.ceil(len(heard) / MOST_SENSORS)]])
-        events = torch.from_numpy(np.searchsorted(node, np.arange(self.count)).clip(max=len(node) - 1))
-        plain = replace(self.given, sensors=sensors[None], position_std=None, offsets=None, clock_std=None)[events]
+        plain = self._bearing_out()
         position = self.state[:, :dims] if self.far else self.state[:, :dims].clip(self.low[:dims], self.high[:dims])
-        is_misfit = kept.mean() < 0.5 or (
-            not self.far and self.speed * np.median(self._std) > LARGEST_NOISE * self.radius
-        )
+        is_noisy = not self.far and self.speed * self._noise > LARGEST_NOISE * self.span
+        is_misfit = kept[self.is_usual].mean() < 0.5 or is_noisy
         far, misfit, earlier = (torch.full((self.count,), value) for value in (self.far, bool(is_misfit), -1))
         places, paused = plain.at_height(torch.from_numpy(position)), torch.from_numpy((spare == 0) & gridded)
-        noise = torch.tensor(np.median(self._std))
+        noise = torch.tensor(self._noise)
         times = self.nodes.times if gridded else self.emission + self.far * self.reach / self.speed
         measured = map(torch.from_numpy, (times, self.state[:, dims:], residuals, inliers, spare))
         return report(
@@ -153,15 +165,45 @@ class _Fit:
         return np.sqrt((self.scale * self.relative) ** 2 + self.stated)
 
     @property
+    def _noise(self) -> float:
+        return float(np.median(self._std[self.is_usual]))
+
+    def _bearing_out(self) -> Deployment:
+        """For each instant, the sensors that hear this piece."""
+        given, table = self.given, self.table
+        events = torch.from_numpy(np.searchsorted(self.nodes.node, np.arange(self.count)).clip(max=len(table) - 1))
+        if given.of_bearings:
+            return replace(given.with_sensors(given.sensors), nodes=given.nodes, node_std=given.node_std)[events]
+        _, first, sensor = np.unique(table.ids.numpy()[self.heard], return_index=True, return_inverse=True)
+        body = (
+            sensor[first] if given.nodes is None else np.unique(self._each(given.nodes)[first], return_inverse=True)[1]
+        )
+        some = np.flatnonzero(body % math.ceil((body.max() + 1) / MOST_SENSORS) == 0)
+        # Each is where it was last heard, since it may move.
+        latest, own = np.tile(first := first[some], (len(table), 1)), np.flatnonzero(np.isin(sensor, some))
+        latest[self.event[own], np.searchsorted(some, sensor[own])] = own
+        rows = np.maximum.accumulate(latest)[events.numpy()]
+        plain = given[events].with_sensors(torch.from_numpy(self.sensors[rows]))
+        if self.term.nodes is None:
+            return plain
+        shared = torch.from_numpy(np.sqrt(self.stated))[self.term.nodes.first]
+        return replace(plain, nodes=table.each(given.nodes)[first][None], node_std=shared[torch.from_numpy(rows)])
+
+    def _by_sensor(self, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each arrival's own residual, and whether it was kept. A node is kept or left out whole."""
+        if (nodes := self.term.nodes) is None:
+            return self.linear.residuals, kept
+        own = replace(self.term, nodes=None).residuals(self._events(self.state, self.emission))
+        is_kept, is_tied = torch.from_numpy(kept), torch.from_numpy(self.is_tied)[nodes.first]
+        return (own - nodes.means(own) * ~is_tied).numpy(), (nodes.means(is_kept.double()) > 0.99).numpy()
+
+    @property
     def _blur(self) -> float:
         """About the error of one event's position, in metres."""
-        return self.speed * float(np.median(self._std)) * (1 + float(np.median(self.reach)) / self.radius)
+        return self.speed * self._noise * (self.radius + float(np.median(self.reach))) / self.span
 
-    def _each(self, values: torch.Tensor | None) -> np.ndarray | float:
-        """For each arrival, from a field of the deployment that has the axes ``(events, sensors)`` or the first."""
-        if values is None:
-            return 0.0
-        return (values if values.ndim == 2 else values[:, None]).expand(self.heard.shape).numpy()[self.heard]
+    def _each(self, values: torch.Tensor | None) -> np.ndarray:
+        return self.table.each(values).numpy()
 
     def _events(self, state: np.ndarray, emission: np.ndarray) -> State:
         at = state[self.nodes.node]
@@ -207,9 +249,9 @@ class _Fit:
         residuals = rows.residuals.numpy()
         weights = self.term.precisions(rows.residuals).numpy()
         gradient = rows.local[:, 1 : 1 + dims].numpy()
-        totals = np.bincount(self.event, weights, len(node)) + 1e-300
-        means = _sums(self.event, gradient * weights[:, None], len(node)) / totals[:, None]
-        gradient = gradient - means[self.event]
+        totals = np.bincount(self.event, timed := weights * self.is_timed, len(node)) + 1e-300
+        means = _sums(self.event, gradient * timed[:, None], len(node)) / totals[:, None]
+        gradient = gradient - means[self.event] * self.is_timed[:, None]
         weighted, lever = gradient * weights[:, None], np.column_stack([np.ones(len(node)), self.nodes.lead])
         blocks = _sums(self.event, weighted[:, :, None] * gradient[:, None], len(node))
         blocks = (lever[:, :, None] * lever[:, None])[:, :, None, :, None] * blocks[:, None, :, None]
@@ -245,7 +287,8 @@ class _Fit:
         for _ in range(HALVINGS):
             state = self.state + change
             # The emission times follow exactly, since a range that changes to second order moves all arrivals alike.
-            shifts = np.bincount(self.event, linear.weights * self._residuals(state, self.emission), len(self.emission))
+            left = self._residuals(state, self.emission) * self.is_timed
+            shifts = np.bincount(self.event, linear.weights * left, len(self.emission))
             if self._cost(state, emission := self.emission + shifts / linear.totals) <= before:
                 self.state, self.emission = state, emission
                 return math.sqrt(np.mean(change**2 / np.diagonal(self.covariances, axis1=1, axis2=2)))
@@ -254,12 +297,12 @@ class _Fit:
 
     def _learn_noise(self, linear: _Linear) -> float:
         """Returns the relative change."""
-        covariances, before = self.covariances[self.nodes.node[self.event], : self.dims, : self.dims], self._std
-        of_position = np.einsum("ri,rij,rj->r", linear.gradient, covariances, linear.gradient)
-        sizes = self.scale * np.abs(self._residuals(self.state, self.emission)) / before * (not self.is_noise_known)
-        spare = len(sizes) - linear.weights @ (of_position + 1 / linear.totals[self.event])
-        self.scale = max(learned_noise(self.scale, sizes, np.ones(len(sizes)), spare), self.least_scale)
-        return abs(math.log(np.median(self._std) / np.median(before)))
+        covariances, before = self.covariances[self.nodes.node[self.event], : self.dims, : self.dims], self._noise
+        of_position, rows = np.einsum("ri,rij,rj->r", linear.gradient, covariances, linear.gradient), self.is_usual
+        sizes = self.scale * np.abs(self._residuals(self.state, self.emission)) / self._std * (not self.is_noise_known)
+        spare = (1 - linear.weights * (of_position + self.is_timed / linear.totals[self.event]))[rows].sum()
+        self.scale = max(learned_noise(self.scale, sizes[rows], np.ones(rows.sum()), spare), self.least_scale)
+        return abs(math.log(self._noise / before))
 
     def _learn_motion(self, across: np.ndarray) -> float:
         """Likewise for q, from the strays and the share of each that the arrivals decide. Height has its own."""
@@ -285,24 +328,37 @@ class _Fit:
         They are consider parameters: the speed, the wind, and for each sensor its clock, its survey, the bending of
         its path, and as much of its noise as repeats from one event to the next.
         """
-        linear, given, ids = self.linear, self.given, self.table.ids.numpy()[self.heard]
-        errors = given.path_errors(torch.tensor(self.radius, dtype=torch.float64))
-        errors = PathErrors(*(torch.as_tensor(self._each(error.reshape(-1))) for error in errors))
-        travel = self.term.travel(self._events(self.state, self.emission))[0].numpy()
+        linear, given, ids, errors = self.linear, self.given, self.table.ids.numpy()[self.heard], self.errors
+        travel, gradient = self.term.travel(self._events(self.state, self.emission))
         order = np.flatnonzero(inliers)[np.argsort(ids[inliers], kind="stable")]
         sizes, follows = (linear.residuals / self._std)[order].clip(-CAUCHY, CAUCHY), np.diff(ids[order]) == 0
         repeated = max(
             float((sizes[1:] * sizes[:-1])[follows].sum() / (np.square(sizes[1:])[follows].sum() + 1e-300)), 0
         )
-        own = self.stated + self._each(given.offset_std) ** 2 + repeated * (self.scale * self.relative) ** 2
-        own = np.sqrt(own + (errors.path.numpy() * travel.clip(max=SHARED_PATH * self.radius / self.speed)) ** 2)
-        shared = errors.shared_effects(torch.from_numpy(travel), torch.from_numpy(self.sensors.T / self.speed)).numpy()
+        of_nodes = self._each(given.path_errors(torch.tensor(self.span)).path.reshape(-1))
+        share, radius = np.where(self.is_timed, errors.path, of_nodes), np.where(self.is_timed, self.radius, self.span)
+        bends = share * travel.numpy().clip(max=SHARED_PATH * radius / self.speed)
+        own = (self.stated * self.is_tied + self._each(given.offset_std) ** 2) * self.is_timed + bends**2
+        own = np.sqrt(own + repeated * (self.scale * self.relative) ** 2)
+        shared = self.term.mixed(errors.shared_effects(travel, torch.from_numpy(self.sensors.T / self.speed)).T).T
+        effects = [*shared.numpy(), *_apart(own, ids)]
+        if (nodes := self.term.nodes) is not None:  # a node's shift and its turn change its bearings
+            places, table = torch.from_numpy(self.sensors), self.table
+            arms = torch.view_as_complex((places - nodes.means(places))[:, :2].contiguous())
+            turns = table.each(given.heading_std).deg2rad().clamp(max=math.pi) * turn_effects(arms, gradient)
+            for effect in (turns, *(table.each(given.position_std) * gradient.T)):
+                effects += _apart(nodes(effect).numpy() * ~self.is_timed, table.each(leaders(given.nodes)).numpy())
         weighted = linear.gradient * linear.weights[:, None]
-        effects = (*shared, *(own * (ids % MOST_SENSORS == group) for group in np.unique(ids % MOST_SENSORS)))
         moves = linear.system.solve(
             np.concatenate([self._to_nodes(weighted * effect[:, None]) for effect in effects], 2)
         )[:, : self.dims]
         return moves @ moves.mT
+
+
+def _apart(effect: np.ndarray, ids: np.ndarray) -> list[np.ndarray]:
+    """An effect of its own for each sensor or node."""
+    groups = np.unique(ids, return_inverse=True)[1] % MOST_SENSORS
+    return [effect * (groups == group) for group in range(groups.max() + 1)]
 
 
 def _sums(index: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tdoanet.model.nodes import UNTIED_CROSSINGS
 from tdoanet.solvers.events import EventTable
 from tdoanet.solvers.joint.clocks import SHORTEST_SPAN, ClockParameters
 from tdoanet.solvers.joint.evidence import evidence, learned_noise
@@ -33,6 +34,7 @@ class Adjustment:
     Attributes:
         table: of arrivals.
         clocks, moves: the columns of the clocks' parameters, and ``(sites, axes)`` those of the moves.
+        turns, sizes: ``(nodes,)``, those of the nodes' turns and apparent sizes.
         arrivals: its ``std`` is set from ``noise``, ``relative`` and ``least``.
         sources: the prior on the events' positions.
         priors: on the shared parameters, by name. Every parameter needs one.
@@ -40,12 +42,15 @@ class Adjustment:
         least: ``(rows,)`` or one number of seconds, the part of the noise that is known beforehand.
         relative: likewise, each arrival's share of the rest.
         noise: seconds, the rest. It starts as the residuals show it, unless it is given.
+        node_noise: likewise for the contrasts within nodes.
         determined: how many of the shared parameters the arrivals decide.
     """
 
     table: EventTable
     clocks: ClockParameters
     moves: Tensor
+    turns: Tensor
+    sizes: Tensor
     arrivals: ArrivalTerm
     sources: EventPrior
     priors: dict[str, Prior]
@@ -54,6 +59,7 @@ class Adjustment:
     least: Tensor | float
     relative: Tensor | float = 1.0
     noise: float = 0.0
+    node_noise: float = 0.0
     determined: float = 0.0
 
     @classmethod
@@ -66,6 +72,7 @@ class Adjustment:
         when: Tensor,
         moves: tuple[int, int],
         drifting: bool,
+        groups: tuple[Tensor, Tensor] | None = None,
     ) -> "Adjustment":
         """With no priors on the shared parameters yet, which all start at 0.
 
@@ -74,16 +81,20 @@ class Adjustment:
             when: ``(arrivals,)``, the true seconds at which the clocks were read.
             moves: how many sites may move, the sensors first, and along how many axes.
             drifting: whether the clocks may drift, if the events span long enough to show it.
+            groups: ``(sensors,)`` each, the site and the clock of every sensor, if some share them.
         """
         start, end, sensor = float(when.min()), float(when.max()), table.ids[table.heard]
+        site, clock = groups or [torch.arange(table.sensors)] * 2
         columns = 1 + torch.arange(math.prod(moves)).view(moves)
+        nodes = (int(site.max()) + 1) * (table.deployment.nodes is not None)
+        turns, sizes = 1 + columns.numel() + torch.arange(2 * nodes).view(2, nodes)
         knots = 1 + (drifting and end - start > SHORTEST_SPAN * table.crossing)
-        clocks = ClockParameters(1 + columns.numel(), table.sensors, start, end, knots)
-        moved = columns[sensor] if columns.numel() else None
-        arrivals = ArrivalTerm.of(table, speed=0, moves=moved, clock=clocks.at(sensor, when))
+        clocks = ClockParameters(1 + columns.numel() + 2 * nodes, int(clock.max()) + 1, start, end, knots)
+        moved = columns[site[sensor]] if columns.numel() else None
+        arrivals = ArrivalTerm.of(table, speed=0, moves=moved, clock=clocks.at(clock[sensor], when))
         state = State(functional.pad(positions, (1, 0)), positions.new_zeros(int(clocks.offsets[-1]) + 1))
         solver = LeastSquares(functional.pad(free, (1, 0), value=True))
-        return cls(table, clocks, columns, arrivals, sources, {}, solver, state, FINEST * table.crossing)
+        return cls(table, clocks, columns, turns, sizes, arrivals, sources, {}, solver, state, FINEST * table.crossing)
 
     @property
     def terms(self) -> list[Term]:
@@ -155,8 +166,9 @@ class Adjustment:
 
     def timed(self, state: State) -> State:
         """With the emission times that suit its positions."""
-        events = state.events.clone()
-        events[:, 0] += group_medians(self.arrivals.residuals(state), self.arrivals.event, len(events)).nan_to_num()
+        events, rows = state.events.clone(), self.arrivals.is_timed
+        left = group_medians(self.arrivals.residuals(state)[rows], self.arrivals.event[rows], len(events))
+        events[:, 0] += left.nan_to_num()
         return state._replace(events=events)
 
     def spare(self) -> float:
@@ -166,17 +178,45 @@ class Adjustment:
         return float((self._weights() * (1 - needed[event])).sum())
 
     def measure_noise(self) -> None:
+        if self.arrivals.nodes is not None:
+            return self._measure_node_noise()
         sizes = (self.arrivals.residuals(self.state).abs() / self.relative).numpy()
         noise = learned_noise(self.noise, sizes, self._weights().numpy(), self.spare() - self.determined)
         self.noise = max(noise, float(torch.as_tensor(self.least).min()))
         std = torch.as_tensor((self.noise * self.relative) ** 2 + self.least**2, dtype=torch.float64).sqrt()
         self.arrivals = replace(self.arrivals, std=std)
 
+    def _measure_node_noise(self) -> None:
+        """The contrasts and the means share the events' unknowns unevenly, so each residual's leverage is needed."""
+        is_first, least = not self.node_noise, torch.as_tensor(self.least).expand_as(self.arrivals.time)
+        residuals = (
+            self.arrivals.residuals(self.state) if is_first else self.solver.standardised(self.terms, self.state)
+        )
+        is_timed, weights = self.arrivals.is_timed, self._weights()
+
+        def learned(before: float, rows: Tensor) -> float:
+            if not rows.any():
+                return float(least.min())
+            noise = learned_noise(
+                before, residuals[rows].abs().numpy(), weights[rows].numpy(), float(weights[rows].sum())
+            )
+            return max(noise, float(least[rows].min()))
+
+        self.noise = learned(self.noise, is_timed & (least < UNTIED_CROSSINGS * self.table.crossing))
+        self.node_noise = learned(self.node_noise, ~is_timed)
+        self.arrivals = replace(
+            self.arrivals, std=least.hypot(least.new_tensor([self.node_noise, self.noise])[is_timed.long()])
+        )
+
     def _weights(self) -> Tensor:
         return self.arrivals.weight * torch.ones_like(self.arrivals.time)
 
     def _widths(self) -> list[float]:
-        return [self.noise, *(float(prior.std) for prior in self.priors.values() if prior.guess is not None)]
+        return [
+            self.noise,
+            self.node_noise or 1.0,
+            *(float(prior.std) for prior in self.priors.values() if prior.guess is not None),
+        ]
 
 
 def group_medians(values: Tensor, group: Tensor, count: int) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tdoanet.geometry import dot
 from tdoanet.model import Deployment
+from tdoanet.model.nodes import leaders
 from tdoanet.solvers.events import EventTable
 from tdoanet.solvers.joint.evidence import learned_width
 
@@ -92,6 +93,38 @@ class Term:
         return self.weight / (self.std**2 + (residuals / self.knee).square())
 
 
+class NodeRows(NamedTuple):
+    """Parts the rows that each node has in an event into their mean, and contrasts that tell only of the bearing.
+
+    A node's arrivals share an error that is far larger than their own noise, or unknown. Its first row becomes their
+    mean, and the others are a Householder reflection's orthonormal contrasts. Each then has a noise of its own.
+    """
+
+    first: Tensor  # (rows,), the first row of the same node and event
+    size: Tensor  # (rows,), how many rows that node has there
+
+    @classmethod
+    def of(cls, table: EventTable) -> "NodeRows | None":
+        if table.deployment.nodes is None:
+            return None
+        event, slot = table.heard.nonzero().unbind(1)
+        first = leaders(event * table.ids.shape[1] + leaders(table.deployment.nodes).expand_as(table.ids)[event, slot])
+        return cls(first, first.bincount()[first].double())
+
+    @property
+    def is_mean(self) -> Tensor:
+        return self.first == torch.arange(len(self.first))
+
+    def means(self, values: Tensor) -> Tensor:
+        """For each of ``(rows, ...)`` values, the mean over its node."""
+        sums = torch.zeros_like(values).index_add_(0, self.first, values)[self.first]
+        return (sums.movedim(0, -1) / self.size).movedim(-1, 0)
+
+    def __call__(self, values: Tensor) -> Tensor:
+        own, first, means = (x.movedim(0, -1) for x in (values, values[self.first], self.means(values)))
+        return means.where(self.is_mean, own - means - (first - means) / (1 + self.size.sqrt())).movedim(-1, 0)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ArrivalTerm(Term):
     """time = emission + travel time · (1 + s) + clock offset. Fields are ``(rows, ...)``.
@@ -103,6 +136,10 @@ class ArrivalTerm(Term):
         speed: the column of s, if the speed is unknown.
         moves: ``(rows, axes)``, the columns of the sensor's move from its surveyed position along the first axes.
         source_moves: likewise for a source at a surveyed place, or -1. The event's own position should be held.
+        turns, arms: the column of its node's turn in radians clockwise, and its x + iy from that node's centre.
+        sizes: the column of the share by which its node seems larger. Echoes and the mount change that by more than
+            the speed does, so a node's own delays must not be taken to show the speed.
+        nodes: how the rows are mixed. The rows of a node must then have the same columns.
     """
 
     event: Tensor
@@ -112,6 +149,10 @@ class ArrivalTerm(Term):
     speed: int | None = None
     moves: Tensor | None = None
     source_moves: Tensor | None = None
+    turns: Tensor | None = None
+    arms: Tensor | None = None
+    sizes: Tensor | None = None
+    nodes: NodeRows | None = None
     knee: float = CAUCHY
 
     @classmethod
@@ -119,10 +160,18 @@ class ArrivalTerm(Term):
         """The arrivals that were heard, in the order of ``table.heard.nonzero()``."""
         event, given = table.heard.nonzero()[:, 0].contiguous(), table.deployment
         sensors = given.sensors.expand(len(table), -1, -1)[table.heard].unsqueeze(1)
-        paths = replace(given, sensors=sensors[:1], position_std=None, clock_std=None, low=None, high=None)[event]
+        paths = replace(given.with_sensors(sensors[:1])[event], sensors=sensors, low=None, high=None)
         return cls(
-            event=event, time=table.values[table.heard], paths=replace(paths, sensors=sensors), std=1.0, **fields
+            event=event, time=table.values[table.heard], paths=paths, std=1.0, nodes=NodeRows.of(table), **fields
         )
+
+    @property
+    def is_timed(self) -> Tensor:
+        """``(rows,)``: false for a node's contrasts, which no clock changes."""
+        return torch.ones_like(self.event, dtype=torch.bool) if self.nodes is None else self.nodes.is_mean
+
+    def mixed(self, values: Tensor) -> Tensor:
+        return values if self.nodes is None else self.nodes(values)
 
     def travel(self, state: State) -> tuple[Tensor, Tensor]:
         """Each row's travel time, and its gradient ``(rows, dims)`` in the source's position."""
@@ -146,7 +195,22 @@ class ArrivalTerm(Term):
             parts.append(Linear(self.moves, -gradient[:, : self.moves.shape[1]]))
         if shared and (columns := self.source_moves) is not None:
             parts.append(Linear(columns.clamp(min=0), gradient[:, : columns.shape[1]] * (columns >= 0)))
-        return Rows(self._residuals(state, travel), local, Linear.beside(parts) if parts else None)
+        if shared and self.turns is not None:
+            parts.append(Linear(self.turns.unsqueeze(1), turn_effects(self._arms(state), gradient).unsqueeze(1)))
+        if shared and self.sizes is not None:
+            parts.append(Linear(self.sizes.unsqueeze(1), self._within(travel).unsqueeze(1)))
+        of_shared = Linear.beside(parts) if parts else None
+        of_shared = of_shared and of_shared._replace(values=self.mixed(of_shared.values))
+        return Rows(self._residuals(state, travel), self.mixed(local), of_shared)
+
+    def _within(self, values: Tensor) -> Tensor:
+        assert self.nodes is not None
+        return values - self.nodes.means(values)
+
+    def _arms(self, state: State) -> Tensor:
+        assert self.arms is not None
+        assert self.turns is not None
+        return self.arms * (-1j * state.shared.take(self.turns)).exp()
 
     def _paths(self, state: State) -> tuple[Deployment, Tensor, Tensor | float]:
         """The paths to the sensors as this state has them, each row's source, and 1 + s."""
@@ -155,13 +219,21 @@ class ArrivalTerm(Term):
         if self.moves is not None:
             paths = replace(paths, sensors=paths.sensors.clone())
             paths.sensors[:, 0, : self.moves.shape[1]] += state.shared.take(self.moves)
+            if self.turns is not None:
+                paths.sensors[:, 0, :2] += torch.view_as_real(self._arms(state) - self.arms)
         if self.source_moves is not None:
             source[:, : self.source_moves.shape[1]] += state.shared.take(self.source_moves) * (self.source_moves >= 0)
         return paths, source, 1.0 if self.speed is None else 1 + state.shared[self.speed]
 
     def _residuals(self, state: State, travel: Tensor) -> Tensor:
         time = self.time if self.clock is None else self.time - self.clock(state.shared)
-        return time - state.events[:, 0].index_select(0, self.event) - travel
+        travel = travel if self.sizes is None else travel + state.shared.take(self.sizes) * self._within(travel)
+        return self.mixed(time - state.events[:, 0].index_select(0, self.event) - travel)
+
+
+def turn_effects(arms: Tensor, gradient: Tensor) -> Tensor:
+    """The seconds that a radian's turn clockwise adds at sensors x + iy from their node's centre."""
+    return gradient[:, 1] * arms.real - gradient[:, 0] * arms.imag
 
 
 @dataclass(frozen=True, kw_only=True)
