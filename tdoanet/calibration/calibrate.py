@@ -74,7 +74,7 @@ def calibrate(
         if sensors.network is None:
             raise ValueError("Calibration needs times at sensors that are the same in every event: see EventTable.of.")
         measured = sensors.arguments(**measured) | {"ids": sensors.ids, "times": sensors.times}
-        sensors, shared = sensors.network, sensors.deployment.node_std
+        shared, sensors = sensors.deployment.node_std, sensors.network
     given = replace(Deployment.of(sensors, **known), clocks=None)
     table, beliefs = _checked(given.on_cpu(), sources, on_sensor, **measured)
     table = table if shared is None else replace(table, deployment=replace(table.deployment, node_std=shared))

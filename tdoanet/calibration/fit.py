@@ -236,6 +236,9 @@ class CalibrationFit:
             priors["heights"] = Prior(
                 of=Linear.pick(self.fit.moves[:count, 2]), std=float(beliefs.survey[:, 2].std()) + held * radius
             )
+            if len(self.fit.turns):  # nodes see their heights well, which says nothing of a survey's errors on the map
+                upward = Linear.pick(surveyed[:, 2])
+                survey, priors["upward"] = replace(survey, of=Linear.pick(surveyed[:, :2])), replace(survey, of=upward)
         if self.fit.clocks.knots > 1:
             priors["drift"] = self.fit.clocks.drift_prior(
                 None if beliefs.clock_errors is None else beliefs.clock_errors + held * self.table.crossing

@@ -156,7 +156,9 @@ def report(network: CalibrationFit, given: Deployment, reference: int | None, na
 
     survey = fit.priors["survey"]
     position_std = position_std.where(~untied, torch.as_tensor(survey.std).max() * (position_std > 0))
-    measured = survey.determined(fit.state, covariance).view(-1, network.dims)[: network.bodies]
+    parts = (fit.priors[name].determined(fit.state, covariance) for name in ("survey", "upward") if name in fit.priors)
+    sites = len(fit.moves) if beliefs.source_std is None else network.bodies
+    measured = torch.cat([part.view(sites, -1) for part in parts], 1)[: network.bodies]
     if "heights" in fit.priors:  # each of the two priors takes the other for evidence
         measured[:, 2] += fit.priors["heights"].determined(fit.state, covariance) - 1
     measured, heading_std = measured[beliefs.body], None

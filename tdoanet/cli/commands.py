@@ -112,6 +112,7 @@ def _simulate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--free-clocks", action="store_true", help="clocks that are off by up to 0.5 s, and drift")
     parser.add_argument("--rough-survey", action="store_true", help="positions that are off by about 2 m")
     parser.add_argument("--moving", action="store_true", help="sources that move, for tdoanet track")
+    parser.add_argument("--nodes", action="store_true", help="three small arrays, each on a clock of its own")
 
 
 # Each command's summary, and what adds its options.

@@ -129,7 +129,7 @@ def calibrated_rows(
     deployment = found.deployment
     assert deployment.position_std is not None
     sensor, time, places, offset, std = _knots(deployment, found.clocks)
-    dims, nodes = deployment.dims, {}
+    dims, nodes = deployment.dims, dict[str, pl.Series]()
     if survey is not None and survey.nodes is not None and deployment.heading_std is not None:
         nodes, origins = _node_columns(survey.nodes, found, frame)
         places = places if origins is None else origins[sensor]

@@ -85,7 +85,7 @@ class Listening:
 
         def assessed(rows: pl.DataFrame) -> Calls:
             calls = Calls(**{column.name: column.to_torch() for column in rows})
-            counts.update(self.deployment.covers(calls.span.mean(1, keepdim=True).numpy(), everyone).all(1).tolist())
+            counts.update(map(all, self.deployment.covers(calls.span.mean(1, keepdim=True).numpy(), everyone)))
             return history(calls)
 
         with runner.run(

@@ -17,6 +17,7 @@ from tdoanet.io import Frame, Recordings, Sensors, is_recording
 from tdoanet.io.live import LiveAudio
 from tdoanet.io.results import fine_column
 from tdoanet.io.tables import FilePath, as_paths
+from tdoanet.model import Deployment
 from tdoanet.pipeline.listening import Listening, read_band, read_method
 from tdoanet.pipeline.output import SYNCHRONISATION, Output, Summary, guarded
 from tdoanet.pipeline.runner import Runner, progress_bar
@@ -24,6 +25,7 @@ from tdoanet.pipeline.site import SiteOptions, required
 from tdoanet.pipeline.track_events import TrackTable, dated, from_calls, from_table, in_order, track_rows
 from tdoanet.tracking import Tracker, Tracks
 from tdoanet.tracking.follower import STEP
+from tdoanet.tracking.offline import located_window
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +81,7 @@ def track(
     }
     of_tables = {"--std": std, "--tick-rate": tick_rate, "--tick-bits": tick_bits}
     if others == [Path("-")]:
-        _refuse(of_files | of_tables, "live sound")
+        _refuse(of_files | of_tables | {"--weather": options.weather}, "live sound")
         paths = _Listener(window, sources, method, band).live(required(survey), options, rate)
     elif others:
         _refuse(of_files | {"--band": band, "--rate": rate, "--method": method != "auto"}, "a table")
@@ -88,14 +90,16 @@ def track(
     else:
         _refuse(of_tables, "recordings")
         audio = options.recordings(given, survey, iq, rate)
-        if detect or marked or audio.is_iq:
-            window = window if detect or marked else window or STEP
+        steady = None if detect or marked or audio.is_iq else options.of_recordings(audio, required(survey).speed)
+        step = steady and located_window(steady.with_clock_errors(audio.clock_std(audio.spans[0][0])), window)
+        if steady is None or step is not None:
+            window = window if detect or marked else step or window or STEP
             listening = Listening(audio, options, marked or None, window, detect, None, method, band, max_offset)
             runner = Runner(Output.of(None), workers, scheduler, device=options.device)
             paths = from_calls(listening, runner, not no_pool, sources)
         else:
             _refuse(of_files, "sound that is followed as it goes, without --detect or --events")
-            paths = _Listener(window, sources, method, band).recorded(audio, options)
+            paths = _Listener(window, sources, method, band).recorded(audio, steady)
     _write(paths, out, is_live=others == [Path("-")])
     return out.table
 
@@ -138,9 +142,8 @@ class _Listener:
     method: str | Path | torch.nn.Module
     band: Sequence[float] | None
 
-    def recorded(self, audio: Recordings, options: SiteOptions) -> TrackTable:
+    def recorded(self, audio: Recordings, steady: Deployment) -> TrackTable:
         survey, rate, size, parts = required(audio.sensors), audio.sample_rate, READ_SAMPLES // len(audio.names), []
-        steady = options.deployment(survey.frame, audio.positions, survey.speed, survey, audio.rows)
         method, band, born = read_method(self.method, steady.sensors.device), read_band(self.band, audio), 0
         with progress_bar(round(sum(end - start for start, end in audio.spans)), "s") as progress:
 
@@ -170,6 +173,10 @@ class _Listener:
         if clocks is not None and not clocks.steady:
             raise ValueError(
                 f"The clocks of {survey.path} drift, but one stream has one clock. Give a table without them."
+            )
+        if survey.paths:
+            raise ValueError(
+                f"The sensors of {survey.path} move, and live sound has no times to find them by. Record it."
             )
         if sys.stdin.isatty():
             raise ValueError(

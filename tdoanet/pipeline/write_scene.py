@@ -10,34 +10,50 @@ import polars as pl
 import soundfile
 
 from tdoanet.atomic import replacing
+from tdoanet.io.nodes import OFFSETS
 from tdoanet.io.tables import FilePath
 from tdoanet.simulation.moving import simulate_moving
-from tdoanet.simulation.scene import Scene, simulate_scene
+from tdoanet.simulation.scene import NODES, TETRAHEDRON, Scene, simulate_scene
 
 log = logging.getLogger(__name__)
 
 SURVEY_PLACES = 1  # a good field survey gives decimetres, and that is what limits real positions
 ROUGH_SURVEY = (1.5, 1.5, 0.2)  # m along each axis: a handheld GPS, and heights by tape
+COMPASS = 2.0  # degrees of error in a heading
 CALIBRATION_ROUNDS = 6  # of the scene's six sounds: a minute
 
 
 def simulate(
-    folder: FilePath, *, seed: int = 0, free_clocks: bool = False, rough_survey: bool = False, moving: bool = False
+    folder: FilePath,
+    *,
+    seed: int = 0,
+    free_clocks: bool = False,
+    rough_survey: bool = False,
+    moving: bool = False,
+    nodes: bool = False,
 ) -> pl.DataFrame:
     """Write the scene to ``folder``, and return its table of true positions.
 
     With ``free_clocks`` or a ``rough_survey`` it is long enough to calibrate, and true_sensors.csv holds the answer.
-    With ``moving`` the sources move, and the table holds their paths.
+    With ``moving`` the sources move, and the table holds their paths. With ``nodes`` there are three small
+    arrays, each with a file, a clock and a compass heading of its own.
     """
-    folder, uncalibrated = Path(folder), free_clocks or rough_survey
+    folder, free_clocks = Path(folder), free_clocks or nodes
+    uncalibrated = free_clocks or rough_survey
     if moving and uncalibrated:
-        raise ValueError("The moving scene is too short to calibrate. Leave out --free-clocks and --rough-survey.")
-    rounds = CALIBRATION_ROUNDS if uncalibrated else 1
-    scene = simulate_moving(seed) if moving else simulate_scene(seed, rounds=rounds, free_clocks=free_clocks)
-    names = [f"R{number}" for number in range(1, len(scene.sensors) + 1)]
-    errors = np.random.default_rng(seed % 2**64).normal(0, ROUGH_SURVEY, scene.sensors.shape) * rough_survey
-    surveyed = (scene.sensors.numpy() + errors).round(SURVEY_PLACES)
-    sensors = pl.DataFrame({"sensor": names, **dict(zip("xyz", surveyed.T, strict=True))})
+        raise ValueError(
+            "The moving scene is too short to calibrate. Leave out --free-clocks, --rough-survey and --nodes."
+        )
+    rounds, random = CALIBRATION_ROUNDS if uncalibrated else 1, np.random.default_rng(seed % 2**64)
+    scene = (
+        simulate_moving(seed) if moving else simulate_scene(seed, rounds=rounds, free_clocks=free_clocks, nodes=nodes)
+    )
+    places = np.array(NODES) if nodes else scene.sensors.numpy()
+    surveyed = (places + random.normal(0, ROUGH_SURVEY, places.shape) * rough_survey).round(SURVEY_PLACES)
+    recorders = [f"R{number}" for number in range(1, len(places) + 1)]
+    sensors = pl.DataFrame({"sensor": recorders, **dict(zip("xyz", surveyed.T, strict=True))})
+    if scene.headings is not None:
+        sensors = _as_nodes(sensors, scene.headings.numpy() + random.normal(0, COMPASS, len(places)))
     truth = pl.DataFrame(
         {
             "event": range(1, len(scene.times) + 1),
@@ -52,9 +68,9 @@ def simulate(
         folder / "truth.csv": truth.write_csv().encode(),
     }
     if uncalibrated:
-        files[folder / "true_sensors.csv"] = _true_sensors(scene, names).write_csv().encode()
-    for name, signal in zip(names, scene.signals.numpy(), strict=True):
-        soundfile.write(content := io.BytesIO(), signal, scene.sample_rate, "PCM_16", format="WAV")
+        files[folder / "true_sensors.csv"] = _true_sensors(scene, sensors["sensor"].to_list()).write_csv().encode()
+    for name, channels in zip(recorders, scene.signals.unflatten(0, (len(recorders), -1)).numpy(), strict=True):
+        soundfile.write(content := io.BytesIO(), channels.T, scene.sample_rate, "PCM_16", format="WAV")
         files[folder / f"{name}_20240501_053000.wav"] = content.getvalue()
 
     for path, wanted in files.items():
@@ -70,10 +86,18 @@ def simulate(
     commands.append([command, str(folder), "--sensors", table, *flags])
     sources = f"{truth['label'].n_unique()} moving sources" if moving else f"{len(truth)} sounds"
     log.info(
-        f"Wrote {len(names)} recordings of {sources}, sensors.csv and truth.csv to {folder}. {command.title()} them:"
+        f"Wrote {len(places)} recordings of {sources}, sensors.csv and truth.csv to {folder}. {command.title()} them:"
         + "".join(f"\n  tdoanet {shlex.join(command)}" for command in commands)
     )
     return truth
+
+
+def _as_nodes(places: pl.DataFrame, headings: np.ndarray) -> pl.DataFrame:
+    """A row for each microphone of the recorders at these places."""
+    offsets = pl.DataFrame(TETRAHEDRON, dict.fromkeys(OFFSETS, pl.Float64), orient="row").with_row_index("channel", 1)
+    nodes = places.rename({"sensor": "node"}).with_columns(heading=headings.round() % 360)
+    rows = nodes.join(offsets, how="cross", maintain_order="left_right")
+    return rows.select(pl.format("{}-{}", "node", "channel").alias("sensor"), pl.all())
 
 
 def _true_sensors(scene: Scene, names: list[str]) -> pl.DataFrame:

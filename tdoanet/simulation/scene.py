@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tdoanet.geometry import speed_of_sound
+from tdoanet.model.nodes import turned
 from tdoanet.simulation.draws import Draws
 
 SAMPLE_RATE = 16_000
@@ -18,6 +20,8 @@ LENGTH = 0.25  # s, of each sound
 GROUND = 0.4  # the ground's reflection coefficient
 NOISE = 0.003  # the sensors' noise, where a sound peaks at about 10 / distance in metres
 LABELS = ("clap", "whistle", "bark", "whistle", "clap", "bark")
+NODES = ((0, 0, 1.5), (FIELD, 4, 1.5), (26, FIELD, 1.5))  # m, where the small arrays stand
+TETRAHEDRON = ((0, 0.1, -0.035), (0.087, -0.05, -0.035), (-0.087, -0.05, -0.035), (0, 0, 0.106))  # m right, forward, up
 OFFSET, DRIFT = 0.5, 30e-6  # the most by which a free clock is off, in seconds and in seconds a second
 
 
@@ -34,10 +38,14 @@ class Scene:
     times: Tensor  # (events,): when each sound left its source
     labels: tuple[str, ...]
     clocks: Tensor | None = None  # (sensors, 2): by how much each is ahead at time 0, and its drift
+    nodes: Tensor | None = None  # (sensors,), numbered from 0
+    headings: Tensor | None = None  # (nodes,) degrees clockwise from +y
 
 
-def simulate_scene(seed: int = 0, *, rounds: int = 1, free_clocks: bool = False) -> Scene:
+def simulate_scene(seed: int = 0, *, rounds: int = 1, free_clocks: bool = False, nodes: bool = False) -> Scene:
     """Nine recorders on a 60 m field hear ``rounds`` times six sounds, one after another, with a ground echo and noise.
+
+    With ``nodes`` there are three recorders instead, each with a `TETRAHEDRON` of microphones that faces any way.
 
     >>> scene = simulate_scene()
     >>> scene.signals.shape, scene.positions.shape
@@ -47,6 +55,11 @@ def simulate_scene(seed: int = 0, *, rounds: int = 1, free_clocks: bool = False)
     line = torch.linspace(0, FIELD, 3)
     places = torch.cartesian_prod(line, line) + draws.uniform(-5, 5, 9, 2)
     sensors = torch.column_stack([places, torch.tensor(MASTS).repeat(5)[:9]]).double().round(decimals=2)
+    node, headings = torch.arange(len(sensors)), None
+    if nodes:
+        node, headings = torch.arange(len(NODES)).repeat_interleave(len(TETRAHEDRON)), draws.uniform(0, 360, len(NODES))
+        arms = turned(np.tile(TETRAHEDRON, (len(NODES), 1)), headings[node].double().numpy())
+        sensors = torch.tensor(NODES)[node] + torch.from_numpy(arms)
     labels = LABELS * rounds
     events = len(labels)
     angles = 2 * math.pi * (torch.arange(events) + draws.uniform(0, 0.6, events)) / (len(LABELS) + (rounds > 1) / 3)
@@ -56,7 +69,7 @@ def simulate_scene(seed: int = 0, *, rounds: int = 1, free_clocks: bool = False)
     clocks = torch.zeros(len(sensors), 2, dtype=torch.float64)
     if free_clocks:  # sounds at an even pace would fit several offsets equally well
         times += OFFSET + draws.uniform(0, SPACING / 3, events).double().cumsum(0).round(decimals=2)
-        clocks = draws.uniform(-1, 1, len(sensors), 2).double() * clocks.new_tensor([OFFSET, DRIFT])
+        clocks = draws.uniform(-1, 1, int(node[-1]) + 1, 2).double()[node] * clocks.new_tensor([OFFSET, DRIFT])
 
     speed = speed_of_sound(TEMPERATURE)
     samples = round((float(times[-1]) + SPACING + 0.25 + OFFSET * free_clocks) * SAMPLE_RATE)
@@ -74,9 +87,8 @@ def simulate_scene(seed: int = 0, *, rounds: int = 1, free_clocks: bool = False)
         for signal, sound, first in zip(signals, heard, firsts.floor() + round(float(time) * SAMPLE_RATE), strict=True):
             signal[int(first) : int(first) + span] += sound
     signals *= 0.9 / signals.abs().max()
-    return Scene(
-        signals, SAMPLE_RATE, sensors, speed, TEMPERATURE, positions, times, labels, clocks if free_clocks else None
-    )
+    truth = clocks if free_clocks else None, node if nodes else None, headings
+    return Scene(signals, SAMPLE_RATE, sensors, speed, TEMPERATURE, positions, times, labels, *truth)
 
 
 def _sound(label: str, draws: Draws) -> Tensor:

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from tdoanet.inputs import Array, as_pairs, as_real, as_tensor, require
 from tdoanet.model import Deployment, Knowledge
-from tdoanet.model.medium import typical_errors
 from tdoanet.solvers.fix import Fix
 from tdoanet.solvers.joint.adjustment import group_medians
 from tdoanet.solvers.normalisation import LEAST_PATH
 from tdoanet.solvers.problem import FAR_RADII
 from tdoanet.solvers.solve import solve
 
-POINTS = 48  # normal points of an event: enough to follow a survey's lines, and to show how errors persist
+POINTS = 96  # normal points of an event: enough to follow a survey's lines, and to show how errors persist
+LAG = 2.0  # seconds: the prior on how much later a reply is received than its round trip says
 FITS = 3  # the first is to the runs' plain medians
 
 
@@ -84,8 +84,7 @@ def solve_series(
     # A sensor that moves little during a round trip measures twice the range from half-way.
     places, length = (places.mean(2), values) if is_ranged else (places.flatten(1, 2), plain.max_delays(_PAIR)[:, 0])
     at_points = _at_points(deployment, rows.ids[middle], places, speed, is_ranged)
-    bends = typical_errors(plain.speed, length * plain.speed).path.clamp(min=LEAST_PATH) * length
-    least = (rows.std.fmax(bends)[middle] / sizes.sqrt()).where(present, torch.nan)
+    least = (rows.std.fmax(LEAST_PATH * length)[middle] / sizes.sqrt()).where(present, torch.nan)
     links = torch.arange(2 * sizes.shape[1]).view(-1, 2)
     left, expected = values, 0.0 * least
     for _ in range(FITS):
@@ -94,9 +93,14 @@ def solve_series(
         fix = solve(at_points, **measured, std=least, std_dof=0, method=method)
         far = at_points.centre + FAR_RADII * fix.direction * (places - at_points.centre[:, None]).norm(dim=2).nanmean()
         source = fix.position.where(fix.position.isfinite(), far)
-        left = values - (plain.travel_times(source[rows.event]) @ rows.signs).nan_to_num()
         travel = at_points.travel_times(source).nan_to_num()
         expected = 2 * travel if is_ranged else travel[:, ::2] - travel[:, 1::2]
+        legs = plain.travel_times(source[rows.event]).nan_to_num()
+        left = values - legs @ rows.signs
+        if is_ranged:
+            slowing, lag = _slowing_and_lag(left, legs, plain.travel(source[rows.event])[1].sum(1), point, fix.inliers)
+            left = left - slowing[rows.event] * legs.sum(1) - lag[rows.event] * _range_rates(legs)
+            expected = expected * (1 + slowing[:, None])
     fix = _widened(fix, rows.ids[middle], deployment.count)
     return fix.map(lambda field: field[0]) if events is None else fix
 
@@ -163,6 +167,27 @@ def _normal_points(rows: _Rows, count: int) -> tuple[Tensor, Tensor, Tensor]:
     sizes = point.bincount(minlength=count * width)
     middle = (sizes.cumsum(0) - sizes + sizes // 2).clamp(max=len(point) - 1)
     return middle.view(count, width), point, sizes.view(count, width)
+
+
+def _range_rates(legs: Tensor) -> Tensor:
+    """How fast each round trip's second leg grows, in seconds a second, from its ``(rows, 2)`` travel times."""
+    return (legs.diff()[:, 0] / legs.sum(1)).nan_to_num()
+
+
+def _slowing_and_lag(
+    left: Tensor, legs: Tensor, gradient: Tensor, point: Tensor, kept: Tensor
+) -> tuple[Tensor, Tensor]:
+    """For each event, the share by which its signal is slower, and the seconds by which its replies lag on the path.
+
+    A transponder takes about a second to reply, and the ship moves on meanwhile. A path's own times may be off too.
+    Both are fitted to the normal points' residuals, beside a move of the source.
+    """
+    columns = torch.column_stack([legs.sum(1), _range_rates(legs), gradient.nan_to_num(), left])
+    medians = torch.stack([group_medians(column, point, kept.numel()) for column in columns.T], 1)
+    design, residuals = (medians.view(*kept.shape, -1).nan_to_num() * kept[..., None]).tensor_split([-1], 2)
+    normal, fitted = design.mT @ design, torch.linalg.lstsq(design, residuals, driver="gelsd").solution
+    normal[:, 1, 1] += (residuals - design @ fitted).square().sum((1, 2)) / LAG**2  # the points' errors persist
+    return (torch.linalg.pinv(normal, hermitian=True) @ design.mT @ residuals)[:, :2, 0].unbind(1)
 
 
 def _at_points(deployment: Deployment, ids: Tensor, places: Tensor, speed: Tensor, is_ranged: bool) -> Deployment:

@@ -8,6 +8,8 @@ from typing import Any, Unpack
 import torch
 
 from tdoanet.inputs import Array, Band, as_pairs, as_real, positive
+from tdoanet.localize import locate_calls
+from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.locate import checked_sources
 from tdoanet.model import Deployment, Knowledge
 from tdoanet.solvers import EventTable, PooledNoise
@@ -72,7 +74,11 @@ def track(
             raise ValueError(
                 "Give one of signals, arrivals and delays. pairs, times, tags and std go with the last two."
             )
-        tracker = Tracker(sensors, sample_rate, window=window, sources=sources, method=method, band=band, **known)  # type: ignore[arg-type]
+        deployment, rate = Deployment.of(sensors, **known), positive(sample_rate, "sample_rate", "hertz")
+        if (step := located_window(deployment, window)) is not None:
+            calls = locate_calls(signals, rate, deployment, window=step, method=method, band=band)
+            return track(calls.events(deployment.at(None)), pool=pool, sources=sources)
+        tracker = Tracker(deployment, rate, window=window, sources=sources, method=method, band=band)
         tracks = Tracks.join(list(tracker.smooth([signals])))
         return tracks[tracks.time.argsort(stable=True)]
     if isinstance(sensors, EventTable):
@@ -85,6 +91,17 @@ def track(
     tracks = Tracks.join(list(table_tracks(table, single, window, sources)))
     tracks = tracks if single else replace(tracks, time=tracks.time + table.times[tracks.event])
     return tracks[tracks.time.argsort(stable=True)]
+
+
+def located_window(deployment: Deployment, window: float | None) -> float | None:
+    """The seconds of the windows that are located one by one, or None if a `Tracker` can steer along each path.
+
+    It cannot where sensors move, the weather changes, or small nodes stand far apart.
+    """
+    geometry = Geometry(deployment.flatten(deployment.batch), math.prod(deployment.batch))
+    if deployment.batch or not (deployment.changes or geometry.groups):
+        return None
+    return window or max(STEP, float(geometry.limits.max()))
 
 
 def pooled(table: EventTable, single: bool) -> tuple[EventTable, PooledNoise | None]:

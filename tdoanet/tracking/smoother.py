@@ -16,7 +16,7 @@ import torch
 
 from tdoanet.model import Deployment
 from tdoanet.model.medium import PathErrors
-from tdoanet.model.nodes import UNTIED_CROSSINGS, leaders
+from tdoanet.model.nodes import UNTIED_CROSSINGS
 from tdoanet.solvers.covariance import SHARED_PATH
 from tdoanet.solvers.estimates import Estimates
 from tdoanet.solvers.events import EventTable
@@ -347,7 +347,7 @@ class _Fit:
             arms = torch.view_as_complex((places - nodes.means(places))[:, :2].contiguous())
             turns = table.each(given.heading_std).deg2rad().clamp(max=math.pi) * turn_effects(arms, gradient)
             for effect in (turns, *(table.each(given.position_std) * gradient.T)):
-                effects += _apart(nodes(effect).numpy() * ~self.is_timed, table.each(leaders(given.nodes)).numpy())
+                effects += _apart(nodes(effect).numpy() * ~self.is_timed, self._each(given.nodes))
         weighted = linear.gradient * linear.weights[:, None]
         moves = linear.system.solve(
             np.concatenate([self._to_nodes(weighted * effect[:, None]) for effect in effects], 2)

@@ -52,7 +52,7 @@ class Tracker:
         band: Band = None,
         **known: Unpack[Knowledge],
     ) -> None:
-        rate, deployment = positive(sample_rate, "sample_rate", "hertz"), Deployment.of(sensors, **known).at(None)
+        rate, deployment = positive(sample_rate, "sample_rate", "hertz"), Deployment.of(sensors, **known).frozen()
         if deployment.batch or deployment.count < 2 or not deployment.sensors.isfinite().all():
             raise ValueError(
                 "Sound is tracked with one set of two or more sensors, all at known positions, "

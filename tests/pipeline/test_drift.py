@@ -55,7 +55,12 @@ def test_a_weak_ok_among_events_that_fit_nowhere_is_withheld_and_a_strong_one_is
         fix = solve(deployment, arrivals=deployment.travel_times(torch.full((len(reasons), 2), 30.0)))
         fix = replace(fix, reason=torch.tensor(reasons), noise=torch.full_like(fix.noise, noise))
         windows = [Window(index, index, index + 1, 0, 1, tuple(range(5)), None) for index in range(len(reasons))]
-        calls = Calls.of(Located(**fix.tensors, arrivals=fix.residuals, std=fix.residuals), windows, 343.0, 1)
+        calls = Calls.of(
+            Located(**fix.tensors, arrivals=fix.residuals, std=fix.residuals, node_std=fix.residuals),
+            windows,
+            [343.0] * len(windows),
+            1,
+        )
         judged = History(deployment)(calls)
         return judged.status[-1], judged.reason[-1]
 

@@ -219,7 +219,7 @@ class ArrivalTerm(Term):
         if self.moves is not None:
             paths = replace(paths, sensors=paths.sensors.clone())
             paths.sensors[:, 0, : self.moves.shape[1]] += state.shared.take(self.moves)
-            if self.turns is not None:
+            if self.arms is not None:
                 paths.sensors[:, 0, :2] += torch.view_as_real(self._arms(state) - self.arms)
         if self.source_moves is not None:
             source[:, : self.source_moves.shape[1]] += state.shared.take(self.source_moves) * (self.source_moves >= 0)
