@@ -10,7 +10,7 @@ Arrays are ``(..., frames, bins or bands)``.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
@@ -25,6 +25,9 @@ from tdoanet.inputs import Band
 Values = TypeVar("Values", np.ndarray, Tensor)
 
 ONSET_FRAME = 0.01  # s: shorter than a fast song's notes and a building's echoes, and long enough to resolve 100 Hz
+# All such times suit audible sound, whose highest frequency lies between these hertz. Lower sounds are slower in
+# proportion, from twice at the first. Only ultrasound is recorded above them, and its calls are so many times quicker.
+AUDIBLE_TOPS, ULTRASOUND = (4e3, 60e3), 8.0
 MEMORIES = (0.06, 0.3)  # s of recent past: a note's own reverberation, and the echoes of what came before it
 PAST_FRAMES = 3  # The mean power of this many frames is the background of a single bin in the next.
 FLOOR_QUANTILE = 0.2  # of a band's stretches of 60 ms: sounds may fill the rest
@@ -55,6 +58,13 @@ class Spectrogram:
     is_complex: bool = False
     overlap: int = 2
     bands: int = 64
+    tempo: float = 1.0  # by which the seconds that are given to `frames` are multiplied
+
+    @classmethod
+    def for_onsets(cls, sample_rate: float, band: Band = None, is_complex: bool = False) -> "Spectrogram":
+        """With frames of `ONSET_FRAME`, at the tempo of the band."""
+        tempo = 1.0 if is_complex else tempo_of(sample_rate, band)
+        return replace(cls.lasting(ONSET_FRAME * tempo, sample_rate, band, is_complex), tempo=tempo)
 
     @classmethod
     def lasting(
@@ -73,7 +83,7 @@ class Spectrogram:
         return self.sample_rate / self.hop
 
     def frames(self, seconds: float) -> int:
-        return max(1, round(seconds * self.rate))
+        return max(1, round(seconds * self.tempo * self.rate))
 
     @cached_property
     def hertz(self) -> np.ndarray:
@@ -185,6 +195,17 @@ class Spectrogram:
         independent = (self.members.sum(0) + 1) * max(frames / self.overlap, 1)  # among Hann-windowed bins
         spread = 1 / (3 * np.sqrt(independent))
         return torch.from_numpy(3 * np.log1p(ONSET_DEVIATES * spread - spread**2))
+
+
+def tempo_of(sample_rate: float, band: Band = None) -> float:
+    """How many times longer than a bird's or a talker's the sounds in this band are taken to last.
+
+    >>> tempo_of(48_000), tempo_of(48_000, (200, 2000)), tempo_of(250_000), tempo_of(20)
+    (1.0, 4.0, 0.125, 800.0)
+    """
+    low, top = band[0] if band else 0.0, min(band[1] if band else math.inf, sample_rate / 2)
+    is_ultrasound = top > AUDIBLE_TOPS[1] or low > AUDIBLE_TOPS[1] / 4
+    return 1 / ULTRASOUND if is_ultrasound else 1.0 if top >= AUDIBLE_TOPS[0] else 2 * AUDIBLE_TOPS[0] / top
 
 
 def short_time_spectra(signals: Tensor, window: Tensor, hop: int) -> Tensor:

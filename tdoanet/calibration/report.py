@@ -16,9 +16,11 @@ from tdoanet.model import Clocks, Deployment, Paths
 from tdoanet.model.clocks import Knots
 from tdoanet.model.nodes import FREE_CLOCK, group_means, turned
 from tdoanet.solvers.events import SPOT
+from tdoanet.solvers.noise import widening
 
 INLIER = 4.0  # standard deviations
 LEAST_INLIERS = 0.4  # of a sensor's arrivals: with fewer, no clock or position explains what it heard
+FEWEST_MOVES = 3.0  # The first guess of a survey's error is worth so many that were measured.
 DETERMINED = 0.5  # the share of its prior variance that the events must take away for a thing to count as measured
 
 
@@ -176,9 +178,10 @@ def report(network: CalibrationFit, given: Deployment, reference: int | None, na
     }
     survey_std = given.survey_std
     if surveyed and position_std.any():
-        survey_std = _shared_std(network, covariance, ~untied).hypot(
-            torch.zeros(()) if survey_std is None else survey_std
-        )
+        # The survey's error may itself be estimated from only a few moves.
+        known = survey.determined(fit.state, covariance).sum().clamp(min=FEWEST_MOVES)
+        whole = _shared_std(network, covariance, ~untied) * (1 if survey.guess is None else widening(known).sqrt())
+        survey_std = whole if survey_std is None else whole.hypot(survey_std)
     factor = 1 / (1 + float(fit.state.shared[0])) if beliefs.speed_std else 1.0
     speed = (given if given.weather is None else network.table.deployment).speed.mean() * factor
     sensors = network.positions().where((((position_std > 0) | in_node) & ~untied).unsqueeze(1), beliefs.survey)

@@ -9,7 +9,9 @@ some gain, and followed by echoes that are weaker still. So round the loudest on
 4. each is taken out of every sensor that heard it.
 """
 
+import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from torch import Tensor
 
 from tdoanet.localize import sounds
 from tdoanet.localize.cells import moving_sum, runs, spread
+from tdoanet.localize.chance import beyond_chance
 from tdoanet.localize.neighbours import NEAREST, Neighbourhoods, Neighbours, SmallNodes
 from tdoanet.localize.sounds import BROAD, ECHO_TIME, FADED, FAINTEST, GAP, LONGEST, NOTE, STRONG, Sound
 from tdoanet.localize.template import (
@@ -86,16 +89,19 @@ class Pursuit:
         self.found: list[Sound] = []
 
     def sounds(self) -> list[Sound]:
-        highest = self.untried.max(1) * (len(self.network.working) > 1)
+        highest, whole = self.untried.max(1) * (len(self.network.working) > 1), self.onset.copy()
         while highest.any():
             sensor = int(highest.argmax())
             if self.untried[sensor].max() == highest[sensor]:  # else it has fallen since, and another may lead
                 self._explain(sensor, int(self.untried[sensor].argmax()))
             highest[sensor] = self.untried[sensor].max()
-        impulses = [(one, self.network[one.sensors[0]].travel) for one in self.found if one.is_impulse]
+        found = beyond_chance(self.found, whole, QUANTUM, self.spectrogram)
+        impulses = [(one, self.network[one.sensors[0]].travel) for one in found if one.is_impulse]
         return [
-            sound
-            for sound in self.found
+            replace(sound, is_sure=False)
+            if any(sounds.is_under(sound, song, self.spectrogram) for song in found)
+            else sound
+            for sound in found
             if not any(
                 sounds.is_echo(sound, *impulse, self.spectrogram) for impulse in impulses if impulse[0] is not sound
             )
@@ -156,7 +162,8 @@ class Pursuit:
         start, stop = next(run for run in runs(level >= level[seed.frame] - HELD, 1) if run[1] > seed.frame)
         spectrum = seed.level[start:stop].mean(0)
         is_broad = (spectrum > max(spectrum.max() - FADED, 1)).sum() >= BROAD
-        if stop - start < self.spectrogram.frames(GAP) or is_broad:
+        is_rumble = len(spectrum) >= BROAD and spectrum[:2].max() > spectrum.max() - 1  # as a gust on a microphone is
+        if stop - start < self.spectrogram.frames(GAP) or is_broad or is_rumble:
             return None
         begun = (seed.onset > 0) & (seed.level > level[start:stop].max() - FADED)
         begun[: max(0, start - self.spectrogram.frames(GAP / 2))] = begun[stop:] = False
@@ -200,7 +207,10 @@ class Pursuit:
                 0
             ] + FADED:
                 continue  # too few heard it, or it is a remnant of a sound that was louder elsewhere
-            order = np.argsort(-heights, kind="stable")
+            order, near = np.argsort(-heights, kind="stable"), seed.near
+            width = round(min(6 * math.hypot(near.tolerance, found.blur / 2), 2 * near.reach.max()))
+            # Any lags at two other sensors are those of some place on the map.
+            free = min(2, (heights[1:] > HEARD_NATS).sum())
             yield Sound(
                 sensors=seed.near.sensors[order],
                 lags=lags[order],
@@ -212,6 +222,10 @@ class Pursuit:
                 pattern=pattern[start : start + len(np.trim_zeros(pattern[start:stop].max(1), "b"))].copy(),
                 strength=float(strengths[heights > HEARD_NATS].sum()),
                 is_impulse=is_impulse,
+                onsets=cells,
+                heights=heights[order],
+                width=width,
+                places=free * math.log(max(2 * np.median(near.reach[1:]) / width, 1)),
             )
 
     def _keep(self, sound: Sound) -> None:

@@ -20,7 +20,7 @@ from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.neighbours import SmallNodes, is_large, nearest_sensors
 from tdoanet.localize.sounds import FAINTEST, LONGEST, NOTE, Sound
 from tdoanet.model import Deployment, Knowledge
-from tdoanet.spectrogram import ONSET_FRAME, Spectrogram, noise_floor
+from tdoanet.spectrogram import Spectrogram, noise_floor
 
 PIECE = 60.0  # s examined at once, besides the overlap; noise floors follow the recording at this pace
 PIECE_SECONDS = 16_000.0  # over all sensors, for a network so large that a piece must be shorter: 500 MB of cells
@@ -44,6 +44,7 @@ class Event:
         levels: decibels over the noise at each of ``sensors``, in its own frames and bands.
         band: ``(low, high)`` hertz.
         is_impulse: whether it is a click or a shot, and so no song.
+        is_sure: false if only its waveforms can tell it from chance, or from a stronger song that it lies under.
         blur: the frames by which ``onsets`` may be off.
         pattern: ``(frames, bands)`` nats over the noise at its best sensor, and 0 where it has no part.
     """
@@ -55,6 +56,7 @@ class Event:
     levels: np.ndarray
     band: tuple[float, float]
     is_impulse: bool
+    is_sure: bool
     pattern: np.ndarray = field(repr=False)
     blur: int = field(repr=False)
     spectrogram: Spectrogram = field(repr=False)
@@ -99,7 +101,7 @@ class Event:
             signals = signals.float()
         first, last = (self.spans.to(signals.device) - self.start).float().T[..., None]
         time = torch.arange(signals.shape[-1], device=signals.device) / sample_rate
-        gate = (torch.minimum(time - first, last - time) / FADE).clamp(0, 1) * (signals != 0)
+        gate = (torch.minimum(time - first, last - time) / (FADE * self.spectrogram.tempo)).clamp(0, 1) * (signals != 0)
         # The gate would turn an offset into a step.
         signals = signals - (signals * gate).sum(-1, keepdim=True) / gate.sum(-1, keepdim=True).clamp(min=1)
         rows = list(self.sensors[: self.heard])
@@ -141,11 +143,12 @@ class Detector:
     @classmethod
     def of(cls, deployment: Deployment, sample_rate: float, band: Band, is_complex: bool) -> "Detector":
         relative_band(band, sample_rate, is_complex)
-        spectrogram = Spectrogram.lasting(ONSET_FRAME, sample_rate, band, is_complex)
+        spectrogram = Spectrogram.for_onsets(sample_rate, band, is_complex)
         nearest = nearest_sensors(deployment, nodes := SmallNodes.of(deployment))
         places, speed = deployment.sensors.detach().cpu(), float(deployment.speed.detach())
         late = 0 if deployment.offsets is None else float(deployment.offsets.max() - deployment.offsets.min())
         travel = float((places[nearest] - places[:, None]).norm(dim=-1).max()) / speed + late
+        travel /= spectrogram.tempo
         seconds = max(min(PIECE, max(PIECE_SECONDS / len(places) - 2 * LONGEST, 2 * LONGEST)), 4 * travel)
         overlap, length = (spectrogram.frames(time) * spectrogram.hop for time in (LONGEST + travel, seconds))
         is_small = not is_large(deployment) and float(torch.pdist(places).max()) / speed + late < SMALL_CROSSING
@@ -173,11 +176,12 @@ class Detector:
         sensors, lags, levels = self.nodes.whole(sensors), lags.repeat(sizes), levels.repeat(sizes)
         heard = int(sizes[: sound.heard].sum())
         if self.is_small and len(others := np.setdiff1d(np.arange(count), sensors)):
-            sensors, blur = np.r_[sensors, others], blur + spectrogram.frames(SMALL_CROSSING)
+            sensors, blur = np.r_[sensors, others], blur + round(SMALL_CROSSING * spectrogram.rate)
             lags, levels = (np.pad(values, (0, len(others))) for values in (lags, levels))
         onsets = first / spectrogram.sample_rate + (sound.first + lags + LEAD) / spectrogram.rate
         spans = np.full((count, 2), onsets.min())
-        spans[sensors] = onsets[:, None] + [-MARGIN, len(sound.pattern) / spectrogram.rate + MARGIN]
+        margin = MARGIN * spectrogram.tempo
+        spans[sensors] = onsets[:, None] + [-margin, len(sound.pattern) / spectrogram.rate + margin]
         # A sensor that was not seen to hear it gets no hint of when it should have, or it would confirm any place.
         spans[sensors[heard:]] = spans.min(), spans.max()
         loud = np.flatnonzero(sound.pattern.max(0) > max(0, sound.pattern.max() - FAINTEST))
@@ -189,6 +193,7 @@ class Detector:
             levels * (10 / math.log(10)),
             spectrogram.edges(loud[0], loud[-1]),
             sound.is_impulse,
+            sound.is_sure,
             sound.pattern,
             blur,
             spectrogram,

@@ -94,7 +94,11 @@ class Detections:
             examples = []
             for row in rows[is_mixed[rows] == is_mixed[rows[0]]][:EXAMPLES]:
                 # The second on each side shows the noise floor.
-                start, end = self.starts[row] - 1, min(self.ends[row], self.starts[row] + 2 * LONGEST) + 1
+                tempo = spectrogram.tempo
+                start, end = (
+                    self.starts[row] - tempo,
+                    min(self.ends[row], self.starts[row] + 2 * LONGEST * tempo) + tempo,
+                )
                 first, stop = (round(time * audio.sample_rate) for time in (start, end))
                 signal = audio.samples(first, stop, [int(self.sensor[row])])[0].nan_to_num(0, 0, 0)
                 level, _, onset = (nats.cpu().numpy() for nats in spectrogram.cells(signal))

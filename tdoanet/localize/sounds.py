@@ -20,10 +20,13 @@ FADED = math.log(20)  # nats, 13 dB: a note ends when it has fallen this far
 FAINTEST = math.log(100)  # nats, 20 dB under a sound's loudest cell: fainter ones neither lengthen nor widen it
 REFLECTION = math.log(1.5)  # nats, 2 dB: the least that an echo loses where it is reflected
 UNKNOWNS = 4  # of a place and a time: any onsets at so few sensors fit some place
+BRIEF = (
+    0.05  # s for which an impulse may stay within 6 dB of its peak. Shots do for 0.01 to 0.05 s, and most barks longer
+)
 BROAD = 12  # bands that start at once in an impulse
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sound:
     """One sound, in frames. Its sensors come in order of how well they heard it, and ``lags`` count from the first."""
 
@@ -37,6 +40,11 @@ class Sound:
     pattern: np.ndarray  # (frames, bands): its level at the first sensor, and 0 in the cells that are not its own
     strength: float  # nats of onset, over all the sensors that heard it
     is_impulse: bool
+    onsets: np.ndarray  # (frames, bands): the template that was matched
+    heights: np.ndarray  # (sensors,) nats out of the matched filter
+    width: int  # frames within which each was the best
+    places: float  # the log of how many places were tried that those widths tell apart
+    is_sure: bool = True  # whether neither chance nor what is left of a stronger song would give it
 
 
 class Comparison(NamedTuple):
@@ -66,16 +74,20 @@ def breadth(onsets: np.ndarray) -> np.ndarray:
 def divide(onsets: np.ndarray, pattern: np.ndarray, spectrogram: Spectrogram) -> Iterator[tuple[int, int, bool]]:
     """The first frame and the stop of each sound in one place's pattern, and whether it is an impulse.
 
-    An impulse starts in many bands at once, and little else starts between the impulses of a train.
+    An impulse starts in many bands at once and soon fades, and little else starts between the impulses of a train.
     """
     note, strength = spectrogram.frames(NOTE), moving_sum(onsets.sum(1), 1, 0)
     tops = (strength == spread(strength, 2 * note, 2 * note, 0)) & (strength > STRONG) & breadth(onsets)
     in_impulses = strength * spread(tops, 2, note, 0)
     for start, stop in runs(pattern.max(1) > 0, spectrogram.frames(GAP)):
+        cuts = [*(max(start, top - 2) for top, _ in runs(tops, note) if start <= top < stop), stop]
         is_impulse = bool(in_impulses[start:stop].sum() > strength[start:stop].sum() / 2)
-        if is_impulse:
-            cuts = [*(max(start, top - 2) for top, _ in runs(tops, note) if start <= top < stop), stop]
-        else:
+        if is_impulse and len(cuts) > 1:
+            powers = (np.exp(pattern[first:last]).sum(1) for first, last in pairwise(cuts))
+            is_impulse = bool(
+                np.median([(own > own.max(initial=0) / 4).sum() for own in powers]) <= spectrogram.frames(BRIEF)
+            )
+        if not is_impulse:
             cuts = np.linspace(
                 start, stop, math.ceil((stop - start) / spectrogram.frames(LONGEST)) + 1, dtype=int
             ).tolist()
@@ -97,6 +109,20 @@ def joined(song: Sound, sound: Sound, spectrogram: Spectrogram) -> Sound | None:
     part = pattern[shared.later - start :][: len(sound.pattern)]
     np.maximum(part, sound.pattern, out=part)
     return replace(song, first=song.first + start, pattern=pattern)
+
+
+def is_under(sound: Sound, song: Sound, spectrogram: Spectrogram) -> bool:
+    """Whether most of a sound lies within the time and the bands of a stronger song, at the sensor that heard it best.
+
+    What is left of a song then matches other parts of that song by chance, at any lags.
+    """
+    lags = song.lags[: song.heard][song.sensors[: song.heard] == sound.sensors[0]]
+    if song.is_impulse or song.strength <= sound.strength or not len(lags):
+        return False
+    gap, bands = spectrogram.frames(GAP), np.flatnonzero(song.pattern.any(0))
+    first = song.first + lags[0] - sound.first
+    frames = slice(max(first - gap, 0), max(first + len(song.pattern) + gap, 0))
+    return bool(sound.pattern[frames, max(bands[0] - BROAD, 0) : bands[-1] + BROAD].sum() > sound.pattern.sum() / 2)
 
 
 def is_echo(sound: Sound, impulse: Sound, travel: int, spectrogram: Spectrogram) -> bool:

@@ -21,6 +21,7 @@ from tdoanet.localize.measurement import Estimator
 from tdoanet.localize.sounds import GAP, LONGEST
 from tdoanet.localize.windows import Window, batches, marked_window, steady_windows
 from tdoanet.model import Deployment, Knowledge
+from tdoanet.solvers import Status
 from tdoanet.solvers.noise import ELLIPSE_SCALE
 
 SPARE = 3  # sensors beyond a position's unknowns: enough to name a faulty one. Further ones add cost, and echoes
@@ -44,6 +45,7 @@ class Call(NamedTuple):
     label: int = 0
     duration: float = 0  # seconds, at its source, if it is known
     is_song: bool = False
+    is_sure: bool = True  # if not, it gets a row only if its waveforms place it
 
 
 @dataclass(frozen=True)
@@ -89,29 +91,35 @@ class Survey:
             and (last or round(call.window.start * rate) < stretch.stop)
         ]
         calls.sort(key=lambda call: call.window.start)
-        found = Calls.join([Calls.none(self.locator.deployment.dims), *(self.locator([call.window]) for call in calls)])
-        return found if self.locator.sources else found[torch.from_numpy(~self._are_parts(found, calls))]
+        found = Calls.join([Calls.none(self.locator.deployment.dims), *map(self._locate, calls)])
+        is_placed = (found.status < Status.UNDERDETERMINED).numpy()[:: self.locator.sources or 1]
+        kept = np.array([call.is_sure for call in calls], bool) | is_placed
+        kept = kept.repeat(self.locator.sources) if self.locator.sources else kept & ~self._are_parts(found, calls)
+        return found[torch.from_numpy(kept)]
+
+    def _locate(self, call: Call) -> Calls:
+        """Onsets would only find again the lags of a sound that is not sure."""
+        locator, estimator = self.locator, self.locator.estimator
+        if not call.is_sure and estimator.method == "auto" and not locator.audio.is_iq:
+            locator = replace(locator, estimator=estimator.using("scot"))
+        return locator([call.window])
 
     def _are_parts(self, found: Calls, calls: list[Call]) -> np.ndarray:
-        """Which rows belong to a longer one: by time, band and ellipse, and with its label.
+        """Which rows belong to an ``ok`` one that is longer, or the only one that is: by time, ellipse and label.
 
-        Spectrograms time a slow note too roughly to tell that it belongs to a song, and the waveforms do not.
+        Spectrograms time a slow note or an overtone too roughly to tell that it belongs to a song. Waveforms do not.
         """
-        ok = found.ok.numpy()
-        places, time, (low, high) = found.position.numpy()[ok, :2], found.time.numpy()[ok], found.band.numpy()[ok].T
-        bar = ELLIPSE_SCALE * np.sqrt(np.linalg.eigvalsh(found.covariance.numpy()[ok, :2, :2])[:, 1])
-        length = np.array([call.duration for call in calls])[ok]
-        labels = np.array([call.label for call in calls])[ok]
+        ok, tempo, time = found.ok.numpy(), self.detector.spectrogram.tempo, found.time.numpy()
+        places, variances = found.position.numpy()[:, :2], found.covariance.numpy()[:, :2, :2]
+        bar = ELLIPSE_SCALE * np.sqrt(np.linalg.eigvalsh(np.nan_to_num(variances, posinf=0))[:, 1])
+        labels, length = np.array([call.label for call in calls]), np.array([call.duration for call in calls])
+        is_song = np.array([call.is_song for call in calls], bool)
         shared = np.minimum.outer(time + length, time + length) - np.maximum.outer(time, time)
         whole = np.maximum.outer(time + length, time + length) - np.minimum.outer(time, time)
-        is_song = np.array([call.is_song for call in calls], bool)[ok]
-        within = (shared > length[:, None] / 2) | (np.outer(is_song, is_song) & (shared > -GAP) & (whole < LONGEST))
-        within &= np.minimum.outer(high, high) > np.maximum.outer(low, low)
+        is_next = np.outer(is_song, is_song) & (shared > -GAP * tempo) & (whole < LONGEST * tempo)
+        within = ((shared > length[:, None] / 2) | is_next) & np.equal.outer(labels, labels) & ok
         within &= np.linalg.norm(places[:, None] - places, axis=-1) < np.add.outer(bar, bar)
-        within &= np.equal.outer(labels, labels) & np.less.outer(*[length.argsort(kind="stable").argsort()] * 2)
-        are_parts = np.zeros(len(calls), bool)
-        are_parts[ok] = within.any(1)
-        return are_parts
+        return (within & np.less.outer(*[np.lexsort((length, ok)).argsort()] * 2)).any(1)
 
     def _events(self, stretch: Stretch, start: int, stop: int, sensors: list[int] | None) -> list[Event]:
         audio = self.locator.audio
@@ -158,7 +166,7 @@ class Survey:
             (event.sensors[0], float(event.onsets[0])),
             event.sensors[: event.heard],
         )
-        return Call(window, label, event.duration, not event.is_impulse)
+        return Call(window, label, event.duration, not event.is_impulse, event.is_sure or index >= 0)
 
     def _band(self, spectrum: np.ndarray) -> Band:
         """The hertz that hold nearly all of a spectrum, and one more band on each side."""

@@ -77,14 +77,20 @@ class Noise(NamedTuple):
         if not self.dof:
             squares = cost
         scale = squares / dof
-        # The F(2, ν) distribution's 95% point over the χ²(2) distribution's, both of which have closed forms.
-        level = ELLIPSE_SCALE**2
-        wide = squares * dof.reciprocal().mul_(level).expm1() / level
+        wide = scale * widening(dof)
         if self.stated and not self.dof:
             # The noise lies between the floor and the worst, unless the residuals show more.
             wide = wide.where(self.exceeded(cost / worst, spare, CONTRADICTED), wide.minimum(worst))
             dof = dof.masked_fill(~self.exceeded(cost, spare, CONTRADICTED), KNOWN)
         return scale.clamp(min=1.0), wide.clamp(min=1.0), dof
+
+
+def widening(dof: Tensor) -> Tensor:
+    """For a variance that is estimated from so few numbers, so that 95% ellipses cover.
+
+    It is the F(2, ν) distribution's 95% point over the χ²(2) distribution's, both of which have closed forms.
+    """
+    return (ELLIPSE_SCALE**2 / dof).expm1() * dof / ELLIPSE_SCALE**2
 
 
 def far_allowance(scale: Tensor, dof: Tensor, distance: Tensor) -> Tensor:

@@ -184,3 +184,31 @@ def test_sensors_that_did_not_hear_a_sound_get_no_hint_of_when_they_should_have(
     deaf, inside = list(event.sensors[event.heard :]), slice(RATE // 100, -RATE // 100)
     assert (event.heard, len(deaf)) == (4, 2)
     torch.testing.assert_close(event.isolate(stretch, RATE)[deaf, inside], stretch[deaf, inside], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_bursts_of_weather_at_every_sensor_are_no_sounds_and_hide_no_song(seed):
+    torch.manual_seed(seed)
+    song = 3 * glides(4, 0.15, 0.05, 2000, 3200)
+    signals = heard(GRID, [(7.0, [20.0, 50], song)], seconds=20)
+    for channel in signals:
+        for first in torch.randint(19 * RATE, (40,)):
+            channel[first : first + 1200] += 0.02 * torch.rand(()) * torch.randn(1200) * torch.linspace(1, 0, 1200)
+    (event,) = detect_events(signals, RATE, GRID, speed=SPEED)
+    assert event.onset == pytest.approx(7.06, abs=0.05)
+
+
+def test_barks_that_follow_closely_are_one_sound_and_shots_are_not():
+    torch.manual_seed(0)
+    for fade, count in (0.008, 3), (0.2, 1):
+        bursts = [torch.randn(2000) * (-torch.arange(2000) / RATE / fade).exp() for _ in range(3)]
+        sounds = [(1 + 0.25 * number, [20.0, 50], burst) for number, burst in enumerate(bursts)]
+        assert len(detect_events(heard(GRID, sounds), RATE, GRID, speed=SPEED)) == count
+
+
+@pytest.mark.parametrize("slower", [1 / 16, 8, 800])
+def test_the_same_songs_are_found_in_ultrasound_and_infrasound(slower):
+    torch.manual_seed(0)
+    sounds = [(time, [20.0, 50], glides(3, 0.15, 0.05, 2000, 3200)) for time in (0.5, 2.3)]
+    found = detect_events(heard(GRID, sounds), RATE / slower, GRID * slower, speed=SPEED)
+    assert [event.onset / slower for event in found] == pytest.approx([0.56, 2.36], abs=0.05)
