@@ -32,6 +32,7 @@ MOST_SENSORS = 128  # 8,128 pairs
 PART_VALUES = 2**21  # pairs times lags or cells, searched at once
 CELLS = 4096  # about the most that the search scores at once
 SETTLED_DOUBT = 0.01  # the probability of other places below which the network mends no miss, at a T60 of 0.3 to 0.6 s
+ONSET_LAGS = 128  # samples across the smallest array whose onsets tell a place
 DIRECT_CONFIDENCE = 0.9  # the pairs' mean confidence in the chosen peaks, from which the paths count as direct
 
 
@@ -196,10 +197,16 @@ def _best_estimator(signals: Tensor, estimator: Estimator, geometry: Geometry, s
         unanimous & ~geometry.outdoors & ~estimator.is_compact(geometry)
     )
     trusted = clear & (_typical_std(best) < geometry.path_error)
-    # Outdoors the waveforms may not cohere, and the network is slow over so many lags, so onsets come first,
-    # and the network runs only where there is a source.
-    for method in ("onset", "auto"):
-        suited = geometry.outdoors if method == "onset" else ~geometry.outdoors | (best.log_odds[:, 0] > PRESENT)
+    # Outdoors the waveforms may not cohere, and the network is slow over so many lags, so onsets come first, and the
+    # network runs only where there is a source. Indoors, onsets are for what the waveforms could not place.
+    for method in ("onset", "auto", "first arrivals"):
+        is_present = best.log_odds[:, 0] > PRESENT
+        if method == "first arrivals":
+            is_placed = is_present & (best.times[:, 0].isfinite().sum(1) >= min(geometry.unknowns, signals.shape[1]))
+            method, trusted = "onset", trusted & is_placed
+            suited = ~geometry.outdoors & ~is_placed & (geometry.crossing * estimator.sample_rate > ONSET_LAGS)
+        else:
+            suited = geometry.outdoors if method == "onset" else ~geometry.outdoors | is_present
         rows = (suited & ~(trusted & (best.other_probability[:, 0] < RISK))).nonzero()[:, 0]
         if len(rows):
             other = measure(signals[rows], estimator.using(method), geometry[rows], sources)
