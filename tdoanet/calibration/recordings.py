@@ -43,6 +43,8 @@ LOUD_RATIO = 4.0  # times the noise floor, beyond it and over a window: a band t
 FAINTEST = 30  # A band or a frame that is this many times weaker than the loudest is no part of a sound.
 UNSURVEYED = 0.3  # seconds of delay that are allowed for without a survey: 100 m in air
 TRAVEL_MARGIN = 1.2  # times the longest delay: room for a wrong speed and a rough survey
+LONGEST = 8.0  # seconds of one sound
+GLIDE = 1.1  # times its band in one window: a sound whose band grows so much with the next is gliding
 MARK_ERROR = 1.0  # seconds by which the start and end of a known sound may be off
 
 
@@ -223,8 +225,8 @@ def _find_sounds(
             round((context + seconds) / frame) for seconds in (-MARK_ERROR, sound.end - sound.start + MARK_ERROR)
         )
         power = maps(sound.start - context, sound.end + context)[..., first:last]
-        loudest = _loudest(power, min(round(2 * WINDOW / frame), max(round((sound.end - sound.start) / frame), width)))
-        sounds.append(_sound(spectrogram, sound.start - MARK_ERROR, *loudest)._replace(known=sound))
+        loudest = _loudest(power, max(round(min(sound.end - sound.start + MARK_ERROR, LONGEST) / frame), width))
+        sounds.append(_sound(spectrogram, sound.start - MARK_ERROR, *loudest, FAINTEST**2)._replace(known=sound))
 
     others: list[_Sound] = []
     for start, end in stretches:
@@ -233,7 +235,9 @@ def _find_sounds(
             others += _window_sounds(spectrogram, start + first * frame, power[..., first : first + width], travel)
     margin = travel.max()
     others = [
-        one for one in others if not any(one.start < s.end + margin and one.end > s.start - margin for s in sounds)
+        one
+        for one in _joined(others, frame)
+        if not any(one.start < s.end + margin and one.end > s.start - margin for s in sounds)
     ]
     if len(loud := [one for one in others if one.band]) >= FEWEST_WINDOWS / 2:
         others = loud  # a window with nothing loud is mostly the recorder's own noise
@@ -243,6 +247,21 @@ def _find_sounds(
     return sounds + [
         others[i] for group in groups for i in sorted(sorted(group, key=lambda i: -others[i].strength)[:size])
     ]
+
+
+def _joined(sounds: list[_Sound], frame: float) -> list[_Sound]:
+    """A sound that glides on into the next window is one sound, since only its whole band has one sharp peak."""
+    whole: list[_Sound] = []
+    for sound in sounds:
+        last = whole[-1] if whole else None
+        if last and last.band and sound.band and sound.start < last.end + frame and sound.end < last.start + LONGEST:
+            band = min(last.band[0], sound.band[0]), max(last.band[1], sound.band[1])
+            width, own, before = (high - low for low, high in (band, sound.band, last.band))
+            if width <= own + before and own < width / GLIDE:
+                whole[-1] = last._replace(end=sound.end, band=band, strength=max(last.strength, sound.strength))
+                continue
+        whole.append(sound)
+    return whole
 
 
 def _window_sounds(spectrogram: Spectrogram, start: float, power: Tensor, travel: np.ndarray) -> Iterator[_Sound]:
@@ -261,16 +280,18 @@ def _loudest(power: Tensor, width: int) -> tuple[int, int, Tensor]:
     return sensor, first, power[sensor, :, first : first + width]
 
 
-def _sound(spectrogram: Spectrogram, start: float, sensor: int, first: int, power: Tensor) -> _Sound:
+def _sound(
+    spectrogram: Spectrogram, start: float, sensor: int, first: int, power: Tensor, faintest: float = FAINTEST
+) -> _Sound:
     """Cut down to the bands and frames that hold most of it, unless it is no louder than usual."""
     frame, bands = 1 / spectrogram.rate, power.mean(1)
     start, strength = start + first * frame, float(bands.max())
     if strength < LOUD_RATIO:
         return _Sound(start, start + power.shape[1] * frame, sensor, None, strength)
-    loud = (bands >= max(LOUD_RATIO, strength / FAINTEST)).nonzero()[:, 0]
+    loud = (bands >= max(LOUD_RATIO, strength / faintest)).nonzero()[:, 0]
     low, high = int(loud[0]), int(loud[-1]) + 1
     level = power[low:high].mean(0)
-    frames = (level > level.max() / FAINTEST).nonzero()[:, 0]
+    frames = (level > level.max() / faintest).nonzero()[:, 0]
     band = spectrogram.edges(max(low - 1, 0), high)
     return _Sound(start + (int(frames[0]) - 1) * frame, start + (int(frames[-1]) + 2) * frame, sensor, band, strength)
 
@@ -291,6 +312,7 @@ def _measure(recording: _Recording, sounds: list[_Sound], clocks: Clocks, limits
         members = np.split(np.arange(len(sensors)), sizes.cumsum()[:-1])
         speaking = [own[int(signals[own].diff().square().sum(1).argsort()[len(own) // 2])] for own in members]
         late = np.append(0, _delays(signals[speaking], gate, rate, sound, limits[sound.sensor, near]))
+        late[_contradicted(late + firsts[speaking] - starts, limits[order][:, order])] = np.nan
         row[sensors] = late.repeat(sizes)
         for own, speaker, seconds in zip(members, speaking, late, strict=True):
             if len(own) > 1:
@@ -301,6 +323,16 @@ def _measure(recording: _Recording, sounds: list[_Sound], clocks: Clocks, limits
         row[sensors] += firsts - sound.start + (margin + length / 2) / rate
     table = EventTable.of(recording.deployment, arrivals=arrivals, times=[sound.start for sound in sounds])
     return replace(table, deployment=table.deployment.with_shared_errors(torch.from_numpy(shared)))
+
+
+def _contradicted(late: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """Each delay is within its limit from the first sensor, but two may be further apart than their own allows."""
+    clashes, wrong = np.abs(late - late[:, None]) > limits, np.zeros(len(late), bool)
+    clashes[0] = clashes[:, 0] = False
+    while (counts := clashes.sum(1)).any():
+        wrong |= counts == counts.max()
+        clashes[wrong] = clashes[:, wrong] = False
+    return wrong
 
 
 def _delays(signals: Tensor, gate: Tensor, rate: float, sound: _Sound, limits: np.ndarray) -> np.ndarray:

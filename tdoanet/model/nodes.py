@@ -68,3 +68,8 @@ def numbered(ids: Tensor | None, count: int) -> Tensor:
 def firsts(groups: Tensor) -> Tensor:
     """The first sensor of each of the groups that `numbered` gives."""
     return leaders(groups).unique()
+
+
+def is_one_group(groups: Tensor, heard: Tensor) -> Tensor:
+    """``(batch,)``: whether the sensors that heard an event are all of one group. Both are ``(sensors, batch)``."""
+    return groups.masked_fill(~heard, -1).amax(0) == groups.masked_fill(~heard, len(groups)).amin(0)

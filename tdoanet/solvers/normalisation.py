@@ -8,7 +8,7 @@ from torch import Tensor
 from tdoanet.geometry import dot
 from tdoanet.model import Deployment
 from tdoanet.model.medium import PathErrors, typical_errors, worst_error
-from tdoanet.model.nodes import UNTIED_CROSSINGS, group_means, leaders
+from tdoanet.model.nodes import UNTIED_CROSSINGS, group_means, is_one_group, leaders
 from tdoanet.solvers.algebra import identity, outer
 from tdoanet.solvers.measurements import Measurements
 from tdoanet.solvers.noise import KNOWN, MISFIT_LEVEL
@@ -91,6 +91,11 @@ def normalise(deployment: Deployment, measured: Measurements) -> Normalised:
         extra = extra + (deployment.position_std.T / scaling.radius) ** 2
     if deployment.clock_std is not None and deployment.clock_ids is None:
         extra = extra + (deployment.clock_std.T.nan_to_num(posinf=0.0) * scaling.rate) ** 2
+    elif deployment.clock_std is not None and deployment.clock_ids is not None and nodes is None:
+        # A scale of the noise also scales the errors that sensors share, so it must not start far below those.
+        clocks = leaders(deployment.clock_ids).T.expand_as(heard)
+        shared = deployment.clock_std.detach().T.nan_to_num(posinf=0.0) * scaling.rate * ~is_one_group(clocks, heard)
+        extra = extra + shared.minimum(WORST_TURN / 2 * _span(offsets, heard, clocks)) ** 2 * (not measured.noise.dof)
     is_known = measured.noise.dof == KNOWN
     if is_known and deployment.path_std is not None and nodes is None:  # a typical path is about one radius long
         extra = extra + deployment.path_std**2

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tdoanet.geometry import dot
 from tdoanet.model import Deployment
+from tdoanet.model.nodes import is_one_group
 from tdoanet.model.propagation import wind_delay
 from tdoanet.solvers.algebra import identity, inverse, is_positive_definite, outer, take, times, trace, where_true
 from tdoanet.solvers.assessment import Verdict
@@ -19,7 +20,6 @@ from tdoanet.solvers.noise import Noise
 from tdoanet.solvers.normalisation import Normalised, Scaling
 from tdoanet.solvers.pairs import Graph
 from tdoanet.solvers.problem import FAR_RADII, Problem
-from tdoanet.solvers.shared_errors import is_one_node
 
 
 def report(
@@ -73,7 +73,7 @@ def report(
     if deployment.survey_std is not None:
         covariance = covariance + deployment.survey_std**2 * identity(len(covariance), covariance)
     if kept.nodes is not None and deployment.position_std is not None:
-        shift = (deployment.position_std.T * normalised.heard).amax(0) * is_one_node(kept.nodes, normalised.heard)
+        shift = (deployment.position_std.T * normalised.heard).amax(0) * is_one_group(kept.nodes, normalised.heard)
         covariance = covariance + shift**2 * identity(len(covariance), covariance)
     if not measured.noise.stated:
         covariance = torch.where(measurable, covariance, torch.inf)

@@ -11,7 +11,7 @@ from torch import Tensor
 from tdoanet.geometry import dot
 from tdoanet.model import Deployment
 from tdoanet.model.medium import RADIO, SPEED_GUESS
-from tdoanet.model.nodes import UNTIED_CROSSINGS, group_means, leaders
+from tdoanet.model.nodes import UNTIED_CROSSINGS, group_means, is_one_group, leaders
 from tdoanet.model.propagation import rays
 from tdoanet.solvers.candidates import Candidates
 from tdoanet.solvers.covariance import SHARED_PATH
@@ -97,7 +97,7 @@ def _node_effects(
     turn = none if deployment.heading_std is None else deployment.heading_std.T.deg2rad().clamp(max=torch.pi)
     late = none if deployment.node_std is None else deployment.node_std.T * scaling.rate
     shift = none if deployment.position_std is None else deployment.position_std.T / scaling.radius
-    shift = shift * ~is_one_node(problem.nodes, heard)
+    shift = shift * ~is_one_group(problem.nodes, heard)  # a lone node's shift only moves the source with it
     if position is None:
         late, turn = (late**2 + shift**2 + errors.path**2).sqrt(), turn.hypot(shift)
         return [members * _tied(late), *(members * turn * arm for arm in arms[:2])]
@@ -110,8 +110,3 @@ def _node_effects(
     late = late.hypot(errors.path * apart.clamp(max=SHARED_PATH))
     own = _tied(late), turn * (towards[0] * arms[1] - towards[1] * arms[0]), *(shift * shifted)
     return [*(members * effect for effect in own), errors.shared_effects(problem.centred(ranges), sensors)]
-
-
-def is_one_node(nodes: Tensor, heard: Tensor) -> Tensor:
-    """``(batch,)``. If one node alone heard an event, the error of its position only moves the source with it."""
-    return nodes.masked_fill(~heard, -1).amax(0) == nodes.masked_fill(~heard, len(nodes)).amin(0)

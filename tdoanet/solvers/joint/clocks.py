@@ -14,6 +14,7 @@ from torch import Tensor
 from tdoanet.solvers.joint.terms import WIDE_CAUCHY, Linear, Prior
 
 DRIFT = 50e-6  # seconds a second: the tolerance of a common crystal
+USUAL_DRIFT = DRIFT / 3  # Makers keep three standard deviations within it.
 WANDER = 2e-9  # the same, per √second: a drift that changes by about 0.1 ppm in an hour. It is only a first guess
 # Events within this many crossings of the array's radius each count from their own zero, and date nothing.
 SHORTEST_SPAN = 10.0
@@ -78,7 +79,7 @@ class ClockParameters:
         If not, the width is estimated. Some drifts look like a source that creeps, and the others say how large
         drifts are in this network.
         """
-        prior = Prior(of=Linear.pick(self.drifts), std=DRIFT, guess=DRIFT, knee=WIDE_CAUCHY)
+        prior = Prior(of=Linear.pick(self.drifts), std=USUAL_DRIFT, guess=USUAL_DRIFT, knee=WIDE_CAUCHY)
         if bounds is None:
             return prior
         return replace(prior, std=(2 * bounds / (self.end - self.start)).clamp(max=DRIFT), guess=None)
