@@ -18,7 +18,7 @@ from tdoanet.inputs import Band
 from tdoanet.spectrogram import ONSET_FRAME, Spectrogram
 
 FEWEST_FRAMES = 16  # a short recording gets shorter frames, so that it has a past to compare with
-DELAY_FRAMES, FEWEST_SAMPLES = 32, 16  # A small array gets frames so many to its longest delay, and of so many samples.
+DELAY_FRAMES, FEWEST_SAMPLES = 32, 32  # A small array gets frames so many to its longest delay, and of so many samples.
 BANDS = 20  # Fewer than the detector's, since each must show a faint onset by itself.
 
 

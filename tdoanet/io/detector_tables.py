@@ -90,6 +90,18 @@ def label_heading(columns: pl.DataFrame) -> str | None:
     return _heading(columns, LABELS)
 
 
+def without_labels(columns: pl.DataFrame, doubted: np.ndarray) -> pl.DataFrame:
+    """With every column that names a label emptied in the ``doubted`` rows."""
+    headings = [heading for heading in columns.columns if _plain(heading) in LABELS]
+    return columns.with_columns(
+        pl.when(pl.Series(~doubted)).then(pl.selectors.by_name(heading)).alias(heading) for heading in headings
+    )
+
+
+def _plain(heading: str) -> str:
+    return re.sub(r"\W|_", "", heading.lower())
+
+
 def _heading(columns: pl.DataFrame, names: Sequence[str]) -> str | None:
-    headings = {re.sub(r"\W|_", "", heading.lower()): heading for heading in reversed(columns.columns)}
+    headings = {_plain(heading): heading for heading in reversed(columns.columns)}
     return next((headings[name] for name in names if name in headings and columns[headings[name]].count()), None)

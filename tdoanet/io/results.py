@@ -110,11 +110,8 @@ def _known(values: np.ndarray) -> pl.Series:
     return pl.Series(np.where(np.isfinite(values), values, np.nan), nan_to_null=True)
 
 
-def with_columns(rows: pl.DataFrame, columns: pl.DataFrame, indices: np.ndarray) -> pl.DataFrame:
+def with_columns(rows: pl.DataFrame, others: pl.DataFrame) -> pl.DataFrame:
     """``rows``, each followed by its own row of an event table's other columns."""
-    if not columns.width:
-        return rows
-    others = columns[indices]
     # GIS programs do not tell Elevation from elevation, and GeoJSON output has a property called feature.
     taken = {"feature", *rows.columns}
     names = {name: f"event_{name}" for name in others.columns if name.lower() in taken}

@@ -16,9 +16,11 @@ from torch.nn import functional
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.measurement import PRESENT, Measurement
 from tdoanet.model import Deployment
-from tdoanet.solvers import Fix, Status, solve
+from tdoanet.solvers import Fix, Reason, Status, solve
+from tdoanet.solvers.covariance import is_vertical, spanning
 from tdoanet.solvers.fix import FixRows, decide, has_position, status_of
 from tdoanet.solvers.noise import DECISIVE, RISK
+from tdoanet.solvers.normalisation import WIDTH
 
 IMPRECISE = 0.1  # of the array's size or the range: a standard deviation at which two far-apart places fit
 HANDHELD = 0.3  # m: an array this small seldom has a source among its sensors
@@ -59,13 +61,19 @@ def fit_arrivals(measured: Measurement, geometry: Geometry, wired: Tensor) -> Lo
         checked = one_sound | (is_low & deployment.ground.scale.isfinite())
         fix, grounded = _on_the_ground(fix, times, std, geometry, ~is_low)
 
-    other_peaks, (imprecise, further) = measured.other_probability > RISK, _imprecise(fix, stated)
+    second, other_peaks = grounded | (fix.reason == Reason.SECOND_POSITION.value), measured.other_probability > RISK
+    if deployment.dims == 3:
+        offset = (fix.alternative.where(second[:, None], measured.second_mode) - fix.position).detach().T
+        vertical = (second ^ other_peaks) & is_vertical(offset / (geometry.size / WIDTH))
+        fix = replace(fix, covariance=fix.covariance + spanning(offset, vertical).permute(2, 0, 1))
+        second, other_peaks = second & ~vertical, other_peaks & ~vertical
+    imprecise, further = _imprecise(fix, stated)
     chance_fit = _chance_fit(fix, measured, std, stated, one_sound)
     reason = decide(
-        fix.reason,
+        fix.reason * (fix.reason != Reason.SECOND_POSITION.value),
         imprecise=imprecise,
         unchecked=(fix.spare == 0) & ~checked,
-        second_position=grounded,
+        second_position=second,
         other_peaks=other_peaks,
         chance_fit=chance_fit,
         common_mode=wired,
@@ -78,7 +86,7 @@ def fit_arrivals(measured: Measurement, geometry: Geometry, wired: Tensor) -> Lo
         Located(**fix.tensors, arrivals=times.detach().where(fix.inliers, math.nan), std=std.detach(), node_std=shared),
         position=measured.position.where(has_position(status)[:, None] & fix.position.isnan(), fix.position),
         reason=reason,
-        alternative=alternative.where((status == Status.AMBIGUOUS)[:, None], math.nan),
+        alternative=alternative.where((status <= Status.AMBIGUOUS)[:, None], math.nan),
         rejected=~fix.inliers & (status != Status.UNDERDETERMINED)[:, None],
     )
 

@@ -1,6 +1,7 @@
 """From windows of a recording to `Calls`: a fix for each, with the arrivals that it rests on."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -38,6 +39,10 @@ class Calls(Located):
         span, samples: ``(rows, 2)``, the event's own start and end in seconds, and the samples that were read for it.
         band: ``(rows, 2)`` hertz; NaN for the whole spectrum.
         speed: ``(rows,)``.
+        onsets, levels: when it starts at each of ``heard_by``, and its decibels over the noise there.
+        duration, spectrum: its seconds, and ``(rows, bands)`` shares of its amplitude. They are 0 for a mere window.
+        label_confidence: ``(rows,)``, the probability that the label of the detection ``event`` is this sound's.
+        other_events: ``(rows, some)``, a detection of each label that it may have if that is in doubt, and then -1.
     """
 
     ids: Tensor
@@ -48,18 +53,31 @@ class Calls(Located):
     samples: Tensor
     band: Tensor
     speed: Tensor
+    onsets: Tensor
+    levels: Tensor
+    duration: Tensor
+    spectrum: Tensor
+    label_confidence: Tensor
+    other_events: Tensor
 
     @classmethod
     def of(cls, located: Located, windows: list[Window], speeds: list[float], sources: int) -> "Calls":
         """For windows that have the same sensors. There may be none."""
+        some = (-1 if windows else 1,)
         facts = {
             "ids": ([one.sensors for one in windows], located.arrivals.shape[1:], torch.int64),
-            "heard_by": ([one.heard_by or (-1,) for one in windows], (-1 if windows else 1,), torch.int64),
+            "heard_by": ([one.heard_by or (-1,) for one in windows], some, torch.int64),
             "event": ([one.index for one in windows], (), torch.int64),
             "span": ([(one.start, one.end) for one in windows], (2,), torch.float64),
             "samples": ([(one.first, one.stop) for one in windows], (2,), torch.int64),
             "band": ([one.band or (math.nan, math.nan) for one in windows], (2,), torch.float64),
             "speed": (speeds, (), torch.float64),
+            "onsets": ([one.heard.onsets for one in windows], some, torch.float64),
+            "levels": ([one.heard.levels for one in windows], some, torch.float64),
+            "duration": ([one.heard.duration for one in windows], (), torch.float64),
+            "spectrum": ([one.heard.spectrum for one in windows], some, torch.float32),
+            "label_confidence": ([math.nan] * len(windows), (), torch.float64),
+            "other_events": ([-1] * len(windows), (1,), torch.int64),
         }
         rows = {
             name: torch.tensor(values, dtype=dtype).view(len(windows), *shape).repeat_interleave(sources, 0)
@@ -68,18 +86,19 @@ class Calls(Located):
         return cls(**located.map(Tensor.cpu).tensors, **rows, source=torch.arange(sources).repeat(len(windows)) + 1)
 
     @classmethod
-    def none(cls, dims: int) -> "Calls":
-        fix = unanswered((0,), dims, 2, 2, torch.device("cpu"))
-        return cls.of(
-            Located(**fix.tensors, arrivals=fix.residuals, std=fix.residuals, node_std=fix.residuals), [], [], 1
-        )
+    def none(cls, dims: int, windows: Sequence[Window] = (), sources: int = 1) -> "Calls":
+        """No rows, or unanswered ones for ``windows`` of two sensors."""
+        fix = unanswered((len(windows) * sources,), dims, 2, 2, torch.device("cpu"))
+        fix = replace(fix, reason=torch.full_like(fix.reason, Reason.NO_SIGNAL.value))
+        located = Located(**fix.tensors, arrivals=fix.residuals, std=fix.residuals, node_std=fix.residuals)
+        return cls.of(located, list(windows), [math.nan] * len(windows), sources)
 
     def events(self, deployment: Deployment) -> EventTable:
         """Their arrivals, for `solve`, `calibrate` and `track`. A fit that chance could give has none."""
         arrivals = self.arrivals.masked_fill((self.reason == Reason.CHANCE_FIT.value)[:, None], math.nan)
         times = arrivals.nan_to_num(math.inf).amin(1).fmin(self.span[:, 1])
         measured = {"arrivals": arrivals - times[:, None], "std": self.std, "ids": self.ids.clamp(min=0)}
-        speed = self.speed if len(self.speed.unique()) > 1 else None
+        speed = self.speed if len(self.speed[self.speed.isfinite()].unique()) > 1 else None
         table = EventTable.of(deployment, **measured, std_dof=0, times=times, speed=speed)  # type: ignore[arg-type]
         return replace(table, deployment=table.deployment.with_shared_errors(self.node_std.nan_to_num()))
 
@@ -101,8 +120,8 @@ class Locator:
         signals = read_windows(batch, self.audio).to(deployment.sensors.device)
         located = locate_windows(signals, replace(self.estimator, band=batch[0].band), deployment, count)[0]
         later = located.time.new_tensor([window.first / rate for window in batch]).repeat_interleave(count)
-        if batch[0].onset:
-            sensor, onset = batch[0].onset
+        if batch[0].heard.duration:
+            sensor, onset = batch[0].heard_by[0], batch[0].heard.onsets[0]
             slot, offsets = batch[0].sensors.index(sensor), deployment.sensors - deployment.centre.unsqueeze(-2)
             plane = -(located.direction * offsets[..., slot, :]).sum(-1) / deployment.speed
             travel = deployment.arrivals(located.position)[:, slot]

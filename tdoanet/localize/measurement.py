@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tdoanet.estimators import Delays, estimate_delays
 from tdoanet.estimators.common_mode import COMPACT
+from tdoanet.estimators.onset import onset_envelopes
 from tdoanet.inputs import Band
 from tdoanet.localize.association import Association
 from tdoanet.localize.directions import separate
@@ -21,7 +22,7 @@ from tdoanet.localize.grid_search import APART, grid_search
 from tdoanet.localize.likelihood import Likelihoods, pair_likelihoods, tempered
 from tdoanet.localize.parts import Part, hear_parts, joined_arrivals, joined_likelihoods
 from tdoanet.solvers.noise import RISK
-from tdoanet.spectrogram import ONSET_FRAME
+from tdoanet.spectrogram import ONSET_FRAME, SLOW_ONSET
 
 PRESENT = 5.0  # log odds of a source against unrelated channels, below which a window is empty
 MOST_LAGS = 2**26  # over all pairs of one window: about 2 GB to search
@@ -199,14 +200,12 @@ def _best_estimator(signals: Tensor, estimator: Estimator, geometry: Geometry, s
     trusted = clear & (_typical_std(best) < geometry.path_error)
     # Outdoors the waveforms may not cohere, and the network is slow over so many lags, so onsets come first, and the
     # network runs only where there is a source. Indoors, onsets are for what the waveforms could not place.
-    for method in ("onset", "auto", "first arrivals"):
+    for turn, method in enumerate(("onset", "auto", "onset")):
         is_present = best.log_odds[:, 0] > PRESENT
-        if method == "first arrivals":
+        suited = geometry.outdoors if method == "onset" else ~geometry.outdoors | is_present
+        if turn == 2:
             is_placed = is_present & (best.times[:, 0].isfinite().sum(1) >= min(geometry.unknowns, signals.shape[1]))
-            method, trusted = "onset", trusted & is_placed
-            suited = ~geometry.outdoors & ~is_placed & (geometry.crossing * estimator.sample_rate > ONSET_LAGS)
-        else:
-            suited = geometry.outdoors if method == "onset" else ~geometry.outdoors | is_present
+            trusted, suited = trusted & is_placed, _has_first_arrivals(signals, estimator, geometry, ~is_placed)
         rows = (suited & ~(trusted & (best.other_probability[:, 0] < RISK))).nonzero()[:, 0]
         if len(rows):
             other = measure(signals[rows], estimator.using(method), geometry[rows], sources)
@@ -215,6 +214,15 @@ def _best_estimator(signals: Tensor, estimator: Estimator, geometry: Geometry, s
             best = Measurement(*(old.index_copy(0, rows, new) for old, new in zip(best, both, strict=True)))
             trusted = trusted.index_fill(0, rows, True)
     return best
+
+
+def _has_first_arrivals(signals: Tensor, estimator: Estimator, geometry: Geometry, chosen: Tensor) -> Tensor:
+    """Which ``chosen`` indoor windows start a sound sharply at most sensors. Noise's few onsets line up by chance."""
+    chosen = chosen & ~geometry.outdoors & (geometry.crossing * estimator.sample_rate > ONSET_LAGS)
+    if not chosen.any():
+        return chosen
+    envelopes = onset_envelopes(signals.detach()[chosen].nan_to_num(0, 0, 0), estimator.sample_rate, estimator.band)[0]
+    return chosen.masked_scatter(chosen, envelopes.amax(-1).median(-1).values > SLOW_ONSET)
 
 
 def _better(first: Measurement, second: Measurement, margin: Tensor) -> Measurement:

@@ -1,8 +1,10 @@
-"""A survey: stretches of the recordings in which the calls are found, given their labels, and located."""
+"""A survey: stretches of the recordings in which the calls are found and located."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple, Unpack
 
 import numpy as np
@@ -18,14 +20,16 @@ from tdoanet.localize.labels import Detections
 from tdoanet.localize.locate import checked_sources
 from tdoanet.localize.locator import Calls, Locator
 from tdoanet.localize.measurement import Estimator
+from tdoanet.localize.naming import named
 from tdoanet.localize.sounds import GAP, LONGEST
-from tdoanet.localize.windows import Window, batches, marked_window, steady_windows
+from tdoanet.localize.windows import Heard, Window, batches, marked_window, steady_windows
 from tdoanet.model import Deployment, Knowledge
 from tdoanet.solvers import Status
 from tdoanet.solvers.noise import ELLIPSE_SCALE
 
 SPARE = 3  # sensors beyond a position's unknowns: enough to name a faulty one. Further ones add cost, and echoes
 ROUGH_SURVEY = 0.5  # m: a survey's errors above this outweigh a faint sensor's, and two more sensors average them down
+LEAST_OVERLAP = 0.1  # of two spectra, by Bhattacharyya's coefficient: with less, a sound is not that label's
 LABEL_SHARE = 0.05  # of a label's spectrum, left out at each end of its band
 
 
@@ -42,8 +46,6 @@ class Call(NamedTuple):
     """What is known of a call before it is located."""
 
     window: Window
-    label: int = 0
-    duration: float = 0  # seconds, at its source, if it is known
     is_song: bool = False
     is_sure: bool = True  # if not, it gets a row only if its waveforms place it
 
@@ -80,7 +82,7 @@ class Survey:
     def __call__(self, stretch: Stretch) -> Calls:
         rate, detections = self.locator.audio.sample_rate, stretch.detections
         if detections is None:
-            calls = [self._call(event, -1, 0) for event in self._events(stretch, stretch.start, stretch.stop, None)]
+            calls = [self._call(event) for event in self._events(stretch, stretch.start, stretch.stop, None)]
         else:
             calls = self._detected_calls(stretch, detections)
         first, last = stretch.start == stretch.limits[0], stretch.stop == stretch.limits[1]
@@ -97,6 +99,14 @@ class Survey:
         kept = kept.repeat(self.locator.sources) if self.locator.sources else kept & ~self._are_parts(found, calls)
         return found[torch.from_numpy(kept)]
 
+    def named(self, parts: Iterable[Calls], detections: Detections | None) -> Iterable[Calls]:
+        """The calls of all the stretches in turn, with their labels if there are ``detections``."""
+        parts = chain([Calls.none(self.locator.deployment.dims)], parts)
+        return parts if detections is None else named(parts, self._of_nodes(detections), self.detector.nearest)
+
+    def _of_nodes(self, detections: Detections) -> Detections:
+        return replace(detections, sensor=self.detector.nodes.first[detections.sensor])
+
     def _locate(self, call: Call) -> Calls:
         """Onsets would only find again the lags of a sound that is not sure."""
         locator, estimator = self.locator, self.locator.estimator
@@ -105,19 +115,18 @@ class Survey:
         return locator([call.window])
 
     def _are_parts(self, found: Calls, calls: list[Call]) -> np.ndarray:
-        """Which rows belong to an ``ok`` one that is longer, or the only one that is: by time, ellipse and label.
+        """Which rows belong to an ``ok`` one that is longer, or the only one that is: by time and ellipse.
 
         Spectrograms time a slow note or an overtone too roughly to tell that it belongs to a song. Waveforms do not.
         """
         ok, tempo, time = found.ok.numpy(), self.detector.spectrogram.tempo, found.time.numpy()
         places, variances = found.position.numpy()[:, :2], found.covariance.numpy()[:, :2, :2]
         bar = ELLIPSE_SCALE * np.sqrt(np.linalg.eigvalsh(np.nan_to_num(variances, posinf=0))[:, 1])
-        labels, length = np.array([call.label for call in calls]), np.array([call.duration for call in calls])
-        is_song = np.array([call.is_song for call in calls], bool)
+        length, is_song = found.duration.numpy(), np.array([call.is_song for call in calls], bool)
         shared = np.minimum.outer(time + length, time + length) - np.maximum.outer(time, time)
         whole = np.maximum.outer(time + length, time + length) - np.minimum.outer(time, time)
         is_next = np.outer(is_song, is_song) & (shared > -GAP * tempo) & (whole < LONGEST * tempo)
-        within = ((shared > length[:, None] / 2) | is_next) & np.equal.outer(labels, labels) & ok
+        within = ((shared > length[:, None] / 2) | is_next) & (length[:, None] > 0) & ok
         within &= np.linalg.norm(places[:, None] - places, axis=-1) < np.add.outer(bar, bar)
         return (within & np.less.outer(*[np.lexsort((length, ok)).argsort()] * 2)).any(1)
 
@@ -131,22 +140,23 @@ class Survey:
         rate, nearest = self.locator.audio.sample_rate, self.detector.nearest
         start = min(max(stretch.start, round(detections.starts.min() * rate)), stretch.stop)
         stop = max(min(stretch.stop, round(detections.ends.max() * rate)), start)
-        detections = replace(detections, sensor=self.detector.nodes.first[detections.sensor])
+        detections = self._of_nodes(detections)
         sensors = self.detector.nodes.whole(np.unique(nearest[detections.sensor]))
         events = self._events(stretch, start, stop, sensors.tolist())
-        explained = detections.explain(events, self.spectra)
-        calls = []
-        for event, rows in zip(events, explained, strict=True):
-            if len(rows):
-                # Where two callers side by side were taken as one, the part that earned the label is located.
-                best = detections.best(rows)
-                band = self._band(np.minimum(spectrum_of(event.pattern), self.spectra[detections.label[best]]))
-                part = replace(event, band=band or event.band)
-                calls.append(self._call(part, int(detections.index[best]), int(detections.label[best])))
-        left = np.setdiff1d(np.arange(len(detections)), np.concatenate([[], *explained]))
-        return calls + [self._unfound(detections, rows, events) for rows in detections.groups(left, nearest)]
+        calls, is_left = [], np.ones(len(detections), bool)
+        for event in events:
+            heard = np.array(event.sensors[: event.heard])
+            rows = detections.touched(heard, event.onsets[: event.heard], event.duration, event.band).row
+            spectra = self.spectra[detections.label[rows]]
+            rows = rows[(np.sqrt(spectra * spectrum_of(event.pattern)).sum(1) > LEAST_OVERLAP) | ~spectra.any(1)]
+            calls += [self._call(event)] if len(rows) else []
+            is_left[rows] = False
+        groups = detections.groups(np.flatnonzero(is_left), nearest)
+        clips = [self._unfound(detections, rows) for rows in groups]
+        others = [*clips, *(self._call(event).window for event in events if clips)]
+        return calls + [Call(_unless_shared(clip, others)) for clip in clips]
 
-    def _call(self, event: Event, index: int, label: int) -> Call:
+    def _call(self, event: Event) -> Call:
         rate, count = self.locator.audio.sample_rate, len(event.sensors)
         if not self.detector.is_small:
             deployment = self.detector.deployment
@@ -154,8 +164,9 @@ class Survey:
             most = max(FEWEST_SENSORS, deployment.unknowns + SPARE) + 2 * is_rough
             count = int((np.isin(event.sensors, self.detector.nodes.first).cumsum() <= most).sum())
         best = event.at_best(count)
+        onsets, levels = (values[: event.heard].tolist() for values in (event.onsets, event.levels))
         window = Window(
-            index,
+            -1,
             round(event.onset, 3),
             round(min(float(event.onsets[: event.heard].max()) + event.duration, event.end), 3),
             round(best.start * rate),
@@ -163,36 +174,40 @@ class Survey:
             tuple(sorted(event.sensors[:count])),
             event.band,
             partial(best.isolate, sample_rate=rate),
-            (event.sensors[0], float(event.onsets[0])),
+            Heard(onsets, levels, event.duration, spectrum_of(event.pattern).tolist()),
             event.sensors[: event.heard],
         )
-        return Call(window, label, event.duration, not event.is_impulse, event.is_sure or index >= 0)
+        return Call(window, not event.is_impulse, event.is_sure)
 
     def _band(self, spectrum: np.ndarray) -> Band:
         """The hertz that hold nearly all of a spectrum, and one more band on each side."""
         first, last = spectrum.cumsum().searchsorted(spectrum.sum() * np.array([LABEL_SHARE, 1 - LABEL_SHARE]))
         return self.detector.spectrogram.edges(max(0, first - 1), last + 1) if spectrum.any() else None
 
-    def _unfound(self, detections: Detections, rows: np.ndarray, events: list[Event]) -> Call:
-        """Detections that no sound explains. Their clip is searched in their label's band, if nothing else is in it."""
+    def _unfound(self, detections: Detections, rows: np.ndarray) -> Window:
+        """Detections that no sound reaches into. Their clip is searched in their label's band."""
         assert self.spectra is not None
         best = detections.best(rows)
         start, end = float(detections.starts[best]), float(detections.ends[best])
-        by_confidence = rows[np.argsort(-detections.confidence[rows], kind="stable")]
-        recorders = list(dict.fromkeys(detections.sensor[by_confidence].tolist()))
+        recorders = detections.recorders(rows)
         near = np.union1d(recorders[:FEWEST_SENSORS], self.detector.nearest[recorders[0], :FEWEST_SENSORS])
         sensors = tuple(sorted(self.detector.nodes.whole(near).tolist()))
         band = self._band(self.spectra[detections.label[best]])
-        is_taken = any(
-            event.start < end and event.end > start and set(event.sensors[: event.heard]) & set(sensors)
-            for event in events
-            if band is None or (event.band[0] < band[1] and event.band[1] > band[0])
-        )
         window = marked_window(
             self.locator.audio, int(detections.index[best]), start, end, sensors, band, self.locator.travel
         )
-        isolate = torch.zeros_like if is_taken or len(recorders) < WITNESSES else None
-        return Call(replace(window, isolate=isolate, heard_by=tuple(recorders)), int(detections.label[best]))
+        return replace(window, heard_by=recorders)
+
+
+def _unless_shared(clip: Window, others: list[Window]) -> Window:
+    """Silenced, if few recorders reported it, or if what is found in its band could as well be one of the others."""
+    low, high = clip.band or (-math.inf, math.inf)
+    is_shared = any(
+        one.start < clip.end and one.end > clip.start and set(one.heard_by) & set(clip.sensors)
+        for one in others
+        if one is not clip and (one.band is None or (one.band[0] < high and one.band[1] > low))
+    )
+    return replace(clip, isolate=torch.zeros_like) if is_shared or len(clip.heard_by) < WITNESSES else clip
 
 
 def locate_calls(
@@ -243,5 +258,5 @@ def locate_calls(
         if detections is not None and (detections.sensor >= deployment.count).any():
             raise ValueError(f"The detections must number their sensors from 0 to {deployment.count - 1}.")
         survey = Survey.of(locator, detections)
-        parts = map(survey, survey.stretches(detections))
+        parts = survey.named(map(survey, survey.stretches(detections)), detections)
     return Calls.join([Calls.none(deployment.dims), *map(History(deployment), parts)])

@@ -3,8 +3,9 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby, islice, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +25,15 @@ BATCH_WINDOWS = 64
 Travel = Callable[[tuple[int, ...]], float]
 
 
+class Heard(NamedTuple):
+    """What is known of a sound that was detected: see `Calls`."""
+
+    onsets: Sequence[float] = (math.nan,)
+    levels: Sequence[float] = (math.nan,)
+    duration: float = 0.0
+    spectrum: Sequence[float] = (0.0,)
+
+
 @dataclass(frozen=True)
 class Window:
     index: int  # among the events that were given; -1 for a sound that was only found
@@ -34,7 +44,7 @@ class Window:
     sensors: tuple[int, ...]
     band: Band
     isolate: Callable[[Tensor], Tensor] | None = None  # silences what belongs to other events
-    onset: tuple[int, float] | None = None  # of a detected sound: a sensor, and the second at which it starts there
+    heard: Heard = field(default_factory=Heard)
     heard_by: tuple[int, ...] = ()  # the sensors that are known to have heard it, the loudest first
     speed: float | None = None  # where it has one of its own
 

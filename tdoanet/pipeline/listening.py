@@ -2,9 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,14 @@ import torch
 from tdoanet.estimators import METHODS
 from tdoanet.inputs import Band
 from tdoanet.io import Events, Recordings, Sensors, read_events
-from tdoanet.io.detector_tables import are_detections, detections_of, event_tables, join_events
+from tdoanet.io.detector_tables import (
+    are_detections,
+    detections_of,
+    event_tables,
+    join_events,
+    label_heading,
+    without_labels,
+)
 from tdoanet.io.results import name_lists, with_columns
 from tdoanet.io.speeds import read_speeds
 from tdoanet.io.tables import FilePath, as_paths
@@ -25,6 +33,7 @@ from tdoanet.localize.history import History
 from tdoanet.localize.locate import checked_sources
 from tdoanet.localize.locator import Locator
 from tdoanet.localize.measurement import Estimator
+from tdoanet.localize.naming import SURE_LABEL
 from tdoanet.localize.survey import Survey
 from tdoanet.localize.windows import Travel, Window, batches, marked_window, steady_windows
 from tdoanet.networks import SHIPPED, load
@@ -66,9 +75,11 @@ class Listening:
         estimator = Estimator(audio.sample_rate, model, edges, audio.centre_frequency, max_offset)
         self.locator = locator = Locator(audio, self.deployment, estimator, checked_sources(sources))
         self.tasks: Iterable[Any]
+        self.named: Callable[[Iterable[Calls]], Iterable[Calls]] = iter
         if self.is_survey:
             detections = None if self.marked is None else detections_of(self.marked, recordings)
             self.work = _Measuring(job := Survey.of(locator, detections))
+            self.named = partial(job.named, detections=detections)
             self.total = len(stretches := list(job.stretches(detections)))
             self.tasks = stretches
         else:
@@ -83,15 +94,15 @@ class Listening:
         unit, size = ("stretch", lambda _: 1) if self.is_survey else ("event", len)
         history, everyone, counts = History(self.deployment), np.arange(self.deployment.count), Counter[bool]()
 
-        def assessed(rows: pl.DataFrame) -> Calls:
-            calls = Calls(**{column.name: column.to_torch() for column in rows})
+        def assessed(calls: Calls) -> Calls:
             counts.update(map(all, self.deployment.covers(calls.span.mean(1, keepdim=True).numpy(), everyone)))
             return history(calls)
 
         with runner.run(
             self.work, self.tasks, total=self.total, unit=unit, size=size, inputs=self.inputs, options=self.flags
         ) as results:
-            yield (assessed(rows) for _, rows in results if len(rows))
+            parts = (Calls(**{column.name: column.to_torch() for column in rows}) for _, rows in results if len(rows))
+            yield (assessed(calls) for calls in self.named(parts) if len(calls))
         report_uncovered(counts[False], counts.total(), "events", self.options, self.recordings.sensors)
         if found := history.drift():
             log.warning(found.describe_drift(self.recordings.names))
@@ -112,7 +123,17 @@ class Listening:
                 low_freq=pl.Series(low, nan_to_null=True),
                 high_freq=pl.Series(high, nan_to_null=True),
             )
-        return rows if self.marked is None else with_columns(rows, self.marked.columns, calls.event.numpy())
+        if self.marked is None or not self.marked.columns.width:
+            return rows
+        columns = self.marked.columns[calls.event.numpy()]
+        if self.is_survey and (heading := label_heading(self.marked.columns)):
+            others, confidence = calls.other_events.numpy(), calls.label_confidence.numpy()
+            rows = rows.with_columns(
+                label_confidence=pl.Series(np.floor(confidence * 1e3) / 1e3),
+                other_labels=name_lists(others >= 0, self.marked.columns[heading].to_list(), others),
+            )
+            columns = without_labels(columns, confidence < SURE_LABEL)
+        return with_columns(rows, columns)
 
 
 @dataclass(frozen=True)

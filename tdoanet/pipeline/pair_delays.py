@@ -97,7 +97,7 @@ class _PairDelays:
         own = [window for window in batch for _ in found.pairs]
         index, spans = np.array([one.index for one in own], int), np.array([(one.start, one.end) for one in own])
         rows = event_columns(index, spans, self.events).hstack(rows)
-        return rows if self.events is None else with_columns(rows, self.events.columns, index)
+        return with_columns(rows, self.events.columns[index]) if self.events and self.events.columns.width else rows
 
 
 def _rows(delays: Delays, names: pl.Series) -> pl.DataFrame:

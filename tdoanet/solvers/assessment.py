@@ -8,10 +8,18 @@ from torch import Tensor
 from tdoanet.geometry import dot
 from tdoanet.model.medium import PathErrors
 from tdoanet.solvers.algebra import identity, inverse, pick, take, trace, where_true
-from tdoanet.solvers.candidates import Minima
-from tdoanet.solvers.covariance import medium_covariance, plane_wave_covariance, second_modes, second_order_covariance
+from tdoanet.solvers.candidates import FLAT, Minima
+from tdoanet.solvers.covariance import (
+    is_vertical,
+    medium_covariance,
+    plane_wave_covariance,
+    second_modes,
+    second_order_covariance,
+    spanning,
+)
 from tdoanet.solvers.far_field import SINGULAR, UNCHECKED_RANGE, VAGUE, far_field_test
 from tdoanet.solvers.fix import decide
+from tdoanet.solvers.initial_guesses import plane
 from tdoanet.solvers.noise import DECISIVE, Noise
 from tdoanet.solvers.normalisation import Normalised
 from tdoanet.solvers.problem import FAR_RADII, Problem
@@ -88,7 +96,10 @@ def assess(
     alternative, second, unfinished, misfit = torch.full_like(heading, torch.nan), None, None, None
     if pool is not None:  # otherwise every event has converged, and fits
         covariance, alternative = second_modes(problem, noise, pool, best, covariance, dof, largest)
-        second, unfinished = ~alternative[0].isnan(), ~best.converged
+        # Sensors that are exactly in one plane tell nothing of the side, so there the caller must choose.
+        vertical = is_vertical(alternative - best.position) & (plane(problem)[2] > FLAT**2)
+        covariance = covariance + spanning(alternative - best.position, vertical)
+        second, unfinished = ~(alternative[0].isnan() | vertical), ~best.converged
         spare = best.spare if far is None else best.spare + far  # a range that is not fitted uses nothing up
         misfit = noise.misfit(best.cost, spare, variances, largest)
     if distant is not None:

@@ -1,6 +1,7 @@
 """The covariance of a fit: the linearised one, and what must be added to it for a 95% ellipse to hold."""
 
 import math
+from statistics import NormalDist
 
 import torch
 from torch import Tensor
@@ -28,6 +29,8 @@ from tdoanet.solvers.noise import DECISIVE, RISK, Noise
 from tdoanet.solvers.problem import Problem
 
 SEPARATE = 10.0  # standard deviations between two minima at which the ridge between them passes the 95% level
+# Two positions are one place if they are so many times further apart in height than on the map, and within these radii.
+STEEP, NEAR_ON_THE_MAP = 2.0, 0.5
 SHARED_PATH = 2.0  # radii from the sensors: further out, the paths to all of them run together, and bend alike
 
 
@@ -102,10 +105,24 @@ def second_order_covariance(
     return covariance + outer(bend) * dot(axis, times(covariance, axis)) ** 2 * scale
 
 
+def is_vertical(offset: Tensor) -> Tensor:
+    """Whether ``(dims, batch)`` radii between two positions are mainly a height, and little on the map."""
+    level = dot(offset[:2], offset[:2])
+    return (level < NEAR_ON_THE_MAP**2) & (level * STEEP**2 < offset[2:].square().sum(0))
+
+
+def spanning(offset: Tensor, chosen: Tensor) -> Tensor:
+    """What a covariance needs, for its 95% intervals to reach the ``chosen`` of ``(dims, batch)`` offsets."""
+    return outer(offset.where(chosen, 0.0) / NormalDist().inv_cdf(1 - RISK / 2))
+
+
 def second_modes(
     problem: Problem, noise: Noise, pool: Candidates, best: Candidates, covariance: Tensor, dof: Tensor, largest: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The covariance widened for likely minima nearby, and the likeliest separate one."""
+    """The covariance widened for likely minima nearby, and the likeliest separate one.
+
+    One that lies elsewhere on the map comes before one that differs mainly in height.
+    """
     count, event = best.event.shape[0], pool.event
     # A score integrates over the noise's scale. The factor makes a gap between two of them a likelihood ratio.
     close = (pool.score - best.score[event]) * (1 + 1 / dof[event]) < DECISIVE
@@ -120,7 +137,8 @@ def second_modes(
         torch.div(*noise.posterior(pool.cost, pool.spare)) / torch.div(*noise.posterior(best.cost, best.spare))[event]
     )
     separate = apart > SEPARATE**2 * breadth.clamp(min=1)
-    score, index = lowest(pool.score.masked_fill(~(close & separate), torch.inf), event, count)
+    score = pool.score + DECISIVE * is_vertical(offset)
+    score, index = lowest(score.masked_fill(~(close & separate), torch.inf), event, count)
     alternative = torch.where(score < torch.inf, pick(pool.position, index), torch.nan)
 
     share = torch.sigmoid((best.score[event] - pool.score) / 2)

@@ -37,7 +37,7 @@ def report(
     status = status_of(reason)
     kept = normalised.problem if minima.pool is None else normalised.problem.without(best.rejected)
     placed, known = has_position(status), status != Status.UNDERDETERMINED.value
-    ambiguous = status == Status.AMBIGUOUS.value
+    ambiguous = (status <= Status.AMBIGUOUS.value) & ~alternative[0].isnan()
     if graph:  # a NaN, even one that is masked later, would reach the gradients that events share
         kept = kept.reweighted(torch.where(known, kept.weights, 1.0))
         position, heading = torch.where(known, position, 0.5), torch.where(known, heading, 0.5)

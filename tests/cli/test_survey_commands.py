@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 from tdoanet import pipeline
-from tdoanet.localize import events
+from tdoanet.localize import events, naming
 from tdoanet.simulation.survey import write_survey
 
 LOCATE = "locate audio --sensors sensors.csv --method scot"
@@ -107,9 +107,40 @@ def test_one_clip_s_calls_are_told_apart_and_a_detection_with_no_sound_keeps_its
         ("wren", "ok"),
         ("'=dog", "ok"),
         ("wren", "ok"),
+        ("", "ok"),
         ("owl", "underdetermined"),
     ]
-    np.testing.assert_allclose(places(rows[:3]), [position for _, position, _ in sounds[:3]], atol=0.3)
+    np.testing.assert_allclose(places(rows[:4]), [position for _, position, _ in sounds], atol=0.3)
+    assert float(rows[3]["label_confidence"]) < 0.5
+    assert "wren" in rows[3]["other_labels"]
+    assert [row["other_labels"] for row in rows[:3]] == [""] * 3
+
+
+def test_birds_that_share_every_clip_keep_their_names_where_the_detector_misses_one(tdoanet, monkeypatch):
+    random, birds = np.random.default_rng(0), {"wren": ([14, 16], 2400), "dove": ([33, 30], 700)}
+    sounds = [(3 * clip + random.uniform(0.2, 2.4), *bird) for clip in range(6) for bird in birds.values()]
+    chirps(sensors := grid(3, 3), sounds, seconds=18)
+    Path("tables").mkdir()
+    for index, place in enumerate(sensors):
+        lines = [
+            f"{3 * clip},{3 * clip + 3},{name},{score:.2f}\n"
+            for clip in range(6)
+            for name, (position, _) in birds.items()
+            if (score := 1 - np.linalg.norm(place - position) / 50 + random.normal(0, 0.1)) > 0.3
+            and (clip, name) != (2, "wren")
+            and random.random() > 0.15
+        ]
+        Path(f"tables/R{index}.BirdNET.results.csv").write_text(HEADINGS + "".join(lines))
+    monkeypatch.setattr(events, "PIECE", 7.0)
+    rows = tdoanet(LOCATE, "--events tables").rows
+    truth = ["wren" if x < 25 else "dove" for x, _ in places(rows)]
+    named = [(row["Common name"], name) for row, name in zip(rows, truth, strict=True) if row["Common name"]]
+    assert len(named) == 11
+    assert all(label == name for label, name in named)
+    assert all((float(row["label_confidence"]) >= 0.9) == bool(row["Common name"]) for row in rows)
+    monkeypatch.setattr(naming, "AT_ONCE", 4)
+    in_blocks = [row["Common name"] for row in tdoanet(LOCATE, "--events tables").rows]
+    assert [label for label in in_blocks if label] == [label for label, _ in named]
     assert rows[3]["recorders"] == "R0;R1"
 
 

@@ -202,11 +202,15 @@ def test_stated_errors_widen_the_search(planted, record):
     assert locate(signals, RATE, sensors, speed=SPEED, method="phat").inliers.all(-1).sum() <= 3
 
 
-def test_a_flat_array_is_ambiguous_until_height_or_bounds_decide(planted, record):
+def test_a_flat_array_spans_both_heights_until_height_or_bounds_decide(planted, record):
     sensors, sources = planted(3)
     sensors[..., 2] = 0
     signals = record(sensors, sources)
-    assert (locate(signals, RATE, sensors, speed=SPEED, method="phat").status == Status.AMBIGUOUS).all()
+    fix = locate(signals, RATE, sensors, speed=SPEED, method="phat")
+    assert fix.ok.all()
+    assert torch.allclose(fix.alternative[:, 2], -fix.position[:, 2], atol=0.01)
+    assert (2 * fix.covariance[:, 2, 2].sqrt() > 2 * sources[:, 2]).all()
+    assert fix.covariance[:, :2, :2].max() < 0.05**2
     for known in ({"height": sources[:, 2]}, {"bounds": ([-math.inf, -math.inf, 0], [math.inf] * 3)}):
         fix = locate(signals, RATE, sensors, speed=SPEED, method="phat", **known)
         assert fix.ok.all()
