@@ -47,6 +47,7 @@ def fix_rows(fix: Fix, frame: Frame, names: list[str], slots: np.ndarray | None 
             "spare": fix.spare.cpu().numpy().ravel(),
             "azimuth_std": _known(fix.azimuth_std.cpu().numpy().ravel()).round_sig_figs(4),
             "elevation_std": _known(fix.elevation_std.cpu().numpy().ravel()).round_sig_figs(4),
+            "alternative_azimuth": _angles(fix.alternative_azimuth.cpu().numpy().ravel(), 360),
         }
     )
 

@@ -23,6 +23,7 @@ from tdoanet.estimators.common_mode import FRAME
 from tdoanet.inputs import Band
 from tdoanet.localize.geometry import Geometry
 from tdoanet.model import Deployment
+from tdoanet.model.deployment import THIN
 from tdoanet.spectrogram import PAST_FRAMES, Spectrogram
 
 SPACING = 0.06  # radians between the directions that are tried
@@ -32,7 +33,6 @@ LEAST_RISE = 1.5  # times the power before it, for a bin to be used
 SHARE = 0.25  # π of a bin that rises from silence
 SCATTER = 0.15  # radians by which echoes turn single bins from their source
 RESOLUTION = 0.22  # radians between two sources, below which they are heard as one
-FLAT = 0.02  # of the array's width: an axis along which it is thinner shows nothing
 CHANCE_ODDS = 14.0  # Chance gives some direction up to these log odds, however few the sensors.
 
 
@@ -55,13 +55,13 @@ class Direction(NamedTuple):
 def array_axes(sensors: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each axis along which the sensors are spread, their pattern and its norm. Then all axes, the widest first."""
     patterns, widths, axes = np.linalg.svd(sensors - sensors.mean(0))
-    seen = int((widths > FLAT * widths[0]).sum())
+    seen = int((widths > THIN * widths[0]).sum())
     return patterns[:, :seen], widths[:seen], axes
 
 
 def for_directions(deployment: Deployment) -> Deployment:
     """A compact array knows nothing of ranges, and a flat one also hears sources above its plane."""
-    deployment = deployment.on_cpu().unbounded()
+    deployment = deployment.on_cpu().unbounded().level_with_a_line()
     return deployment.in_three_dimensions() if len(array_axes(deployment.sensors.numpy())[1]) == 2 else deployment
 
 
@@ -74,7 +74,7 @@ class DirectionScorer:
     """
 
     def __init__(self, deployment: Deployment, spectrogram: Spectrogram, cycles: float = math.inf) -> None:
-        offsets = (deployment.sensors - deployment.centre).numpy()
+        offsets = (deployment.sensors - deployment.centre).numpy()[:, : deployment.unknowns - 1]
         self.spectrogram, self.radians = spectrogram, 2 * np.pi * spectrogram.hertz / float(deployment.speed)
         wavelengths = abs(self.radians) * float(torch.pdist(deployment.sensors).max()) / (2 * np.pi)
         self.used = np.flatnonzero(spectrogram.with_phase & (wavelengths <= cycles))

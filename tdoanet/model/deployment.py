@@ -17,6 +17,8 @@ from tdoanet.model.logs import Paths, Weather
 from tdoanet.model.medium import Ground, PathErrors, typical_errors
 from tdoanet.model.propagation import ground_rays, level_rays, level_surface, rays, wind_delay
 
+THIN = 0.02  # of an array's width: an axis along which it is thinner shows nothing
+
 
 class Knowledge(TypedDict, total=False):
     """What may be stated about a deployment, besides its sensors. `Deployment` gives the meanings."""
@@ -207,6 +209,16 @@ class Deployment:
     def ground(self) -> Ground | None:
         """The prior on a source's height, where that is unknown."""
         return Ground.under(self.sensors, self.speed.detach()) if self.unknowns == 4 else None
+
+    def level_with_a_line(self) -> "Deployment":
+        """With the sources at the sensors' height, if those are all on one level line in three dimensions."""
+        if self.unknowns < 4 or self.count < 2:
+            return self
+        widths = torch.linalg.svdvals(
+            offsets := (self.sensors.detach() - self.centre.unsqueeze(-2)).nan_to_num(0, 0, 0)
+        )
+        is_line = torch.maximum(widths[..., 1], offsets[..., 2].norm(dim=-1)) < THIN * widths[..., 0]
+        return replace(self, height=self.centre[..., 2]) if is_line.all() else self
 
     def path_errors(self, radius: Tensor, typical: bool = True) -> PathErrors:
         """The stated errors, and for the others those ``typical`` of sensors within this RMS radius, or else 0."""

@@ -104,7 +104,11 @@ def track_rows(
         **dict.fromkeys(("start", "end"), none.cast(pl.Float64)),
         "source": number,
     }
-    return pl.DataFrame(head | columns).hstack(fix_rows(tracks, frame, names, slots).drop("time"))
+    return (
+        pl.DataFrame(head | columns)
+        .hstack(fix_rows(tracks, frame, names, slots).drop("time"))
+        .with_columns(measured=pl.col("spare") > 0)
+    )
 
 
 def dated(rows: pl.DataFrame, audio: Recordings, seconds: np.ndarray) -> pl.DataFrame:

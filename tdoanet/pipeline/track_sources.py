@@ -91,7 +91,8 @@ def track(
         _refuse(of_tables, "recordings")
         audio = options.recordings(given, survey, iq, rate)
         steady = None if detect or marked or audio.is_iq else options.of_recordings(audio, required(survey).speed)
-        step = steady and located_window(steady.with_clock_errors(audio.clock_std(audio.spans[0][0])), window)
+        clocks, edges = audio.clock_std(audio.spans[0][0]), read_band(band, audio)
+        step = steady and located_window(steady.with_clock_errors(clocks), window, audio.sample_rate, edges)
         if steady is None or step is not None:
             window = window if detect or marked else step or window or STEP
             listening = Listening(audio, options, marked or None, window, detect, None, method, band, max_offset)

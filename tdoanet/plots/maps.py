@@ -27,6 +27,7 @@ MARKS = {
     "ambiguous": ("D", COLOURS[4]),
     "direction_only": (">", COLOURS[2]),
     "inconsistent": ("X", COLOURS[3]),
+    "coasting": (".", "#808080"),
     "not_converged": ("P", "#808080"),
     "underdetermined": ("P", "#B0B0B0"),
 }

@@ -24,6 +24,7 @@ class Status(IntEnum):
     UNDERDETERMINED = 3  # too few usable sensors, or a geometry that cannot tell
     INCONSISTENT = 4  # no position explains the measurements
     NOT_CONVERGED = 5  # the optimizer ran out of iterations
+    COASTING = 6  # a track's guess, with no measurement near its time
 
 
 class Reason(IntEnum):
@@ -37,6 +38,7 @@ class Reason(IntEnum):
     OTHER_PEAKS = auto()  # other peaks of the same pairs point elsewhere
     ITERATIONS = auto()  # the optimizer stopped short of the minimum
     FAR_SOURCE = auto()  # a plane wave fits as well
+    PAUSE = auto()  # the track's source was not heard near this time
     CHANCE_FIT = auto()  # so many sensors were left out that unrelated arrivals would fit as well
     GEOMETRY = auto()  # the sensors cannot see a move of the source in some direction
     MISFIT = auto()  # the residuals are more than noise can explain
@@ -52,6 +54,7 @@ STATUS = {
     **dict.fromkeys([Reason.IMPRECISE, Reason.UNCHECKED, Reason.SECOND_POSITION, Reason.OTHER_PEAKS], Status.AMBIGUOUS),
     Reason.ITERATIONS: Status.NOT_CONVERGED,
     Reason.FAR_SOURCE: Status.DIRECTION_ONLY,
+    Reason.PAUSE: Status.COASTING,
     **dict.fromkeys([Reason.CHANCE_FIT, Reason.MISFIT, Reason.OPEN_LOOPS], Status.INCONSISTENT),
     **dict.fromkeys(
         [Reason.GEOMETRY, Reason.TOO_FEW_SENSORS, Reason.COMMON_MODE, Reason.NO_SIGNAL, Reason.NO_TRACK],
@@ -97,6 +100,7 @@ class Fix:
         time: ``(...)`` seconds on the arrivals' clock at which the source emitted or, if there is only a direction, at
             which its wave passed the array's centre. NaN from delays, which do not tell.
         azimuth_std, elevation_std: ``(...)`` degrees, the errors of ``direction``. The elevation's is NaN in 2D.
+        alternative_azimuth: ``(...)`` degrees from +x to +y of another direction that fits as well, else NaN.
     """
 
     position: Tensor
@@ -113,6 +117,7 @@ class Fix:
     time: Tensor
     azimuth_std: Tensor
     elevation_std: Tensor
+    alternative_azimuth: Tensor
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "status", status_of(self.reason))
@@ -174,7 +179,7 @@ def unanswered(batch: tuple[int, ...], dims: int, size: int, sensors: int, devic
 
     return Fix(
         **{name: full(math.nan, dims) for name in ("position", "direction", "alternative")},
-        **{name: full(math.nan) for name in ("noise", "time", "azimuth_std", "elevation_std")},
+        **{name: full(math.nan) for name in ("noise", "time", "azimuth_std", "elevation_std", "alternative_azimuth")},
         covariance=full(math.nan, dims, dims),
         residuals=full(math.nan, size),
         inliers=full(0, size, dtype=torch.bool),

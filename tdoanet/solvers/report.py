@@ -12,11 +12,12 @@ from tdoanet.model.nodes import is_one_group
 from tdoanet.model.propagation import wind_delay
 from tdoanet.solvers.algebra import identity, inverse, is_positive_definite, outer, take, times, trace, where_true
 from tdoanet.solvers.assessment import Verdict
-from tdoanet.solvers.candidates import Minima
+from tdoanet.solvers.candidates import FLAT, Minima
 from tdoanet.solvers.covariance import angle_errors
 from tdoanet.solvers.fix import Fix, Status, has_position, status_of
+from tdoanet.solvers.initial_guesses import plane
 from tdoanet.solvers.measurements import Measurements
-from tdoanet.solvers.noise import Noise
+from tdoanet.solvers.noise import DECISIVE, Noise
 from tdoanet.solvers.normalisation import Normalised, Scaling
 from tdoanet.solvers.pairs import Graph
 from tdoanet.solvers.problem import FAR_RADII, Problem
@@ -69,6 +70,7 @@ def report(
         heading = torch.cat([heading, scaling.height.unsqueeze(0)])
     has_error = known if measured.noise.stated else measurable
     azimuth_std, elevation_std = torch.where(has_error, angle_errors(heading.detach(), covariance.detach()), torch.nan)
+    other_azimuth = _other_azimuth(kept, heading.detach(), alternative.detach(), status, azimuth_std)
     covariance = covariance * (scaling.radius * scaling.radius)
     if deployment.survey_std is not None:
         covariance = covariance + deployment.survey_std**2 * identity(len(covariance), covariance)
@@ -99,7 +101,25 @@ def report(
         time=torch.where(known, time, torch.nan),
         azimuth_std=azimuth_std,
         elevation_std=elevation_std,
+        alternative_azimuth=other_azimuth,
     )
+
+
+def _other_azimuth(kept: Problem, heading: Tensor, alternative: Tensor, status: Tensor, std: Tensor) -> Tensor:
+    """That of the second position, or of a bare direction's mirror image in a line or an upright plane of sensors."""
+    if not status.any():
+        return torch.full_like(std, torch.nan)
+    other = alternative[:2].where(status == Status.AMBIGUOUS.value, torch.nan)
+    if (far := status == Status.DIRECTION_ONLY.value).any():
+        kept, point = kept.map(Tensor.detach), heading[: kept.dims]
+        _, normal, thickness = plane(kept)
+        image = point - 2 * dot(point, normal) * normal
+        fits = (thickness < FLAT**2) | (kept.cost(image) < kept.cost(point) + DECISIVE)
+        if kept.box is not None:
+            fits &= ((image.sign() * kept.box).amax(0) >= image.abs().clamp(max=1)).all(0)
+        other = image[:2].where(far & fits, other)
+    apart = (torch.complex(*other) / torch.complex(*heading[:2])).angle().rad2deg().abs()
+    return (torch.atan2(other[1], other[0]).rad2deg() % 360).where(apart > std.nan_to_num(1.0), torch.nan)
 
 
 def _metres(position: Tensor, scaling: Scaling, deployment: Deployment) -> Tensor:

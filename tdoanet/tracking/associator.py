@@ -10,13 +10,12 @@ import numpy as np
 
 from tdoanet.tracking import clicks
 from tdoanet.tracking.kalman import Mixture
-from tdoanet.tracking.manager import PAUSE, Track
+from tdoanet.tracking.manager import PAUSE, RECENT_ENTRIES, Track
 from tdoanet.tracking.measurement import Detection, MeasurementModel
 
 # A detector's log odds grow with its pairs of sensors. For each pair, a detection inside a track's gate needs the first
 # of these, and a tentative track's score gains what a detection has above the second, which chance can give.
 DETECTION_ODDS, CHANCE_ODDS = 0.4, 0.5
-RECENT_ENTRIES = 10  # A live track keeps so many, and takes about as many to tell whether its source clicks.
 
 
 class Entry(NamedTuple):

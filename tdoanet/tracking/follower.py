@@ -9,16 +9,16 @@ import numpy as np
 import torch
 
 from tdoanet.localize.conditioning import condition_channels, is_at_once
-from tdoanet.localize.directions import for_directions
+from tdoanet.localize.directions import RESOLUTION, for_directions
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.measurement import Estimator
 from tdoanet.model import Deployment
 from tdoanet.tracking import clicks
-from tdoanet.tracking.associator import RECENT_ENTRIES, Associator, Entry, Found, SoundTrack
+from tdoanet.tracking.associator import Associator, Entry, Found, SoundTrack
 from tdoanet.tracking.bearings import MOST_CYCLES, BearingDetector
 from tdoanet.tracking.buffer import TAPS, Buffer, StepWindow
 from tdoanet.tracking.initiator import BearingInitiator, SearchInitiator
-from tdoanet.tracking.manager import LOST_INTERVALS, PAUSE, TrackManager, continues
+from tdoanet.tracking.manager import LOST_INTERVALS, PAUSE, RECENT_ENTRIES, TrackManager, continues
 from tdoanet.tracking.measurement import Detection, MeasurementModel
 from tdoanet.tracking.steering import SteeredDetector
 
@@ -49,7 +49,7 @@ class Follower:
         latest = spacings.mean(1) + np.abs(model.late) + 3 * model.biases
         self.ahead = math.ceil(self.window.offsets[-1] + latest.max() / model.speed * rate) + TAPS
         keep = round((PAUSE + 4 * (crossing + max(self.window.seconds, STEP))) * rate) + 3 * self.ahead
-        self.buffer, self.manager = Buffer(model.count, keep), TrackManager[SoundTrack](sources)
+        self.buffer, self.manager = Buffer(model.count, keep), TrackManager[SoundTrack](sources, self._apart)
         memory = math.ceil(keep / rate / self.period)
         self.initiator: BearingInitiator | SearchInitiator
         if self.compact:
@@ -108,6 +108,12 @@ class Follower:
         seconds = torch.from_numpy(detection.arrivals / self.model.speed)
         return detection.time < self.wired_until and bool(is_at_once(seconds, self.rate))
 
+    def _apart(self, new: SoundTrack, old: SoundTrack) -> float:
+        """The gap between their latest arrivals, over that of two places which the array can just tell apart."""
+        recent = (np.array([entry.position for entry in one.entries[-RECENT_ENTRIES:]]) for one in (new, old))
+        gaps = np.subtract(*(np.median(self.model.ranges(places), 0) for places in recent))
+        return float(np.linalg.norm(gaps - gaps.mean()) / (RESOLUTION / 2 * self.model.widths[0]))
+
     def _advance(self) -> tuple[float, Found]:
         time, manager = self.time(self.step), self.manager
         found = self._associate(time)
@@ -117,10 +123,9 @@ class Follower:
         for track in [
             one for one in manager.alive if not one.number and time - one.heard < self.initiator.span + 2 * self.period
         ]:
-            numbered = manager.numbered
             if track in manager.alive and (continued := manager.review(track)):
                 found |= {continued: found.pop(track)} if track in found else {}
-                if continued.number > numbered:
+                if continued is track and track.number:
                     continued.echoes.clear()
                     self._trace_back(continued)
         if self.step % RECENT_ENTRIES == 0:

@@ -5,7 +5,9 @@ it is heard, is lost in a pause, and ends unless a new track turns out to contin
 """
 
 import math
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -18,6 +20,8 @@ LASTING_SCORE, REJOINING_SCORE, CONFIRMING_SCORE = 0.9, 1.5, 2.5
 # A track that goes unheard for so many of its usual intervals is lost, as its gate is too wide to trust; and is ended.
 LOST_INTERVALS, ENDING_INTERVALS = 5.5, 30
 PAUSE = 6.0  # Seconds that any track with a lasting score may go unheard.
+REMEMBERED = 32  # ended tracks, whose numbers wait for their sources to speak again
+RECENT_ENTRIES = 10  # A live track keeps so many, and takes about as many to tell whether its source clicks.
 TENTATIVE_LINK = 2.0  # log odds against two tentative tracks being one source, since either may be false
 MODEL_CHANGE = 0.1  # the odds that a lost source has moved one model more or less freely than before, and so on
 
@@ -51,10 +55,14 @@ Kind = TypeVar("Kind", bound=Track)
 
 
 class TrackManager(Generic[Kind]):
-    """Keeps the tracks that are alive, of which at most so many ``sources`` are confirmed."""
+    """Keeps the tracks that are alive, of which at most so many ``sources`` are confirmed.
 
-    def __init__(self, sources: int | None) -> None:
-        self.sources, self.numbered = sources or math.inf, 0
+    ``apart`` says how far a new track is from where an old one was last heard. Within 1, it is that source again.
+    """
+
+    def __init__(self, sources: int | None, apart: Callable[[Kind, Kind], float] = lambda *_: math.inf) -> None:
+        self.sources, self.numbered, self.apart = sources or math.inf, 0, apart
+        self.ended: deque[Kind] = deque(maxlen=REMEMBERED)
         self.alive: list[Kind] = []
 
     @property
@@ -63,7 +71,9 @@ class TrackManager(Generic[Kind]):
 
     def delete(self, time: float) -> None:
         """End the tracks that have gone unheard for too long."""
-        self.alive = [track for track in self.alive if not track.has_ended(time)]
+        for track in [track for track in self.alive if track.has_ended(time)]:
+            self.alive.remove(track)
+            self.ended += [replace(track, entries=track.entries[-RECENT_ENTRIES:])] if track.number else []
 
     def review(self, track: Kind) -> Kind | None:
         """Confirm, link or drop a tentative track that was just heard. Returns the one that has its entries."""
@@ -83,10 +93,20 @@ class TrackManager(Generic[Kind]):
             self.alive.remove(track if oldest.is_held(track.heard) else oldest)
             if track not in self.alive:
                 return None
-        self.numbered = track.number = self.numbered + 1
+        if old := self._last_heard_there(track, self.ended):
+            self.ended.remove(old)
+        track.number = old.number if old else self.numbered + 1
+        self.numbered = max(self.numbered, track.number)
         return track
 
+    def _last_heard_there(self, track: Kind, others: Iterable[Kind]) -> Kind | None:
+        apart = {old: self.apart(track, old) for old in others if old.heard < track.born}
+        return min(apart, key=apart.__getitem__) if apart and min(apart.values()) < 1 else None
+
     def _predecessor(self, track: Kind) -> Kind | None:
+        old = self._last_heard_there(track, [*self.confirmed, *self.ended])
+        if old and (old in self.ended or track.score >= REJOINING_SCORE):
+            return None if old in self.ended else old
         odds = {
             old: continues(track.filter, old.filter) - (0 if old.number else TENTATIVE_LINK)
             for old in self.alive

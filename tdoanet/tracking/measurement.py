@@ -42,8 +42,9 @@ class MeasurementModel:
         self.speed, self.centre, self.biases = float(deployment.speed), deployment.centre.numpy(), biases
         self.sensors = deployment.sensors.numpy() - self.centre
         self.size = float(torch.pdist(deployment.sensors).max()) or 1.0
-        _, widths, axes = array_axes(self.sensors)
-        self.normal = axes[-1] if len(widths) < len(axes) == self.dims else None  # of a flat array
+        _, self.widths, axes = array_axes(self.sensors[:, : self.dims])
+        is_flat = len(self.widths) < self.dims and (self.dims == deployment.dims or len(self.widths) == 1)
+        self.normal = axes[-1] if is_flat else None
         late = deployment.lateness()
         self.late = np.zeros(self.count) if late is None else self.speed * late.numpy()
         self.low, self.high = (

@@ -16,8 +16,10 @@ from tdoanet.solvers import EventTable, PooledNoise
 from tdoanet.solvers.joint.pooling import pool_events
 from tdoanet.tracking import pings
 from tdoanet.tracking.follower import STEP
-from tdoanet.tracking.stream import Tracker
+from tdoanet.tracking.stream import LONGEST_WINDOW, Tracker
 from tdoanet.tracking.tracks import Tracks
+
+WINDOW_CYCLES = 64  # of the highest frequency: the least that a window holds, unless it is given
 
 
 @torch.no_grad()
@@ -75,7 +77,7 @@ def track(
                 "Give one of signals, arrivals and delays. pairs, times, tags and std go with the last two."
             )
         deployment, rate = Deployment.of(sensors, **known), positive(sample_rate, "sample_rate", "hertz")
-        if (step := located_window(deployment, window)) is not None:
+        if (step := located_window(deployment, window, rate, band)) is not None:
             calls = locate_calls(signals, rate, deployment, window=step, method=method, band=band)
             return track(calls.events(deployment.at(None)), pool=pool, sources=sources)
         tracker = Tracker(deployment, rate, window=window, sources=sources, method=method, band=band)
@@ -93,15 +95,20 @@ def track(
     return tracks[tracks.time.argsort(stable=True)]
 
 
-def located_window(deployment: Deployment, window: float | None) -> float | None:
+def located_window(deployment: Deployment, window: float | None, sample_rate: float, band: Band) -> float | None:
     """The seconds of the windows that are located one by one, or None if a `Tracker` can steer along each path.
 
-    It cannot where sensors move, the weather changes, or small nodes stand far apart.
+    It cannot where sensors move, the weather changes, or small nodes stand far apart. Nor is there any need
+    to for infrasound and seismic waves, whose windows last many seconds.
     """
     geometry = Geometry(deployment.flatten(deployment.batch), math.prod(deployment.batch))
-    if deployment.batch or not (deployment.changes or geometry.groups):
+    least = WINDOW_CYCLES / (band[1] if band else sample_rate / 2)
+    is_slow = (
+        (window or 0) > LONGEST_WINDOW or (window is None and least > 4 * STEP) or sample_rate * STEP < WINDOW_CYCLES
+    )
+    if deployment.batch or not (deployment.changes or geometry.groups or is_slow):
         return None
-    return window or max(STEP, float(geometry.limits.max()))
+    return window or max(STEP, least, float(geometry.limits.max()))
 
 
 def pooled(table: EventTable, single: bool) -> tuple[EventTable, PooledNoise | None]:

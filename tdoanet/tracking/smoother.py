@@ -156,9 +156,12 @@ class _Fit:
         noise = torch.tensor(self._noise)
         times = self.nodes.times if gridded else self.emission + self.far * self.reach / self.speed
         measured = map(torch.from_numpy, (times, self.state[:, dims:], residuals, inliers, spare))
-        return report(
-            plain, Estimates(places, torch.from_numpy(covariance), noise, far, misfit, paused, earlier), *measured
-        )
+        estimates = Estimates(places, torch.from_numpy(covariance), noise, far, misfit, paused, earlier)
+        heard = np.r_[-np.inf, np.flatnonzero(spare), np.inf]
+        after, rows = heard.searchsorted(np.arange(self.count)), np.arange(self.count)
+        usual = np.median(np.diff(heard[1:-1])) if len(heard) > 3 else 1.0
+        unheard = np.minimum(heard[after] - rows, rows - heard[after - 1]) / usual
+        return report(plain, estimates, *measured).coasting(torch.from_numpy(unheard))
 
     @property
     def _std(self) -> np.ndarray:

@@ -68,6 +68,10 @@ class SteeredDetector:
         self.first, self.second = np.triu_indices(model.count, 1)
         self.lag = model.speed / frames.sample_rate / OVERSAMPLING  # metres
         self.reach = frames.size * OVERSAMPLING // 3  # lags, past which two frames share too little
+        # Reverberation and a room's noise are alike at sensors within half a wavelength, and would peak near lag 0.
+        spacings = np.linalg.norm(model.sensors[self.first] - model.sensors[self.second], axis=1)
+        diffuse = np.sinc(2 * np.outer(spacings, frames.hertz) / model.speed)
+        self.telling = ((1 - diffuse**2) ** 4).astype(np.float32)
         # Frames are tapered, so chance correlations are largest at short lags.
         overlap = np.fft.irfft(
             np.abs(np.fft.rfft(frames.window(torch.zeros(1)).numpy() ** 2)) ** 2, OVERSAMPLING * frames.size
@@ -86,7 +90,7 @@ class SteeredDetector:
         spectra = spectra * (self.frames.with_phase / np.sqrt(power + background))
         conjugates = spectra.conj()
         cross = np.concatenate([(own * conjugates[sensor + 1 :]).sum(1) for sensor, own in enumerate(spectra[:-1])])
-        circular = torch.fft.irfft(torch.from_numpy(cross), OVERSAMPLING * self.frames.size).numpy()
+        circular = torch.fft.irfft(torch.from_numpy(cross * self.telling), OVERSAMPLING * self.frames.size).numpy()
         # Chance is measured on the correlation itself, since a steady pitch makes the frames repeat each other.
         heights = np.hstack([circular[:, -self.reach :], circular[:, : self.reach + 1]])
         heights /= np.sqrt(np.square(circular).mean(1, keepdims=True)) * self.chance + 1e-30

@@ -16,7 +16,7 @@ from tdoanet.model import Deployment, Knowledge
 from tdoanet.solvers import EventTable
 from tdoanet.solvers.estimates import Estimates
 from tdoanet.tracking.associator import Found, SoundTrack
-from tdoanet.tracking.follower import Follower
+from tdoanet.tracking.follower import STEP, Follower
 from tdoanet.tracking.measurement import Detection
 from tdoanet.tracking.smoother import Nodes, smooth
 from tdoanet.tracking.tracks import Tracks, report
@@ -58,11 +58,11 @@ class Tracker:
                 "Sound is tracked with one set of two or more sensors, all at known positions, "
                 f"got the shape {(*deployment.batch, deployment.count, deployment.dims)}."
             )
-        if window is not None and positive(window, "window", "seconds") * rate < SHORTEST_WINDOW:
-            raise ValueError(f"window {window:g} is too short: give at least {SHORTEST_WINDOW / rate:.3g} seconds.")
-        if window is not None and window > LONGEST_WINDOW:
+        if (seconds := STEP if window is None else positive(window, "window", "seconds")) * rate < SHORTEST_WINDOW:
+            raise ValueError(f"window {seconds:g} is too short: give at least {SHORTEST_WINDOW / rate:.3g} seconds.")
+        if seconds > LONGEST_WINDOW:
             raise ValueError(
-                f"window {window:g} is too long for a source that moves: give at most {LONGEST_WINDOW:g} seconds."
+                f"window {seconds:g} is too long for live sound: give at most {LONGEST_WINDOW:g} seconds, or record it."
             )
         # The network attends to one source, and a birth is about the others.
         estimator = Estimator(rate, "scot" if method == "auto" else method, band)
@@ -117,12 +117,13 @@ class Tracker:
             for track in manager.confirmed:
                 detection = found.get(track)
                 for moment in [time] if track.clicking <= 0 else [] if detection is None else detection.clicks:
-                    rows.append((track.number, moment, track.filter.far, *self._state(track, moment, detection)))
+                    unheard, state = (moment - track.heard) / track.interval, self._state(track, moment, detection)
+                    rows.append((track.number, moment, unheard, track.filter.far, *state))
         if not rows:
             return self._none
         order = torch.tensor([row[0] for row in rows]).argsort(stable=True)
         columns = (torch.from_numpy(np.array(column))[order] for column in zip(*rows, strict=True))
-        numbers, times, far, position, velocity, covariance, noise, residuals = columns
+        numbers, times, unheard, far, position, velocity, covariance, noise, residuals = columns
         spare = (residuals.isfinite().sum(1) - 1).clamp(min=0)
         follows_on = (spare == 0) & (numbers.diff(prepend=numbers[:1] * 0) > 0)
         earlier = torch.tensor([self._reasons.get(number, -1) for number in numbers.tolist()]).where(follows_on, -1)
@@ -131,7 +132,7 @@ class Tracker:
         tracks = report(self._flat, estimates, times, velocity, residuals, residuals.isfinite(), spare)
         reasons = self._reasons | dict(zip(numbers.tolist(), tracks.reason.tolist(), strict=True))
         self._reasons = {track.number: reasons.get(track.number, -1) for track in manager.confirmed}
-        return self._emitted(replace(tracks, track=numbers)[order.argsort()])
+        return self._emitted(replace(tracks, track=numbers).coasting(unheard)[order.argsort()])
 
     def _state(self, track: SoundTrack, time: float, detection: Detection | None) -> tuple[np.ndarray, ...]:
         """The position, the velocity, the position's covariance, and in seconds the noise and the residuals."""

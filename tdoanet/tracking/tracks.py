@@ -11,7 +11,8 @@ from torch.nn import functional
 from tdoanet.model import Deployment
 from tdoanet.solvers import Reason
 from tdoanet.solvers.estimates import Estimates, assess_estimates
-from tdoanet.solvers.fix import FixRows, unanswered
+from tdoanet.solvers.fix import FixRows, decide, unanswered
+from tdoanet.tracking.manager import LOST_INTERVALS
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,10 @@ class Tracks(FixRows):
     track: Tensor
     velocity: Tensor
     event: Tensor
+
+    def coasting(self, unheard: Tensor) -> Self:
+        """With the test of a pause, for rows that are so many of their usual intervals from any measurement."""
+        return replace(self, reason=decide(self.reason, pause=unheard > LOST_INTERVALS))
 
     def in_the_plane(self) -> Self:
         return replace(super().in_the_plane(), velocity=self.velocity[:, :2])

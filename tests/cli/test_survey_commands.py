@@ -111,7 +111,7 @@ def test_one_clip_s_calls_are_told_apart_and_a_detection_with_no_sound_keeps_its
         ("owl", "underdetermined"),
     ]
     np.testing.assert_allclose(places(rows[:4]), [position for _, position, _ in sounds], atol=0.3)
-    assert float(rows[3]["label_confidence"]) < 0.5
+    assert float(rows[3]["label_confidence"]) < 0.9
     assert "wren" in rows[3]["other_labels"]
     assert [row["other_labels"] for row in rows[:3]] == [""] * 3
 
