@@ -3,14 +3,17 @@
 Those come from the implicit function theorem at the minimum: the iterations are not part of the graph.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
 from tdoanet.geometry import dot
 from tdoanet.model import Deployment
+from tdoanet.model.deployment import THIN
 from tdoanet.model.nodes import is_one_group
 from tdoanet.model.propagation import wind_delay
-from tdoanet.solvers.algebra import identity, inverse, is_positive_definite, outer, take, times, trace, where_true
+from tdoanet.solvers.algebra import identity, inverse, is_positive_definite, outer, take, times, trace, unit, where_true
 from tdoanet.solvers.assessment import Verdict
 from tdoanet.solvers.candidates import FLAT, Minima
 from tdoanet.solvers.covariance import angle_errors
@@ -21,6 +24,8 @@ from tdoanet.solvers.noise import DECISIVE, Noise
 from tdoanet.solvers.normalisation import Normalised, Scaling
 from tdoanet.solvers.pairs import Graph
 from tdoanet.solvers.problem import FAR_RADII, Problem
+
+OFF_LEVEL = 0.25  # radians: the usual elevation of a source or of its first echoes, which a line takes for azimuth
 
 
 def report(
@@ -70,7 +75,7 @@ def report(
         heading = torch.cat([heading, scaling.height.unsqueeze(0)])
     has_error = known if measured.noise.stated else measurable
     azimuth_std, elevation_std = torch.where(has_error, angle_errors(heading.detach(), covariance.detach()), torch.nan)
-    other_azimuth = _other_azimuth(kept, heading.detach(), alternative.detach(), status, azimuth_std)
+    other_azimuth, azimuth_std = _sides(kept, heading.detach(), alternative.detach(), status, azimuth_std)
     covariance = covariance * (scaling.radius * scaling.radius)
     if deployment.survey_std is not None:
         covariance = covariance + deployment.survey_std**2 * identity(len(covariance), covariance)
@@ -105,10 +110,13 @@ def report(
     )
 
 
-def _other_azimuth(kept: Problem, heading: Tensor, alternative: Tensor, status: Tensor, std: Tensor) -> Tensor:
-    """That of the second position, or of a bare direction's mirror image in a line or an upright plane of sensors."""
+def _sides(kept: Problem, heading: Tensor, alternative: Tensor, status: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
+    """The azimuth of a second position, or of a bare direction's mirror image in a line or an upright plane.
+
+    Also returns the azimuth's ``std``, with what the unknown elevation adds to it at a line.
+    """
     if not status.any():
-        return torch.full_like(std, torch.nan)
+        return torch.full_like(std, torch.nan), std
     other = alternative[:2].where(status == Status.AMBIGUOUS.value, torch.nan)
     if (far := status == Status.DIRECTION_ONLY.value).any():
         kept, point = kept.map(Tensor.detach), heading[: kept.dims]
@@ -118,8 +126,12 @@ def _other_azimuth(kept: Problem, heading: Tensor, alternative: Tensor, status: 
         if kept.box is not None:
             fits &= ((image.sign() * kept.box).amax(0) >= image.abs().clamp(max=1)).all(0)
         other = image[:2].where(far & fits, other)
+        if kept.dims == 2:
+            along = (1 - dot(unit(point), normal).square()).clamp(min=0).sqrt()
+            turn = (along * math.cos(OFF_LEVEL)).acos() - along.acos()
+            std = std.hypot(turn.rad2deg() * (far & (thickness < THIN**2)))
     apart = (torch.complex(*other) / torch.complex(*heading[:2])).angle().rad2deg().abs()
-    return (torch.atan2(other[1], other[0]).rad2deg() % 360).where(apart > std.nan_to_num(1.0), torch.nan)
+    return (torch.atan2(other[1], other[0]).rad2deg() % 360).where(apart > std.nan_to_num(1.0), torch.nan), std
 
 
 def _metres(position: Tensor, scaling: Scaling, deployment: Deployment) -> Tensor:

@@ -11,7 +11,7 @@ from tdoanet.tracking.buffer import Buffer, StepWindow
 from tdoanet.tracking.clicks import find_clicks
 from tdoanet.tracking.kalman import Mixture
 from tdoanet.tracking.measurement import OUTLIER, Detection, MeasurementModel
-from tdoanet.tracking.steering import MOST_PAIRS
+from tdoanet.tracking.steering import MOST_PAIRS, SHADOW
 
 MOST_CYCLES = 5.0  # across the array: a higher frequency's peak would fall between the directions that are tried
 ECHO_TURN = 0.02  # radians that echoes turn a window's direction by, however many bins agree
@@ -51,7 +51,10 @@ class BearingDetector:
 
     def candidate(self, gated: Gated, others: Sequence[Detection]) -> Direction | None:
         leads = [other.arrivals - self.model.late for other in others]
-        return self.scorer.best(gated.bins, leads, gated.gate, gated.log_prior)
+        best = self.scorer.best(gated.bins, leads, gated.gate, gated.log_prior)
+        # A direction that is only ever heard faintly beside another is its echo, and starts no track.
+        shadow = SHADOW * (gated.gate is None) * max((other.log_odds for other in others), default=0.0)
+        return best and best._replace(log_odds=best.log_odds - shadow)
 
     def detect(self, gated: Gated, candidate: Direction) -> Detection:
         """Each sensor's own arrival follows from what is left of the phases of the bins that the source owns."""
