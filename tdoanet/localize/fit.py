@@ -44,8 +44,9 @@ class Located(FixRows):
     node_std: Tensor
 
 
-def fit_arrivals(measured: Measurement, geometry: Geometry, wired: Tensor) -> Located:
-    """``wired`` marks the arrivals that may be what is left of a signal that reached the channels by wire."""
+def fit_arrivals(measured: Measurement, geometry: Geometry, at_once: Tensor, had_wire: Tensor) -> Located:
+    """Arrivals all ``at_once`` came by wire, if their window ``had_wire`` or they put a source in a handheld array."""
+    wired = at_once & had_wire
     no_signal, stated, shared = ~(measured.log_odds > PRESENT), geometry, measured.node_std.detach()
     if geometry.groups is not None:
         geometry = replace(geometry, deployment=geometry.deployment.with_shared_errors(shared))
@@ -76,7 +77,7 @@ def fit_arrivals(measured: Measurement, geometry: Geometry, wired: Tensor) -> Lo
         second_position=second,
         other_peaks=other_peaks,
         chance_fit=chance_fit,
-        common_mode=wired,
+        common_mode=wired | (at_once & (geometry.size < HANDHELD) & has_position(fix.status)),
         no_signal=no_signal,
     )
     status = status_of(reason)

@@ -172,11 +172,11 @@ def _locate(signals: Tensor, estimator: Estimator, geometry: Geometry, count: in
     measured = measure_sources(signals, estimator, geometry, count)
     window = torch.arange(len(signals), device=signals.device).repeat_interleave(count)
     recorded = (measured.times.detach().transpose(0, 1) + moved).transpose(0, 1).flatten(0, 1)
-    at_once = torch.zeros_like(window, dtype=torch.bool)
-    if wired is not None:
-        at_once = wired[window] & is_at_once(recorded, estimator.sample_rate)
+    had_wire = torch.zeros_like(window, dtype=torch.bool) if wired is None else wired[window]
     measured = Measurement(*(field.flatten(0, 1) for field in measured))
-    fix = fit_arrivals(measured, geometry[window] if count > 1 else geometry, at_once)
+    fix = fit_arrivals(
+        measured, geometry[window] if count > 1 else geometry, is_at_once(recorded, estimator.sample_rate), had_wire
+    )
     first, sensor = fix.arrivals.nan_to_num(torch.inf).min(-1)
     later = _loudest(signals.detach()[window, sensor], estimator) - first
     return replace(fix, time=fix.time + later, arrivals=recorded.where(fix.inliers, torch.nan) + later[:, None])

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+NO_AZIMUTH = 45.0  # degrees of standard deviation, at which the 95% interval is half the compass
+
 
 class Status(IntEnum):
     """What the measurements say about one event."""
@@ -133,9 +135,11 @@ class Fix:
         return {name: values for name, values in vars(self).items() if name != "status"}
 
     def in_the_plane(self) -> Self:
-        """Without z, for sensors that were given no heights."""
+        """Without z, for sensors that were given no heights. A source overhead then has no direction."""
+        is_overhead = (self.status == Status.DIRECTION_ONLY.value) & (self.azimuth_std > NO_AZIMUTH)
         return replace(
             self,
+            reason=decide(self.reason, geometry=is_overhead),
             position=self.position[..., :2],
             covariance=self.covariance[..., :2, :2],
             direction=functional.normalize(self.direction[..., :2], dim=-1),

@@ -18,6 +18,7 @@ from tdoanet.tracking.associator import Associator, Entry, Found, SoundTrack
 from tdoanet.tracking.bearings import MOST_CYCLES, BearingDetector
 from tdoanet.tracking.buffer import TAPS, Buffer, StepWindow
 from tdoanet.tracking.initiator import BearingInitiator, SearchInitiator
+from tdoanet.tracking.kalman import OVERHEAD
 from tdoanet.tracking.manager import LOST_INTERVALS, PAUSE, RECENT_ENTRIES, TrackManager, continues
 from tdoanet.tracking.measurement import Detection, MeasurementModel
 from tdoanet.tracking.steering import SteeredDetector
@@ -105,6 +106,13 @@ class Follower:
         self._raw, self._raw_first = self._raw[:, dropped:], self._raw_first + dropped
 
     def _is_wired(self, detection: Detection) -> bool:
+        """A compact array cannot tell a wire from a source straight overhead, and a wire is the likelier."""
+        if (
+            self.compact
+            and len(self.model.widths) > 1
+            and np.nanstd(detection.arrivals) < OVERHEAD * self.model.sensors.std()
+        ):
+            return True
         seconds = torch.from_numpy(detection.arrivals / self.model.speed)
         return detection.time < self.wired_until and bool(is_at_once(seconds, self.rate))
 

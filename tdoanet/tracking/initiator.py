@@ -14,13 +14,14 @@ from tdoanet.localize.likelihood import without
 from tdoanet.localize.measurement import Estimator
 from tdoanet.tracking.associator import CHANCE_ODDS, Associator, Found, SoundTrack
 from tdoanet.tracking.bearings import BearingDetector
-from tdoanet.tracking.manager import TrackManager
+from tdoanet.tracking.manager import CONFIRMING_SCORE, TrackManager
 from tdoanet.tracking.measurement import Detection
 from tdoanet.tracking.steering import SteeredDetector
 
 SEARCH_SECONDS, SEARCH_CROSSINGS = 0.2, 3.0  # The search of all space reads at least so many seconds, and crossings.
 SEARCH_REST = 0.5  # s: the most that it rests between searches that find nothing besides the tracks
 SEARCH_ODDS = 2.0  # log odds at which a place is worth a closer look. Confirmation is the real test
+SURE_ODDS = 3.0  # for each pair: a sound so clear, with no other beside it, needs no more to be a source
 ECHO_WINDOWS = 3  # A track that repeats another's sound in so many windows is its echo.
 ECHO_HEIGHT = 3.5  # standard deviations by which an echo repeats its source, in the median window
 
@@ -40,12 +41,20 @@ class BearingInitiator:
         return self.associator.update(found, self.detector.buffer.live)
 
     def initiate(self, time: float) -> Found:
+        if time < self.detector.window.seconds:  # the start of a recording is an onset at every sensor
+            return {}
         gated = self.detector.gated(time, None)
         best = self.detector.candidate(gated, self.associator.assigned[time])
         if best is None or best.log_odds < CHANCE_ODDS * self.detector.pairs:
             return {}
         detection, direction = self.detector.detect(gated, best), self.detector.scorer.directions[best.number]
+        if self.associator.is_wired(detection):
+            return {}
         track = SoundTrack(self.associator.model.start(detection, direction, far=True), time, time, self.period)
+        if best.log_odds > SURE_ODDS * self.detector.pairs and not any(
+            one.log_odds for one in self.associator.assigned[time]
+        ):
+            track.score = CONFIRMING_SCORE
         self.manager.alive.append(track)
         return self.associator.update({track: detection}, self.detector.buffer.live)
 
