@@ -27,7 +27,7 @@ Values = TypeVar("Values", np.ndarray, Tensor)
 ONSET_FRAME = 0.01  # s: shorter than a fast song's notes and a building's echoes, and long enough to resolve 100 Hz
 # All such times suit audible sound, whose highest frequency lies between these hertz. Lower sounds are slower in
 # proportion, from twice at the first. Only ultrasound is recorded above them, and its calls are so many times quicker.
-AUDIBLE_TOPS, ULTRASOUND = (4e3, 60e3), 8.0
+AUDIBLE_TOPS, ULTRASOUND = (4e3, 60e3), 16.0
 MEMORIES = (0.06, 0.3)  # s of recent past: a note's own reverberation, and the echoes of what came before it
 PAST_FRAMES = 3  # The mean power of this many frames is the background of a single bin in the next.
 FLOOR_QUANTILE = 0.2  # of a band's stretches of 60 ms: sounds may fill the rest
@@ -201,7 +201,7 @@ def tempo_of(sample_rate: float, band: Band = None) -> float:
     """How many times longer than a bird's or a talker's the sounds in this band are taken to last.
 
     >>> tempo_of(48_000), tempo_of(48_000, (200, 2000)), tempo_of(250_000), tempo_of(20)
-    (1.0, 4.0, 0.125, 800.0)
+    (1.0, 4.0, 0.0625, 800.0)
     """
     low, top = band[0] if band else 0.0, min(band[1] if band else math.inf, sample_rate / 2)
     is_ultrasound = top > AUDIBLE_TOPS[1] or low > AUDIBLE_TOPS[1] / 4

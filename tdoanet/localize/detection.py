@@ -38,6 +38,7 @@ from tdoanet.spectrogram import Spectrogram
 WITNESSES = 3  # sensors that must surely hear a sound; an array of two or three may do with one fewer
 HELD = 2.0  # nats, 9 dB: a held note stays within this of its peak for as long as GAP
 LAG_DRIFT = 3  # frames by which a lag may change within a train, as its source moves
+REPEATS, REPEATED = 4, 0.3  # An echo has this share of its match after the median of so many repeats of its impulse.
 QUANTUM = 0.1  # nats: cells are stored in bytes
 
 
@@ -96,16 +97,27 @@ class Pursuit:
                 self._explain(sensor, int(self.untried[sensor].argmax()))
             highest[sensor] = self.untried[sensor].max()
         found = beyond_chance(self.found, whole, QUANTUM, self.spectrogram)
-        impulses = [(one, self.network[one.sensors[0]].travel) for one in found if one.is_impulse]
+        impulses = [one for one in found if one.is_impulse]
         return [
             replace(sound, is_sure=False)
             if any(sounds.is_under(sound, song, self.spectrogram) for song in found)
             else sound
             for sound in found
-            if not any(
-                sounds.is_echo(sound, *impulse, self.spectrogram) for impulse in impulses if impulse[0] is not sound
-            )
+            if not any(self._is_echo(sound, one, impulses, whole) for one in impulses if one is not sound)
         ]
+
+    def _is_echo(self, sound: Sound, impulse: Sound, impulses: list[Sound], onsets: np.ndarray) -> bool:
+        """An echo also follows the impulse's repeats, at the same delay. A second source has a pace of its own."""
+        if not sounds.is_echo(sound, impulse, self.network[impulse.sensors[0]].travel, self.spectrogram):
+            return False
+        if len(sounds.repeats(sound, impulses, self.spectrogram)) < 2:
+            return True
+        heard, slack, shares = slice(1, sound.heard), self.spectrogram.frames(NOTE / 2), []
+        for later in sounds.repeats(impulse, impulses, self.spectrogram)[:REPEATS]:
+            firsts = sound.first + sound.lags[heard] + later - slack
+            cells = _cut(onsets, sound.sensors[heard], firsts, len(sound.onsets) + 2 * slack)
+            shares.append(np.median(matched_filter(sound.onsets, cells).max(1) / sound.heights[heard]))
+        return len(shares) < REPEATS - 1 or bool(np.median(shares) > REPEATED)
 
     def _explain(self, sensor: int, frame: int) -> None:
         """Find the sound that has an onset at this frame, and any impulses nearby from the same place."""

@@ -146,6 +146,12 @@ def is_echo(sound: Sound, impulse: Sound, travel: int, spectrogram: Spectrogram)
     return is_blunter or (is_fainter and shared.later > 0 and share < 1.5)
 
 
+def repeats(impulse: Sound, impulses: list[Sound], spectrogram: Spectrogram) -> list[int]:
+    """The frames by which others from its place follow it, the nearest first, of those that are nearly as loud."""
+    shared = (_compare(other, impulse, spectrogram) for other in impulses if other is not impulse)
+    return sorted((one.later for one in shared if one and one.same_place and one.louder > -FADED / 2), key=abs)
+
+
 def _compare(sound: Sound, other: Sound, spectrogram: Spectrogram) -> Comparison | None:
     """None unless several sensors heard both, and they are not far apart in time."""
     if abs(sound.first - other.first) > spectrogram.frames(2 * LONGEST):

@@ -10,6 +10,7 @@ from tdoanet.model.medium import PathErrors
 from tdoanet.solvers.algebra import identity, inverse, pick, take, trace, where_true
 from tdoanet.solvers.candidates import FLAT, Minima
 from tdoanet.solvers.covariance import (
+    across_covariance,
     is_vertical,
     medium_covariance,
     plane_wave_covariance,
@@ -68,23 +69,17 @@ def assess(
     loose = (variance * scale > VAGUE**2) | (variance * trace(information) > SINGULAR)
     noisy = wide * variances * DECISIVE > (NOISY * normalised.scaling.span) ** 2
     doubtful, enough = curvature.nonlinear | curvature.remote | unchecked | loose | noisy, best.spare >= 0.0
-    hard = where_true(doubtful & enough if distant is None else (doubtful & enough) | distant)
+    if distant is not None:
+        unit_covariance, far = across_covariance(information, heading).where(distant, unit_covariance), distant.clone()
+    hard = where_true(doubtful & enough if distant is None else doubtful & enough & ~distant)
     if hard.shape[0]:
         some, fit = take(kept, hard), take(best, hard)
         prior = pick(information, hard) - pick(curvature.information, hard)
         bent = second_order_covariance(some, fit.position, pick(information, hard), prior, wide[hard])
         unit_covariance, heading = unit_covariance.index_copy(2, hard, bent), heading.clone()
-        far, blind, tested = torch.zeros_like(loose), torch.zeros_like(loose), hard
-        if distant is not None:
-            rest = where_true(~distant[hard])
-            far = distant.clone()
-            tested = hard[rest]
-            some = take(some, rest)
-            fit = take(fit, rest)
-            bent = pick(bent, rest)
-        if tested.shape[0]:
-            found = far_field_test(some, fit, bent, scale[tested], dof[tested], unchecked[tested], noisy[tested])
-            far[tested], blind[tested], heading[:, tested] = found
+        far, blind = torch.zeros_like(loose) if far is None else far, torch.zeros_like(loose)
+        found = far_field_test(some, fit, bent, scale[hard], dof[hard], unchecked[hard], noisy[hard])
+        far[hard], blind[hard], heading[:, hard] = found
     covariance = unit_covariance * wide
     if errors is not None:
         covariance = covariance + medium_covariance(kept, best.position, unit_covariance, wide, errors)

@@ -61,14 +61,21 @@ def medium_covariance(kept: Problem, position: Tensor, covariance: Tensor, scale
 
 def plane_wave_covariance(kept: Problem, heading: Tensor, scale: Tensor, errors: PathErrors | None) -> Tensor:
     """The covariance, across the line of sight, of a source that is held at the distance of ``heading``."""
-    local, distance = kept.linearise(heading), dot(heading, heading)
-    information = local.information
-    # Level with a flat array, a turn of δ upwards changes the delays only by δ² / 2, and that is what limits it.
-    precision = trace(information) * distance / scale
-    limit = (precision.sqrt() / 2 + 1 / math.pi**2) * scale / distance
+    information = kept.linearise(heading).information
     radial = 1e6 * trace(information) * outer(unit(heading))
-    covariance = inverse(information + radial + limit * identity(kept.dims, limit))
+    covariance = across_covariance((information + radial) / scale, heading) / scale
     return covariance * scale + (0 if errors is None else medium_covariance(kept, heading, covariance, scale, errors))
+
+
+def across_covariance(information: Tensor, heading: Tensor) -> Tensor:
+    """The inverse of the ``information`` on a far point whose range is held.
+
+    Level with a flat array, a turn of δ upwards changes the delays only by δ² / 2, and that is what limits it.
+    """
+    distance = dot(heading, heading)
+    precision = (trace(information) * distance - dot(heading, times(information, heading))).clamp(min=0)
+    limit = (precision.sqrt() / 2 + 1 / math.pi**2) / distance
+    return inverse(information + limit * identity(len(heading), limit))
 
 
 def angle_errors(heading: Tensor, covariance: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from tdoanet.model import Deployment
-from tdoanet.model.medium import PathErrors
+from tdoanet.model.medium import PathErrors, worst_error
 from tdoanet.model.nodes import UNTIED_CROSSINGS
 from tdoanet.solvers.covariance import SHARED_PATH
 from tdoanet.solvers.estimates import Estimates
@@ -23,8 +23,9 @@ from tdoanet.solvers.events import EventTable
 from tdoanet.solvers.joint.adjustment import FINEST
 from tdoanet.solvers.joint.evidence import learned_noise, learned_width
 from tdoanet.solvers.joint.terms import CAUCHY, ArrivalTerm, State, turn_effects
+from tdoanet.solvers.normalisation import WIDTH
 from tdoanet.tracking.kalman import on_axes, process_noise, transition
-from tdoanet.tracking.measurement import OUTLIER, RANGE_HELD
+from tdoanet.tracking.measurement import OUTLIER, RANGE_HELD, TOP_TURN
 from tdoanet.tracking.tracks import Tracks, report
 from tdoanet.tracking.tridiagonal import Tridiagonal
 
@@ -266,6 +267,7 @@ class _Fit:
         pull[:, :dims] += design.mT @ (beyond * precisions)[..., None]
         # Where nothing holds the path at all, it stays within about its own range, and moves no faster than sound.
         fastest = np.full(self.count, min(self.speed, 1e3 * self.radius / self.interval))
+        fastest = np.minimum(fastest, TOP_TURN * self.reach) if self.far else fastest
         widths = np.column_stack([self.reach + self.radius, fastest]).repeat(dims, 1)
         diagonal += np.eye(2 * dims) / (widths**2 * self.count)[:, None]
 
@@ -342,6 +344,9 @@ class _Fit:
         share, radius = np.where(self.is_timed, errors.path, of_nodes), np.where(self.is_timed, self.radius, self.span)
         bends = share * travel.numpy().clip(max=SHARED_PATH * radius / self.speed)
         own = (self.stated * self.is_tied + self._each(given.offset_std) ** 2) * self.is_timed + bends**2
+        if len(np.unique(ids)) <= self.dims + (not self.far) and self.term.nodes is None:  # no residual shows them
+            width = WIDTH * self.radius
+            own = own + (float(worst_error(torch.tensor(width))) * width / self.speed) ** 2
         own = np.sqrt(own + repeated * (self.scale * self.relative) ** 2)
         shared = self.term.mixed(errors.shared_effects(travel, torch.from_numpy(self.sensors.T / self.speed)).T).T
         effects = [*shared.numpy(), *_apart(own, ids)]
