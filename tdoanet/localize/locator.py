@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from tdoanet.localize.conditioning import Audio
-from tdoanet.localize.fit import Located
+from tdoanet.localize.fit import Located, replaced
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.locate import locate_windows, map_window
 from tdoanet.localize.measurement import Estimator
+from tdoanet.localize.motion import with_motion
 from tdoanet.localize.neighbours import SmallNodes, is_large, nearest_sensors
 from tdoanet.localize.windows import Window, read_windows
 from tdoanet.model import Deployment
@@ -119,6 +120,10 @@ class Locator:
         deployment, count, rate = self._deployment(batch), self.sources or 1, self.audio.sample_rate
         signals = read_windows(batch, self.audio).to(deployment.sensors.device)
         located = locate_windows(signals, replace(self.estimator, band=batch[0].band), deployment, count)[0]
+        for row in located.ok.nonzero() if batch[0].is_one_sound and count == 1 and not self.audio.is_iq else ():
+            own = deployment.flatten((len(batch),))[row]
+            moved = with_motion(located[row], signals[int(row)], replace(self.estimator, band=batch[0].band), own)
+            located = replaced(located, row, moved, torch.ones_like(row, dtype=torch.bool))
         later = located.time.new_tensor([window.first / rate for window in batch]).repeat_interleave(count)
         if batch[0].heard.duration:
             sensor, onset = batch[0].heard_by[0], batch[0].heard.onsets[0]

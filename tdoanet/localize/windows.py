@@ -47,6 +47,7 @@ class Window:
     heard: Heard = field(default_factory=Heard)
     heard_by: tuple[int, ...] = ()  # the sensors that are known to have heard it, the loudest first
     speed: float | None = None  # where it has one of its own
+    is_one_sound: bool = True  # or else just a stretch of time
 
 
 def steady_windows(audio: Audio, window: float | None, band: Band, travel: Travel) -> tuple[Iterable[Window], int]:
@@ -74,7 +75,16 @@ def steady_windows(audio: Audio, window: float | None, band: Band, travel: Trave
         for step in range(count)
     )
     return (
-        Window(index, first / rate, min(following, stop) / rate, first, min(first + size, stop), everyone, band)
+        Window(
+            index,
+            first / rate,
+            min(following, stop) / rate,
+            first,
+            min(first + size, stop),
+            everyone,
+            band,
+            is_one_sound=False,
+        )
         for index, (first, following, stop) in enumerate(starts)
     ), sum(counts)
 

@@ -36,6 +36,7 @@ class Reason(IntEnum):
     NOISE_UNKNOWN = auto()  # the position has no error bar: the noise was not given, and no measurement is spare
     IMPRECISE = auto()  # the ellipse is too large to stand for one place
     UNCHECKED = auto()  # no measurement is spare, and the waveforms do not show that the sensors heard one sound
+    MOVING = auto()  # the source moved too far while its sound lasted
     SECOND_POSITION = auto()  # the same arrivals fit another position too
     OTHER_PEAKS = auto()  # other peaks of the same pairs point elsewhere
     ITERATIONS = auto()  # the optimizer stopped short of the minimum
@@ -54,6 +55,7 @@ class Reason(IntEnum):
 STATUS = {
     **dict.fromkeys([Reason.NONE, Reason.NOISE_UNKNOWN], Status.OK),
     **dict.fromkeys([Reason.IMPRECISE, Reason.UNCHECKED, Reason.SECOND_POSITION, Reason.OTHER_PEAKS], Status.AMBIGUOUS),
+    Reason.MOVING: Status.AMBIGUOUS,
     Reason.ITERATIONS: Status.NOT_CONVERGED,
     Reason.FAR_SOURCE: Status.DIRECTION_ONLY,
     Reason.PAUSE: Status.COASTING,
