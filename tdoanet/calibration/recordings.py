@@ -341,7 +341,10 @@ def _delays(signals: Tensor, gate: Tensor, rate: float, sound: _Sound, limits: n
         return np.zeros(0)
     signals[0] *= gate
     method, pairs = "phat" if sound.band else "ml", [(index, 0) for index in range(1, len(signals))]
-    delays = estimate_delays(signals, rate, method=method, pairs=pairs, band=sound.band, max_delay=limits)
+    is_strict = sound.known is None  # a known sound is long, and its neighbours may reach into it
+    delays = estimate_delays(
+        signals, rate, method=method, pairs=pairs, band=sound.band, max_delay=limits, strict=is_strict
+    )
     return delays.delay.double().where(delays.valid, torch.nan).numpy()
 
 

@@ -37,6 +37,7 @@ from tdoanet.spectrogram import Spectrogram
 
 WITNESSES = 3  # sensors that must surely hear a sound; an array of two or three may do with one fewer
 HELD = 2.0  # nats, 9 dB: a held note stays within this of its peak for as long as GAP
+SONG_REACH = 2.0  # s either side of a song's seed. The rest of a longer one is found in its turn, and joined
 LAG_DRIFT = 3  # frames by which a lag may change within a train, as its source moves
 REPEATS, REPEATED = 4, 0.3  # An echo has this share of its match after the median of so many repeats of its impulse.
 QUANTUM = 0.1  # nats: cells are stored in bytes
@@ -151,8 +152,10 @@ class Pursuit:
     def _seed(self, sensor: int, frame: int) -> Seed:
         """The frames reach as far as onsets keep coming, so that a train of like clicks has only one way to fit."""
         frames = self.spectrogram.frames
-        start = max(0, frame - frames(LONGEST))
-        active = runs(self.untried[sensor, start : frame + frames(LONGEST)] > 0, frames(ECHO_TIME))
+        is_impulse = sounds.breadth(_cut(self.onset, np.array([sensor]), frame - 1, 3)[0])[1]
+        reach = frames(LONGEST if is_impulse else SONG_REACH)
+        start = max(0, frame - reach)
+        active = runs(self.untried[sensor, start : frame + reach] > 0, frames(ECHO_TIME))
         first, stop = next((start + first, start + stop) for first, stop in active if start + stop > frame)
         first, count = first - frames(GAP / 2), stop - first + frames(GAP / 2 + ECHO_TIME / 2)
         level, onset = (_cut(cells, np.array([sensor]), first, count)[0] for cells in (self.level, self.onset))

@@ -33,6 +33,7 @@ MOST_SENSORS = 128  # 8,128 pairs
 PART_VALUES = 2**21  # pairs times lags or cells, searched at once
 CELLS = 4096  # about the most that the search scores at once
 SETTLED_DOUBT = 0.01  # the probability of other places below which the network mends no miss, at a T60 of 0.3 to 0.6 s
+NETWORK_CROSSING = 1.0  # s across the widest array for the network: over longer paths waveforms cohere too little
 ONSET_LAGS = 128  # samples across the smallest array whose onsets tell a place
 DIRECT_CONFIDENCE = 0.9  # the pairs' mean confidence in the chosen peaks, from which the paths count as direct
 
@@ -200,9 +201,10 @@ def _best_estimator(signals: Tensor, estimator: Estimator, geometry: Geometry, s
     trusted = clear & (_typical_std(best) < geometry.path_error)
     # Outdoors the waveforms may not cohere, and the network is slow over so many lags, so onsets come first, and the
     # network runs only where there is a source. Indoors, onsets are for what the waveforms could not place.
+    is_narrow = geometry.crossing < NETWORK_CROSSING
     for turn, method in enumerate(("onset", "auto", "onset")):
         is_present = best.log_odds[:, 0] > PRESENT
-        suited = geometry.outdoors if method == "onset" else ~geometry.outdoors | is_present
+        suited = geometry.outdoors if method == "onset" else ~geometry.outdoors | (is_present & is_narrow)
         if turn == 2:
             is_placed = is_present & (best.times[:, 0].isfinite().sum(1) >= min(geometry.unknowns, signals.shape[1]))
             trusted, suited = trusted & is_placed, _has_first_arrivals(signals, estimator, geometry, ~is_placed)

@@ -69,10 +69,11 @@ def with_motion(fix: Located, signals: Tensor, estimator: Estimator, deployment:
     if _holds(spectra * torch.polar(hertz.new_ones(()), 2 * math.pi * fractions[:, None, None] * hertz)):
         return fix
 
-    time = torch.arange(signals.shape[1], device=heard.device) - late.nan_to_num(0)[:, None]
-    ramp, third = length / 8, (stop - first) / 3
-    gates = torch.stack([first + third - time, time - stop + third]).div(ramp).clamp(0, 1)
-    parts = (signals * gates.to(signals))[:, heard]
+    third, latest = (stop - first) // 3, int(late[heard].max())
+    time = torch.arange(third + latest, device=heard.device) - late[heard, None]
+    padded = functional.pad(signals[heard], (0, latest))
+    parts = torch.stack([padded[:, start : start + third + latest] for start in (first, stop - third)])
+    parts = parts * (time.minimum(third - time) / (length / 8)).clamp(0, 1).to(parts)
     ends = locate_windows(parts, estimator, deployment.take(heard.tolist()), 1)[0]
     if (ends.status > Status.AMBIGUOUS).any() or not ends.covariance.isfinite().all():
         return fix

@@ -63,23 +63,25 @@ def confirmed(template: np.ndarray, found: Match, witnesses: int, note: int, is_
 
     The best few sensors vote, each by how well it heard. ``note`` is the frames over which cells are compared.
     """
-    own, bands = np.zeros(template.shape, bool), np.flatnonzero(template.any(0))
+    own, (band, frame) = np.zeros_like(template, bool), template.T.nonzero()
     order = 1 + np.argsort(-found.heights[1:], kind="stable")[: min(VOTERS, np.count_nonzero(found.heights[1:]))]
     if len(order) + 1 < witnesses:
         return own
     votes = np.minimum(found.heights[order], found.heights[order[witnesses - 2]])  # so that too few cannot win
-    template = template[:, bands[0] : bands[-1] + 1]
-    theirs = saturated(found.aligned[order, :, bands[0] : bands[-1] + 1])
     off, peak = max(found.blur, note // 2), IMPULSE_PEAK if is_impulse else NOTE_PEAK
-    shared = np.stack([template * np.roll(theirs, shift, 1) for shift in (0, -off, off, -2 * off, 2 * off)])
-    local, weight = (moving_sum(moving_sum(x, max(note, 2 * found.blur)), 2, -1) for x in (shared, template))
-    usual = (shared[0] * shared[0]).sum((1, 2)) / (shared[0] * template).sum((1, 2)).clip(1e-9)
-    agreed = (local[0] > usual[:, None, None] / 4 * weight) & (local[0] > peak * local.max(0))
-    agreed = (np.tensordot(votes, agreed, 1) > 0.501 * votes.sum()) & (template > 0)
+    frames, ours = (frame + off * np.array([[0], [1], [-1], [2], [-2]])) % len(template), template[frame, band]
+    shared = ours * saturated(found.aligned[order[:, None, None], frames, band])  # (voters, shifts, cells)
+    # Sums over each cell's surroundings, which are taken in blocks of frames to save time.
+    block = frame // max(2 * max(note, 2 * found.blur) // 3, 1)
+    values, cell = torch.from_numpy(np.vstack([ours, *shared]).T.copy()), torch.from_numpy(block * own.shape[1] + band)
+    sums = values.new_zeros((block.max() + 1) * own.shape[1], values.shape[1]).index_add_(0, cell, values).numpy()
+    sums = moving_sum(moving_sum(sums.reshape(-1, own.shape[1], values.shape[1]), 1, 0), 2, 1)[block, band].T
+    weight, local, there = sums[0], sums[1:].reshape(shared.shape), shared[:, 0]
+    usual = (there * there).sum(1) / (there @ ours).clip(1e-9)
+    agreed = (local[:, 0] > usual[:, None] / 4 * weight) & (local[:, 0] > peak * local.max(1))
     # An unbroken run of cells in one band is one note, which a third of it may confirm.
-    notes = np.cumsum((template == 0).T).reshape(template.T.shape).T
-    is_own = np.bincount(notes.ravel(), (template * (3 * agreed - 1)).ravel()) > 0
-    own[:, bands[0] : bands[-1] + 1] = is_own[notes] & (template > 0)
+    notes = np.cumsum(np.diff(band * 2 * len(template) + frame, prepend=-1) != 1)
+    own[frame, band] = (np.bincount(notes, ours * (3 * (votes @ agreed > 0.501 * votes.sum()) - 1)) > 0)[notes]
     return own
 
 

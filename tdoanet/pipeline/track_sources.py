@@ -18,14 +18,14 @@ from tdoanet.io.live import LiveAudio
 from tdoanet.io.results import fine_column
 from tdoanet.io.tables import FilePath, as_paths
 from tdoanet.model import Deployment
-from tdoanet.pipeline.listening import Listening, read_band, read_method
+from tdoanet.pipeline.listening import Listening, audio_of, read_band, read_method
 from tdoanet.pipeline.output import SYNCHRONISATION, Output, Summary, guarded
 from tdoanet.pipeline.runner import Runner, progress_bar
 from tdoanet.pipeline.site import SiteOptions, required
 from tdoanet.pipeline.track_events import TrackTable, dated, from_calls, from_table, in_order, track_rows
 from tdoanet.tracking import Tracker, Tracks
 from tdoanet.tracking.follower import STEP
-from tdoanet.tracking.offline import located_window
+from tdoanet.tracking.offline import is_echolocation, located_window
 
 log = logging.getLogger(__name__)
 
@@ -90,8 +90,10 @@ def track(
     else:
         _refuse(of_tables, "recordings")
         audio = options.recordings(given, survey, iq, rate)
+        edges = read_band(band, audio)
+        detect = detect or (window is None and not marked and is_echolocation(audio_of(audio), edges))
         steady = None if detect or marked or audio.is_iq else options.of_recordings(audio, required(survey).speed)
-        clocks, edges = audio.clock_std(audio.spans[0][0]), read_band(band, audio)
+        clocks = audio.clock_std(audio.spans[0][0])
         step = steady and located_window(steady.with_clock_errors(clocks), window, audio.sample_rate, edges)
         if steady is None or step is not None:
             window = window if detect or marked else step or window or STEP

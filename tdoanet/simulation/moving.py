@@ -74,10 +74,11 @@ class Flight(NamedTuple):
     positions: Tensor  # (delays, 3)
 
 
-def simulate_flight(seed: int = 0, seconds: float = 60.0, rate: float = 400.0) -> Flight:
+def simulate_flight(seed: int = 0, seconds: float = 60.0, rate: float = 400.0, obstacles: float = 0.0) -> Flight:
     """A drone flies at about 1.5 m/s among radio anchors in the corners of a hall, and times neighbouring ones in turn.
 
     The delays have 10 cm of noise, one in twenty is off by a metre or so, and each anchor has an offset of about 5 cm.
+    ``obstacles`` is the share of the time for which each path is longer by 40 cm or so, for three seconds on end.
 
     >>> simulate_flight(seconds=1).delays.shape
     torch.Size([400])
@@ -92,6 +93,9 @@ def simulate_flight(seed: int = 0, seconds: float = 60.0, rate: float = 400.0) -
     pairs = (torch.arange(count)[:, None] + torch.arange(2)) % len(sensors)
     ranges = (positions[:, None] - sensors[pairs]).norm(dim=2) + 0.05 * draws.normal(len(sensors))[pairs]
     errors = draws.normal(count) * torch.where(draws.uniform(0, 1, count) < 0.05, 1.5, 0.1)
+    spells = len(sensors), math.ceil(seconds / 3) + 2
+    detours = 0.8 * draws.uniform(0, 1, *spells) * (draws.uniform(0, 1, *spells) < obstacles)
+    ranges = ranges + detours[pairs, (times[:, None] / 3 + pairs / len(sensors)).long()]
     return Flight(
         sensors, SPEED_OF_LIGHT, times, pairs, (ranges[:, 0] - ranges[:, 1] + errors) / SPEED_OF_LIGHT, positions
     )

@@ -1,4 +1,4 @@
-"""A bird survey with known answers: recorders in a wood, singers that overlap, and a detector's tables."""
+"""A bird survey with known answers: recorders in a windy wood, singers that overlap, and a detector's tables."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +9,7 @@ import soundfile
 
 from tdoanet import dsp
 from tdoanet.geometry import speed_of_sound
+from tdoanet.localize.cells import moving_sum
 
 TEMPERATURE = 15.0  # °C
 NOISE = 0.002  # each recorder's, as a share of full scale
@@ -18,6 +19,9 @@ DIFFUSE = 45.0  # m at which what the trees scatter equals the direct sound
 REVERBERATION = 0.5  # s in which it falls by 60 dB
 CLIP = 3.0  # s that the detector judges at a time
 RECALL = 0.9  # the share of audible clips in which it fires
+FALSE_ALARMS = 0.01  # the share of clips in which it reports a label that is not there
+SWELL, DROPS = 0.5, 3.0  # nats by which a recorder's background comes and goes, and the raindrops on it each second
+TURBULENCE = 3e-6  # s by which a path of a metre wanders within a call. It grows with the root of the length
 STAMP = "20240501_053000"
 
 
@@ -67,22 +71,32 @@ def write_survey(
     distances = np.hypot(np.linalg.norm(places[:, None] - sources, axis=-1), heights).clip(2)
     decibels = 20 * np.log10(AUDIBLE / distances) + ABSORPTION * (AUDIBLE - distances)  # over the noise
 
-    detected = np.zeros(count, int)
+    detected, weather = np.zeros(count, int), random.spawn(1)[0]
     for part in ("audio", "detections"):
         (folder / part).mkdir(parents=True, exist_ok=True)
     for name, ranges, levels in zip(names, distances, decibels, strict=True):
-        signal = random.standard_normal(round(seconds * sample_rate), np.float32)
+        signal = _background(round(seconds * sample_rate), sample_rate, weather)
         rows: dict[tuple[float, float, str], float] = {}
         for call in np.flatnonzero(levels > -30):
             arrival, length = times[call] + ranges[call] / speed, len(songs[call]) / sample_rate
             first = int(arrival * sample_rate)
-            heard = _through_trees(songs[call], arrival * sample_rate - first, ranges[call], sample_rate, random)
+            steps = np.arange(len(songs[call]))
+            wander = TURBULENCE * ranges[call] ** 0.5 * sample_rate * _wandering(len(steps), sample_rate / 3, weather)
+            heard = _through_trees(
+                np.interp(steps + wander, steps, songs[call]),
+                arrival * sample_rate - first,
+                ranges[call],
+                sample_rate,
+                random,
+            )
             signal[first : first + len(heard)] += 10 ** (levels[call] / 20) * heard[: len(signal) - first]
             clips = {int((arrival + share * length) / CLIP) for share in (1 / 3, 2 / 3) if levels[call] > 0}
             clips = {clip for clip in sorted(clips) if random.random() < RECALL}
             confidence = round(float(1 / (1 + np.exp(1 - levels[call] / 8 + random.normal(0, 0.4)))), 3)
             rows |= {(CLIP * clip, CLIP * (clip + 1), labels[call]): confidence for clip in clips}
             detected[call] += bool(clips)
+        for clip, label in np.argwhere(weather.random((int(seconds / CLIP), len(VOICES))) < FALSE_ALARMS).tolist():
+            rows.setdefault((CLIP * clip, CLIP * (clip + 1), list(VOICES)[label]), round(weather.uniform(0.25, 0.5), 3))
         soundfile.write(folder / "audio" / f"{name}_{STAMP}.wav", (NOISE * signal).clip(-1, 1), sample_rate)
         table = [(*row, confidence) for row, confidence in sorted(rows.items())]
         pl.DataFrame(table, ["Start (s)", "End (s)", "Common name", "Confidence"], orient="row").write_csv(
@@ -91,6 +105,23 @@ def write_survey(
     sensors = pl.DataFrame({"sensor": names, "x": places[:, 0], "y": places[:, 1], "temperature": TEMPERATURE})
     sensors.write_csv(folder / "sensors.csv", float_precision=3)
     return pl.DataFrame({"time": times, "label": labels, "x": sources[:, 0], "y": sources[:, 1], "recorders": detected})
+
+
+def _wandering(samples: int, step: float, random: np.random.Generator) -> np.ndarray:
+    """A random curve of about unit size, which changes within ``step`` samples."""
+    knots = random.standard_normal(int(samples / step) + 2)
+    return np.interp(np.arange(samples), step * np.arange(len(knots)), knots).astype(np.float32)
+
+
+def _background(samples: int, sample_rate: int, random: np.random.Generator) -> np.ndarray:
+    """Hiss of about unit power that swells, gusts that rumble, and raindrops."""
+    hiss, gusts = random.standard_normal((2, samples), np.float32)
+    hiss *= np.exp(SWELL * _wandering(samples, sample_rate, random))
+    gusts = moving_sum(gusts, sample_rate // 400, 0) * np.exp(_wandering(samples, 2 * sample_rate, random)) / 4
+    drop = np.exp(-np.linspace(0, 5, sample_rate // 500))
+    for start in random.integers(samples - len(drop), size=round(DROPS * samples / sample_rate)):
+        hiss[start : start + len(drop)] += random.lognormal(1.5, 0.7) * drop * random.standard_normal(len(drop))
+    return hiss + gusts
 
 
 def _song(voice: Voice, pitch: float, sample_rate: int, random: np.random.Generator) -> np.ndarray:

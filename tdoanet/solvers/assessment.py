@@ -33,6 +33,7 @@ class Verdict(NamedTuple):
     covariance: Tensor  # (dims, dims, batch), of the heading
     heading: Tensor  # (dims, batch): the position or, if the range is unknown, a point in the source's direction
     alternative: Tensor  # (dims, batch)
+    is_plain: bool = False  # whether every event has one position, as is known without waiting for a GPU
 
 
 def assess(
@@ -116,4 +117,4 @@ def assess(
         their = errors and PathErrors(*(error.expand_as(wide)[events] for error in errors))
         across = plane_wave_covariance(take(kept, events), pick(heading, events), wide[events], their)
         covariance = covariance.index_copy(2, events, across)
-    return Verdict(reason, covariance, heading, alternative)
+    return Verdict(reason, covariance, heading, alternative, pool is None and far is None)

@@ -39,7 +39,11 @@ def report(
 ) -> Fix:
     """With the batch last. With ``graph``, the results are given their derivatives."""
     best = minima.best
-    scaling, pairs, (reason, covariance, heading, alternative) = normalised.scaling, measured.pairs, assessment
+    scaling, pairs, (reason, covariance, heading, alternative, is_plain) = (
+        normalised.scaling,
+        measured.pairs,
+        assessment,
+    )
     status = status_of(reason)
     kept = normalised.problem if minima.pool is None else normalised.problem.without(best.rejected)
     placed, known = has_position(status), status != Status.UNDERDETERMINED.value
@@ -75,7 +79,9 @@ def report(
         heading = torch.cat([heading, scaling.height.unsqueeze(0)])
     has_error = known if measured.noise.stated else measurable
     azimuth_std, elevation_std = torch.where(has_error, angle_errors(heading.detach(), covariance.detach()), torch.nan)
-    other_azimuth, azimuth_std = _sides(kept, heading.detach(), alternative.detach(), status, azimuth_std)
+    other_azimuth = torch.full_like(azimuth_std, torch.nan)
+    if not is_plain:
+        other_azimuth, azimuth_std = _sides(kept, heading.detach(), alternative.detach(), status, azimuth_std)
     covariance = covariance * (scaling.radius * scaling.radius)
     if deployment.survey_std is not None:
         covariance = covariance + deployment.survey_std**2 * identity(len(covariance), covariance)
@@ -115,8 +121,6 @@ def _sides(kept: Problem, heading: Tensor, alternative: Tensor, status: Tensor, 
 
     Also returns the azimuth's ``std``, with what the unknown elevation adds to it at a line.
     """
-    if not status.any():
-        return torch.full_like(std, torch.nan), std
     other = alternative[:2].where(status == Status.AMBIGUOUS.value, torch.nan)
     if (far := status == Status.DIRECTION_ONLY.value).any():
         kept, point = kept.map(Tensor.detach), heading[: kept.dims]

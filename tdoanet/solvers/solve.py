@@ -82,7 +82,7 @@ def solve(
     graph = needs_graph(*measured, *deployment.tensors.values())
     steps = ITERATIONS if iterations is None else iterations
     with torch.inference_mode(not graph):
-        solver = _solve_or_level if deployment.earth is None else _solve_on_the_globe
+        solver = _solve if deployment.earth is None else _solve_on_the_globe
         first, *others = (solver(*chunk, make, steps, graph) for chunk in in_chunks(deployment, measured))
 
     def join(*parts: Tensor) -> Tensor:  # outside inference mode, so that the caller gets ordinary tensors
@@ -91,17 +91,6 @@ def solve(
         return torch.cat([part.movedim(-1, 0) for part in parts]).view(batch + parts[0].shape[:-1])
 
     return first.map(join, *others)
-
-
-def _solve_or_level(
-    deployment: Deployment, measured: Measurements, make: MakeOptimizer | None, iterations: int, graph: bool
-) -> Fix:
-    """A line of sensors sees only the angle to itself. Of that cone, the two level sides are given."""
-    fix = _solve(deployment, measured, make, iterations, graph)
-    is_blind = (fix.reason == Reason.GEOMETRY.value) | (fix.reason == Reason.TOO_FEW_SENSORS.value)
-    if deployment.unknowns < 4 or not is_blind.any() or (level := deployment.level_with_a_line()) is deployment:
-        return fix
-    return _solve(level, measured, make, iterations, graph)
 
 
 def _solve_on_the_globe(
@@ -139,6 +128,9 @@ def _solve(
         minima = search(problem, noise, start)
         assessment = assess(problem, noise, minima, normalised, hidden)
         position = minima.best.position
+    if not assessment.is_plain and (level := deployment.level_with_a_line()) is not deployment:
+        return _solve(level, measured, make, iterations, graph)  # of a line's cone, the two level sides are given
+    with torch.no_grad():
         if make is not None:
             minima, position, arrived = descend(problem, noise, minima, start, make, iterations)
             reached = assess(problem, noise, minima, normalised, hidden)

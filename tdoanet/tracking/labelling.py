@@ -31,6 +31,7 @@ def associate(
         return labels
     interval, speed = _pace(times, positions, covariances)
     extent = np.ptp(np.quantile(positions, [RISK, 1 - RISK], axis=0), axis=0) + size
+    extent = extent + NEIGHBOURS * np.sqrt(np.median(covariances.diagonal(0, 1, 2), 0))  # for a source that stays put
     chance, design = math.log(NEW_SOURCES / extent.prod()), np.eye(dims, 2 * dims)
     unit = 3 * interval  # the filters count time in a few intervals, as those for sound count it in seconds
     for event, (time, covariance) in enumerate(zip(times.tolist(), covariances, strict=True)):

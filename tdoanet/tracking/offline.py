@@ -5,20 +5,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Unpack
 
+import numpy as np
 import torch
 
 from tdoanet.inputs import Array, Band, as_pairs, as_real, positive
 from tdoanet.localize import locate_calls
+from tdoanet.localize.conditioning import Audio
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.locate import checked_sources
 from tdoanet.model import Deployment, Knowledge
 from tdoanet.solvers import EventTable, PooledNoise
 from tdoanet.solvers.joint.pooling import pool_events
+from tdoanet.spectrogram import SLOW_ONSET, Spectrogram, tempo_of
 from tdoanet.tracking import pings
 from tdoanet.tracking.follower import STEP
 from tdoanet.tracking.stream import LONGEST_WINDOW, Tracker
 from tdoanet.tracking.tracks import Tracks
 
+EXCERPTS = 30  # of a second each
 WINDOW_CYCLES = 64  # of the highest frequency: the least that a window holds, unless it is given
 
 
@@ -77,8 +81,13 @@ def track(
                 "Give one of signals, arrivals and delays. pairs, times, tags and std go with the last two."
             )
         deployment, rate = Deployment.of(sensors, **known), positive(sample_rate, "sample_rate", "hertz")
-        if (step := located_window(deployment, window, rate, band)) is not None:
-            calls = locate_calls(signals, rate, deployment, window=step, method=method, band=band)
+        pulses = (
+            window is None
+            and tempo_of(rate, band) < 1
+            and is_echolocation(Audio.of(signals, rate, deployment.at(None)), band)
+        )
+        if pulses or (step := located_window(deployment, window, rate, band)) is not None:
+            calls = locate_calls(signals, rate, deployment, window=None if pulses else step, method=method, band=band)
             return track(calls.events(deployment.at(None)), pool=pool, sources=sources)
         tracker = Tracker(deployment, rate, window=window, sources=sources, method=method, band=band)
         tracks = Tracks.join(list(tracker.smooth([signals])))
@@ -109,6 +118,20 @@ def located_window(deployment: Deployment, window: float | None, sample_rate: fl
     if deployment.batch or not (deployment.changes or geometry.groups or is_slow):
         return None
     return window or max(STEP, least, float(geometry.limits.max()))
+
+
+def is_echolocation(audio: Audio, band: Band) -> bool:
+    """Whether what starts in some excerpts is mostly ultrasound. Its calls are found and located one by one."""
+    spectrogram, (first, stop) = Spectrogram.for_onsets(audio.sample_rate, band), audio.limits()[0]
+    if spectrogram.tempo >= 1 or audio.is_iq:
+        return False
+    length = min(round(audio.sample_rate), stop - first)
+    starts = np.unique(np.linspace(first, stop - length, min(EXCERPTS, (stop - first) // length)).astype(int)).tolist()
+    excerpts = (audio.samples(start, start + length, [0, 1]).nan_to_num(0, 0, 0) for start in starts)
+    onsets = torch.cat([(spectrogram.cells(one).onset - SLOW_ONSET).clamp(min=0).sum(1).cpu() for one in excerpts]).sum(
+        0
+    )
+    return bool(onsets @ torch.from_numpy(spectrogram.within(np.array([2e4, np.nan])) - 0.5).to(onsets) > 0)
 
 
 def pooled(table: EventTable, single: bool) -> tuple[EventTable, PooledNoise | None]:

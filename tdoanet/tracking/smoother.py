@@ -22,7 +22,7 @@ from tdoanet.solvers.estimates import Estimates
 from tdoanet.solvers.events import EventTable
 from tdoanet.solvers.joint.adjustment import FINEST
 from tdoanet.solvers.joint.evidence import learned_noise, learned_width
-from tdoanet.solvers.joint.terms import CAUCHY, ArrivalTerm, State, turn_effects
+from tdoanet.solvers.joint.terms import ArrivalTerm, State, turn_effects
 from tdoanet.solvers.normalisation import WIDTH
 from tdoanet.tracking.kalman import on_axes, process_noise, transition
 from tdoanet.tracking.measurement import OUTLIER, RANGE_HELD, TOP_TURN
@@ -138,7 +138,7 @@ class _Fit:
     def rows(self, gridded: bool) -> Tracks:
         node, dims, self.linear = self.nodes.node, self.dims, self._linearise()
         kept = np.abs(self.linear.residuals) < OUTLIER * self._std
-        covariance = self.linear.system.covariances()[0][:, :dims, :dims] + self._steady(kept)
+        covariance = self.linear.system.covariances()[0][:, :dims, :dims] + self._steady()
         # An event's first time only dates it, and so does that of each node that is not tied to the others.
         times, contrasts = (
             np.bincount(self.event, kept & rows, len(node)) for rows in (self.is_timed & self.is_tied, ~self.is_timed)
@@ -327,7 +327,7 @@ class _Fit:
         # Where little is decided, q is vague, and a change of it matters that much less.
         return float((np.abs(np.log(self.density / density)) * np.sqrt(count / (count + 50))).max())
 
-    def _steady(self, inliers: np.ndarray) -> np.ndarray:
+    def _steady(self) -> np.ndarray:
         """The covariance ``(nodes, dims, dims)`` from errors that last, and that no smoothing therefore averages away.
 
         They are consider parameters: the speed, the wind, and for each sensor its clock, its survey, the bending of
@@ -335,16 +335,16 @@ class _Fit:
         """
         linear, given, ids, errors = self.linear, self.given, self.table.ids.numpy()[self.heard], self.errors
         travel, gradient = self.term.travel(self._events(self.state, self.emission))
-        order = np.flatnonzero(inliers)[np.argsort(ids[inliers], kind="stable")]
-        sizes, follows = (linear.residuals / self._std)[order].clip(-CAUCHY, CAUCHY), np.diff(ids[order]) == 0
-        repeated = max(
-            float((sizes[1:] * sizes[:-1])[follows].sum() / (np.square(sizes[1:])[follows].sum() + 1e-300)), 0
-        )
+        order, count = np.argsort(ids, kind="stable"), len(np.unique(ids))
+        sizes, follows = (linear.residuals / self._std)[order].clip(-OUTLIER, OUTLIER), np.diff(ids[order]) == 0
+        # The times of emission and the path take up most of an error that lasts, and the residuals show only the rest.
+        shown = (1 - len(self.table) / len(ids)) ** 2 * max(1 - self.dims / max(count - 1, 1), 1 / count)
+        repeated = max(float((sizes[1:] * sizes[:-1])[follows].sum()) / max(shown * follows.sum(), 1), 0)
         of_nodes = self._each(given.path_errors(torch.tensor(self.span)).path.reshape(-1))
         share, radius = np.where(self.is_timed, errors.path, of_nodes), np.where(self.is_timed, self.radius, self.span)
         bends = share * travel.numpy().clip(max=SHARED_PATH * radius / self.speed)
         own = (self.stated * self.is_tied + self._each(given.offset_std) ** 2) * self.is_timed + bends**2
-        if len(np.unique(ids)) <= self.dims + (not self.far) and self.term.nodes is None:  # no residual shows them
+        if count <= self.dims + (not self.far) and self.term.nodes is None:  # no residual shows them
             width = WIDTH * self.radius
             own = own + (float(worst_error(torch.tensor(width))) * width / self.speed) ** 2
         own = np.sqrt(own + repeated * (self.scale * self.relative) ** 2)

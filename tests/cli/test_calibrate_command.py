@@ -126,3 +126,22 @@ def test_the_towed_fish_tag_follows_its_gps(data, tmp_path):
     errors = np.linalg.norm(gps - rows.select("x", "y").to_numpy(), axis=1)
     assert np.isfinite(errors).sum() >= 110
     assert np.sqrt(np.nanmean(errors**2)) < 4.4
+
+
+def test_two_stereo_recorders_are_tied_by_one_sweep_and_place_the_next(tdoanet):
+    rate, sensors, random = 16_000, np.array([[0, 0], [0, 0.5], [0.8, 0.5], [0.8, 0]]), np.random.default_rng(0)
+    now, channels = np.arange(8 * rate) / rate, random.normal(0, 0.003, (4, 8 * rate))
+    for start, place, low in ((1, [0.4, 0.25], 4000), (4.5, [0.6, 0.1], 1000)):
+        for channel, sensor, late in zip(channels, sensors, (0, 0, 0.31, 0.31), strict=True):
+            for gain, detour in ((0.3, 0), (0.15, random.uniform(0.3, 2))):
+                time = now - start - late - (np.linalg.norm(sensor - place) + detour) / 343
+                channel += gain * np.sin(2 * np.pi * (low + 600 * time) * time) * (np.abs(time - 1.25) < 1.25)
+    soundfile.write("one.wav", channels[:2].T, rate), soundfile.write("two.wav", channels[2:].T, rate)
+    files = {"file": ["one.wav"] * 2 + ["two.wav"] * 2, "channel": [1, 2] * 2}
+    pl.DataFrame({"sensor": list("ABCD"), "x": sensors[:, 0], "y": sensors[:, 1], **files}).write_csv("sensors.csv")
+    Path("known.csv").write_text("start,end,x,y\n1,4,0.4,0.25\n"), Path("events.csv").write_text("start,end\n4.3,7.5\n")
+    held = "--speed 343 --speed-std 0 --position-std 0"
+    assert not tdoanet("calibrate one.wav two.wav --sensors sensors.csv --known known.csv -o out.csv", held).status
+    (row,) = tdoanet("locate one.wav two.wav --sensors out.csv --events events.csv").rows
+    assert row["status"] == "ok"
+    assert [float(row["x"]), float(row["y"])] == pytest.approx([0.6, 0.1], abs=0.02)

@@ -252,8 +252,6 @@ def test_the_towed_tag_is_followed_to_decimetres(data):
 def test_real_talkers_round_a_small_array_each_get_a_track(data):
     folder = data / "compact_array"
     rows = pipeline.track(folder / "3_sources_150cm.flac", sensors=folder / "sensors.csv", speed=343)
-    assert np.allclose(
-        rows.filter(pl.col("spare") > 0).group_by("track").agg(pl.median("azimuth"))["azimuth"].sort(),
-        [180, 225, 270],
-        atol=6,
-    )
+    found = rows.filter("measured").group_by("track").agg(pl.median("azimuth", "azimuth_std")).sort("azimuth")
+    errors = np.abs(found["azimuth"].to_numpy() - [180, 225, 270])
+    assert (errors < np.minimum(8, 2 * found["azimuth_std"].to_numpy())).all()

@@ -333,3 +333,11 @@ def test_a_fix_made_without_gradients_can_take_part_in_autograd(planted, record)
     fix, weight = locate(record(sensors, sources), RATE, sensors, speed=SPEED), torch.ones(3, requires_grad=True)
     (fix.position * weight).sum().backward()
     torch.testing.assert_close(weight.grad, sources.sum(0).float(), atol=0.01, rtol=0)
+
+
+def test_first_arrivals_place_a_clap_in_a_room_where_no_waveforms_cohere(bangs):
+    torch.manual_seed(0)
+    corners, source = torch.tensor([[0.0, 0], [8, 0], [8, 10], [0, 10], [4, -1]]), torch.tensor([2.5, 6])
+    fix = locate(bangs(corners, [(0.3, source)], 1.0), 8000, corners, speed=SPEED)
+    assert fix.ok
+    assert (fix.position - source).norm() < 0.3

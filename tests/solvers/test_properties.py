@@ -141,7 +141,7 @@ def recorded(scene, **arguments):
 @pytest.mark.parametrize("counts", [(2, 30), (2500, 7500)])  # long batches loop over the sensors, to stay in the cache
 def test_ordinary_events_take_a_fixed_number_of_operations_and_few_waits(heard, counts):
     sensors = 100.0 * torch.cartesian_prod(*[torch.tensor([0, 1])] * 3) + 10 * torch.rand(8, 3)
-    few, many = (recorded(heard(sensors, 30 + 40 * torch.rand(count, 3))) for count in counts)
+    _, few, many = (recorded(heard(sensors, 30 + 40 * torch.rand(count, 3))) for count in (1, *counts))
     assert few.operations == many.operations
     assert 0 < many.waits <= 5
 

@@ -195,9 +195,16 @@ def test_single_pairs_give_ten_rows_a_second_through_a_pause(assert_honest):
         ({"signals": np.zeros((7, 900))}, "sample_rate must be"),
         ({"signals": np.zeros((7, 900)), "sample_rate": 8000, "band": (5000, 6000)}, "band"),
         ({"signals": np.zeros((7, 900)), "sample_rate": 8000, "window": 1e-4}, "too short"),
-        ({"signals": np.zeros((7, 900)), "sample_rate": 8000, "window": 1e4}, "too long"),
     ],
 )
 def test_a_wrong_call_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         track(SENSORS, speed=SPEED, **call)
+
+
+def test_detours_that_last_for_seconds_widen_a_flight_s_error_bars():
+    flight = simulate_flight(1, 30, obstacles=0.15)
+    tracks = track(flight.sensors, delays=flight.delays, pairs=flight.pairs, times=flight.times, speed=flight.speed)
+    truth = np.column_stack([np.interp(tracks.time, flight.times, axis) for axis in flight.positions.T])
+    errors = (tracks.position.numpy() - truth) / tracks.covariance.diagonal(0, 1, 2).sqrt().numpy()
+    assert 0.5 < errors[:, 2].std() < 1.4

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tdoanet import Status, Tracker, Tracks, track
+from tdoanet import Status, Tracker, Tracks, locate, track
 from tdoanet.simulation.moving import simulate_moving
 
 RATE, AIR = 16_000, 343.0
@@ -96,7 +96,9 @@ def test_a_pause_widens_the_ellipse_and_a_long_one_ends_the_track():
     paused = live[(live.time > 1.2) & (live.time < 2.9)]
 
     assert live.track.unique().tolist() == smoothed.track.unique().tolist() == [1]
-    assert live.ok.all()
+    assert live[live.spare > 0].ok.all()
+    assert (live[(live.time > 1.7) & (live.time < 2.9)].status == Status.COASTING).all()
+    assert (smoothed[(smoothed.time - 2).abs() < 0.3].status == Status.COASTING).all()
     assert (paused.spare == 0).all()
     assert (paused.covariance[:, 0, 0].diff() > 0).all()
     assert 9.5 < live.time[-1] < 10.2
@@ -187,7 +189,7 @@ def test_noise_and_silence_give_no_track(sensors):
 
 @pytest.mark.parametrize(
     ("sensors", "status"),
-    [(ROOM[:2, :2], Status.DIRECTION_ONLY), (np.outer(range(4), [0.05, 0, 0]), Status.UNDERDETERMINED)],
+    [(ROOM[:2, :2], Status.DIRECTION_ONLY), (np.outer(range(4), [0.05, 0, 0]), Status.DIRECTION_ONLY)],
 )
 def test_too_few_sensors_or_a_line_claim_no_more_than_they_see(sensors, status):
     signals = record(
@@ -221,3 +223,49 @@ def test_what_reaches_every_channel_by_wire_starts_no_track_and_hides_none(kind)
     tracks = track(ROOM, signals=heard, sample_rate=RATE, speed=AIR)
     assert tracks.track.unique().tolist() == [1]
     assert np.linalg.norm(tracks.position.numpy() - path(tracks.time.numpy()), axis=1).max() < 0.2
+
+
+@pytest.mark.parametrize("dims", [2, 3])
+def test_a_line_gives_both_level_directions(dims):
+    sensors = np.outer([0, 2, 1, 3], [0, 0.03, 0])
+    signals = record(sensors, 1, (line([-8, 6, 0], [0, 0, 0]), always, 1))
+    tracks = track(sensors[:, :dims], signals=signals, sample_rate=RATE, speed=AIR)
+    for fix in (tracks, locate(signals, RATE, sensors[:, :dims], speed=AIR, method="scot")):
+        first = torch.atan2(fix.direction[..., 1], fix.direction[..., 0]).rad2deg()
+        both = torch.stack([first, fix.alternative_azimuth], -1).sort().values
+        assert (both - torch.tensor([36.9, 143.1])).abs().max() < 1.5
+
+
+def test_talkers_who_take_long_turns_keep_their_tracks():
+    seats = circle(0.3, 0), circle(2.0, 0)
+    signals = record(RING, 10, (seats[0], lambda t: (t < 1) | (t > 9), 1), (seats[1], lambda t: abs(t - 5) < 1, 2))
+    for tracks in (
+        track(RING, signals=signals, sample_rate=RATE, speed=AIR),
+        Tracker(RING, RATE, speed=AIR).push(signals),
+    ):
+        for own, seat in zip(each(tracks[tracks.spare > 0]), seats, strict=True):
+            assert turns(own, seat).max() < 3
+        assert each(tracks)[0].time.max() > 9.5
+
+
+def test_one_clap_at_a_compact_array_is_a_track_and_noise_on_its_wires_is_none():
+    path, wired = circle(1.0, 0), np.random.default_rng(3).normal(0, 0.05, RATE) * (np.arange(RATE) % 640 < 80)
+    signals = record(RING[::2] / 2, 1, (path, lambda t: abs(t - 0.5) < 0.005, 1)) + wired
+    tracks = track(RING[::2, :2] / 2, signals=signals, sample_rate=RATE, speed=AIR)
+    assert tracks.track.unique().tolist() == [1]
+    assert turns(tracks, path).max() < 5
+
+
+def test_noise_from_all_sides_starts_no_track_at_two_rings():
+    sensors, hertz = np.r_[RING, np.add(RING, [0, 0.8, 0])], np.fft.rfftfreq(2 * RATE, 1 / RATE)
+    coherence = np.sinc(2 * hertz[:, None, None] / AIR * np.linalg.norm(sensors[:, None] - sensors, axis=2))
+    noise = np.fft.rfft(np.random.default_rng(0).normal(size=(len(sensors), 2 * RATE))).T[..., None]
+    signals = np.fft.irfft((np.linalg.cholesky(coherence + 0.01 * np.eye(len(sensors))) @ noise)[..., 0].T)
+    assert not len(track(sensors, signals=signals, sample_rate=RATE, speed=AIR))
+
+
+def test_infrasound_is_followed_in_windows_that_suit_its_band():
+    signals = record(RING * 2, 0.6, (circle(1.0, 0, 30, 0), always, 1))
+    tracks = track(RING[:, :2] * 1600, signals=signals, sample_rate=RATE / 800, speed=AIR, band=(0.5, 2))
+    assert (tracks.track == 1).sum() > 10
+    assert turns(tracks[tracks.track == 1], circle(1.0, 0)).max() < 3
