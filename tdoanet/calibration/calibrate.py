@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from tdoanet.calibration.coarse import Lines, coarse_clocks, ties
-from tdoanet.calibration.fit import FREE_CROSSINGS, Beliefs, CalibrationFit
+from tdoanet.calibration.fit import FREE_CROSSINGS, Beliefs
 from tdoanet.calibration.jumps import Narrow
 from tdoanet.calibration.layout import find_layout
+from tdoanet.calibration.mistakes import best_fit, contradictions
 from tdoanet.calibration.report import Calibration, report
 from tdoanet.inputs import Array, as_real, as_tensor
 from tdoanet.model import Deployment, Knowledge
@@ -100,19 +101,19 @@ def calibrate(
         survey = find_layout(table, beliefs, coarse)
         beliefs = replace(beliefs, survey=survey, position_std=survey.norm(dim=1) + survey.std(), source_std=0.0)
 
-    network = CalibrationFit(table, beliefs, coarse, epoch)
-    network.run()
+    network, swaps = best_fit(table, beliefs, coarse, epoch)
     noise = max(network.fit.noise, network.fit.node_noise * table.radius / table.span)
     if not alone and noise > HOPELESS * network.table.crossing:
         raise ValueError(
             f"No clocks and positions explain these arrivals: {noise:.2g} s of each is left over. Check "
-            "that the rows of an event are one signal, that the sensors' names suit their positions, and the speed."
+            "that the rows of an event are one signal, the speed, and the unit of the positions."
         )
     found = report(network, given.on_cpu(), reference, narrow)
     if not surveyed:
         return _without_layout(found) if alone else found
     if alone:
         found = replace(found, undetermined={"spot": list(range(given.count))})
+    found = replace(found, findings=(*swaps, *contradictions(found, network, float(table.deployment.speed.mean()))))
     residuals = solve(table.deployment, arrivals=table.values).residuals
     errors = found.deployment.position_std if not alone or given.position_std is None else given.position_std.cpu()
     return replace(found, before=residuals[table.heard], deployment=replace(found.deployment, position_std=errors))

@@ -84,4 +84,6 @@ def robust_line(time: np.ndarray, values: np.ndarray) -> tuple[float, float]:
     if len(slopes) > 2:
         variance = 4 * np.median(np.abs(slopes - np.median(slopes))) ** 2 / len(slopes)
         drift = float(np.median(slopes) * DRIFT**2 / (DRIFT**2 + variance))
+    elif len(slopes) and np.abs(slopes).max() < 2 * DRIFT:
+        drift = float(slopes.mean())
     return float(np.quantile(values - drift * time, 0.5, method="higher")), drift

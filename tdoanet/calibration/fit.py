@@ -151,7 +151,7 @@ class CalibrationFit:
     def _settle(self, search: bool = False, prune: bool = False) -> None:
         """Look for what small steps cannot reach, and fit again while anything is found."""
         for _ in range(ROUNDS):
-            self._refresh()
+            self.refresh()
             changed = (
                 self._move_jumps()
                 or (prune and self._drop_jumps())
@@ -262,7 +262,7 @@ class CalibrationFit:
             prior = replace(prior, std=std.clamp(max=FREE_CROSSINGS * crossing), mean=self.expected * ~narrow)
         self.fit.priors["offsets"] = prior
 
-    def _refresh(self) -> None:
+    def refresh(self) -> None:
         """Solve each event anew, as it may lie in a wrong minimum. Then weigh it by its company, and date it."""
         fit, table, clocks = self.fit, self.table, self.fit.clocks
         assert fit.arrivals.clock is not None

@@ -24,7 +24,7 @@ def find_layout(table: EventTable, beliefs: Beliefs, coarse: Lines) -> Tensor:
     rows = table.sample(MOST_EVENTS, ARRIVALS_A_SENSOR * table.sensors, beliefs.known)
     table, beliefs = table[rows], beliefs[rows]
     guesses = [
-        _scaled(_distances(table, coarse, beliefs.clock, extreme), beliefs.survey.shape[1]) for extreme in EXTREMES
+        _scaled(pair_distances(table, coarse, beliefs.clock, extreme), beliefs.survey.shape[1]) for extreme in EXTREMES
     ]
     radius, generator = float(guesses[-1].square().sum(1).mean().sqrt()), torch.Generator().manual_seed(0)
     unplaced = replace(
@@ -58,7 +58,7 @@ def principal_axes(points: Tensor) -> Tensor:
     return centred @ torch.linalg.svd(centred, full_matrices=False).Vh.T
 
 
-def _distances(table: EventTable, coarse: Lines, clock: Tensor, extreme: float) -> Tensor:
+def pair_distances(table: EventTable, coarse: Lines, clock: Tensor, extreme: float) -> Tensor:
     """Sources all round a pair give delays evenly from −d / c to d / c. Pairs that share few go by way of others."""
     event, sensor = table.heard.nonzero()[:, 0], table.ids[table.heard]
     times = torch.full((len(table), table.sensors), torch.nan, dtype=torch.float64)

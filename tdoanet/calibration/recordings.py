@@ -44,6 +44,7 @@ FAINTEST = 30  # A band or a frame that is this many times weaker than the loude
 UNSURVEYED = 0.3  # seconds of delay that are allowed for without a survey: 100 m in air
 TRAVEL_MARGIN = 1.2  # times the longest delay: room for a wrong speed and a rough survey
 LONGEST = 8.0  # seconds of one sound
+PARTS, SHORTEST_PART = 4, 4096  # of a transmitter's stretch, and the least samples of one
 GLIDE = 1.1  # times its band in one window: a sound whose band grows so much with the next is gliding
 MARK_ERROR = 1.0  # seconds by which the start and end of a known sound may be off
 
@@ -71,6 +72,13 @@ class _Recording(NamedTuple):
     deployment: Deployment
     spectrogram: Spectrogram
     nodes: SmallNodes
+
+    @classmethod
+    def of(cls, audio: Audio, deployment: Deployment) -> "_Recording":
+        nodes = SmallNodes.of(
+            replace(deployment, clock_std=None, heading_std=None, sensors=deployment.sensors.nan_to_num())
+        )
+        return cls(audio, deployment, Spectrogram.lasting(FRAME, audio.sample_rate, bands=BANDS), nodes)
 
     @property
     def heads(self) -> np.ndarray:
@@ -108,27 +116,19 @@ def calibrate_audio(
 ) -> Calibration:
     """As `calibrate` does from arrivals. The result's clocks are on the recordings' own time axis."""
     if audio.is_iq:
-        return _calibrate(_transmissions(audio, deployment, known), known, reference=reference)
-    nodes = SmallNodes.of(
-        replace(deployment, clock_std=None, heading_std=None, sensors=deployment.sensors.nan_to_num())
-    )
-    recording = _Recording(audio, deployment, Spectrogram.lasting(FRAME, audio.sample_rate, bands=BANDS), nodes)
-    travel, heads, clock = (
-        recording.travel(deployment),
-        recording.heads,
-        numbered(deployment.clock_ids, deployment.count).numpy(),
-    )
+        return _calibrate(*_transmissions(audio, deployment, known), reference=reference)
     stated = math.inf if deployment.clock_std is None else float(deployment.clock_std.max())
     search = MOST_OFFSET if stated == math.inf else 4 * stated
-    stretches = _stretches(audio.spans, search)
-    clocks, slack = Clocks.of(sensor=np.arange(len(travel)), offset=0.0), search
-    if search > travel.max() and len(np.unique(clock[heads])) > 1:
-        clocks = _align(recording, stretches, travel, search, clock[heads])
-        slack = np.median(travel[travel > 0]) + FRAME  # the sources' places pass for offsets
-    sounds = _find_sounds(recording, stretches, clocks, known, travel)
-
-    limits = TRAVEL_MARGIN * (travel + slack * (clock[heads] != clock[heads, None]))
-    table = _measure(recording, sounds, clocks, limits)
+    recording, stretches = _Recording.of(audio, deployment), spread_stretches(audio.spans, max(STRETCH, 4 * search))
+    nodes, heads, clock = recording.nodes, recording.heads, numbered(deployment.clock_ids, deployment.count).numpy()
+    clocks, limits = _rough_clocks(recording, stretches, search)
+    if limits is None:
+        raise ValueError(
+            f"The recordings have no sound in common within {search:g} s of each other. If their clocks are further "
+            "apart, say how far with --clock-std, or give their start times in a start column of the sensor table."
+        )
+    sounds = _find_sounds(recording, stretches, clocks, known, recording.travel(deployment))
+    table = _measure(recording, sounds, clocks, limits)[0]
     found = _calibrate(table, [sound.known for sound in sounds])
     heard = table.values.isfinite().sum(1) >= min(deployment.unknowns, deployment.count)
     sounds = [sound for sound, enough in zip(sounds, heard, strict=True) if enough or sound.known]
@@ -144,17 +144,48 @@ def calibrate_audio(
     head = np.searchsorted(heads, nodes.first)
     apart = np.where(clock == clock[:, None], np.inf, limits[head][:, head])
     narrow = partial(narrow_jump, audio, apart, _window(stretches))
-    table = _measure(recording, sounds, clocks, limits)
+    table = _measure(recording, sounds, clocks, limits)[0]
     return _calibrate(table, [sound.known for sound in sounds], reference=reference, narrow=narrow)
 
 
-def _stretches(spans: Sequence[tuple[float, float]], search: float) -> list[tuple[float, float]]:
-    """Evenly spread over the recordings, and long enough to overlap whatever the offset."""
+def free_arrivals(
+    audio: Audio, deployment: Deployment, stretches: Sequence[tuple[float, float]], search: float
+) -> tuple[EventTable, np.ndarray]:
+    """Sounds that are timed with no trust in the survey or in clocks ``search`` seconds off, and their polarities."""
+    recording = _Recording.of(audio, deployment)
+    clocks, travel = _rough_clocks(recording, list(stretches), search)[0], recording.travel(deployment)
+    nearest = np.sort(travel, 1)[:, :NEAREST].max()
+    limits = np.full_like(travel, TRAVEL_MARGIN * (nearest + FRAME * (search > travel.max())))
+    # A survey in too small a unit, or too low a speed, only widens the search. The opposite mistakes must fit too.
+    return _measure(recording, _find_sounds(recording, list(stretches), clocks, (), travel), clocks, 2 * limits)
+
+
+def spread_stretches(
+    spans: Sequence[tuple[float, float]], seconds: float, most: int = MOST_STRETCHES
+) -> list[tuple[float, float]]:
+    """Of about so many seconds each, evenly spread over the recordings."""
     parts: list[tuple[float, float]] = []
     for start, end in spans:
-        edges = np.linspace(start, end, max(round((end - start) / max(STRETCH, 4 * search)), 1) + 1)
+        edges = np.linspace(start, end, max(round((end - start) / seconds), 1) + 1)
         parts += zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True)
-    return [parts[index] for index in np.unique(np.linspace(0, len(parts) - 1, MOST_STRETCHES).round().astype(int))]
+    return [parts[index] for index in np.unique(np.linspace(0, len(parts) - 1, most).round().astype(int))]
+
+
+def _rough_clocks(
+    recording: _Recording, stretches: list[tuple[float, float]], search: float
+) -> tuple[Clocks, np.ndarray | None]:
+    """The heads' clocks, and the longest delays that those leave; or None if the recordings cannot be aligned."""
+    deployment = recording.deployment
+    travel, clock = (
+        recording.travel(deployment),
+        numbered(deployment.clock_ids, deployment.count).numpy()[recording.heads],
+    )
+    clocks, slack = Clocks.of(sensor=np.arange(len(travel)), offset=0.0), search
+    if search > travel.max() and len(np.unique(clock)) > 1:
+        if (aligned := _align(recording, stretches, travel, search, clock)) is None:
+            return clocks, None
+        clocks, slack = aligned, np.median(travel[travel > 0]) + FRAME  # the sources' places pass for offsets
+    return clocks, TRAVEL_MARGIN * (travel + slack * (clock != clock[:, None]))
 
 
 def _window(stretches: list[tuple[float, float]]) -> float:
@@ -163,7 +194,7 @@ def _window(stretches: list[tuple[float, float]]) -> float:
 
 def _align(
     recording: _Recording, stretches: list[tuple[float, float]], travel: np.ndarray, search: float, clock: np.ndarray
-) -> Clocks:
+) -> Clocks | None:
     """The heads' clocks. ``clock`` is the same for those that share one."""
     count, frame = len(travel), 1 / recording.spectrogram.rate
     nearest = np.argsort(travel, 1, kind="stable")[:, 1:NEAREST]
@@ -189,10 +220,7 @@ def _align(
     late = arrivals_from_pairs(delays, pairs, count).numpy()
     event, sensor = np.nonzero(np.isfinite(late) & (np.isfinite(late).sum(1, keepdims=True) > 1))
     if len(np.unique(clock[sensor])) < 2:
-        raise ValueError(
-            f"The recordings have no sound in common within {search:g} s of each other. If their clocks are further "
-            "apart, say how far with --clock-std, or give their start times in a start column of the sensor table."
-        )
+        return None
     lines = coarse_clocks(event, clock[sensor], late[event, sensor], np.mean(stretches, 1), clock.max() + 1)
     # Where a stretch is clearly off the line, the clock has jumped, and that stretch's own offset is used.
     middles, sensors = np.mean(stretches, 1)[:, None], np.arange(count)
@@ -296,12 +324,18 @@ def _sound(
     return _Sound(start + (int(frames[0]) - 1) * frame, start + (int(frames[-1]) + 2) * frame, sensor, band, strength)
 
 
-def _measure(recording: _Recording, sounds: list[_Sound], clocks: Clocks, limits: np.ndarray) -> EventTable:
-    """What each clock read as the middle of each sound arrived. ``clocks`` and ``limits`` are the heads'."""
+def _measure(
+    recording: _Recording, sounds: list[_Sound], clocks: Clocks, limits: np.ndarray
+) -> tuple[EventTable, np.ndarray]:
+    """What each clock read as the middle of each sound arrived. ``clocks`` and ``limits`` are the heads'.
+
+    Also returns each head's polarity against most others in each sound, or 0.
+    """
     rate, heads, nodes = recording.audio.sample_rate, recording.heads, recording.nodes
     arrivals, shared = np.full((len(sounds), len(nodes.first)), np.nan), np.zeros((len(sounds), len(nodes.first)))
-    for row, untied, sound in zip(arrivals, shared, sounds, strict=True):
-        near = np.argsort(limits[sound.sensor], kind="stable")
+    polarities, travel = np.zeros_like(arrivals), recording.travel(recording.deployment)
+    for row, untied, polarity, sound in zip(arrivals, shared, polarities, sounds, strict=True):
+        near = np.lexsort((travel[sound.sensor], limits[sound.sensor]))
         near = near[near != sound.sensor][: None if sound.known else NEAREST - 1]
         order, margin = np.append(sound.sensor, near), math.ceil(limits[sound.sensor, near].max(initial=0) * rate)
         length, starts = round((sound.end - sound.start) * rate), sound.start + clocks.offset(order, sound.start)
@@ -311,7 +345,8 @@ def _measure(recording: _Recording, sounds: list[_Sound], clocks: Clocks, limits
         # Of a node's sensors, the one with the median power speaks for it, since that is neither dead nor noisy.
         members = np.split(np.arange(len(sensors)), sizes.cumsum()[:-1])
         speaking = [own[int(signals[own].diff().square().sum(1).argsort()[len(own) // 2])] for own in members]
-        late = np.append(0, _delays(signals[speaking], gate, rate, sound, limits[sound.sensor, near]))
+        late, signs = _delays(signals[speaking], gate, rate, sound, limits[sound.sensor, near])
+        polarity[heads[order]] = signs * np.sign(signs.sum()) * (np.count_nonzero(signs) > 2)
         late[_contradicted(late + firsts[speaking] - starts, limits[order][:, order])] = np.nan
         row[sensors] = late.repeat(sizes)
         for own, speaker, seconds in zip(members, speaking, late, strict=True):
@@ -322,7 +357,7 @@ def _measure(recording: _Recording, sounds: list[_Sound], clocks: Clocks, limits
                 untied[sensors[own]] = 0 if np.isfinite(seconds) else FREE_CLOCK
         row[sensors] += firsts - sound.start + (margin + length / 2) / rate
     table = EventTable.of(recording.deployment, arrivals=arrivals, times=[sound.start for sound in sounds])
-    return replace(table, deployment=table.deployment.with_shared_errors(torch.from_numpy(shared)))
+    return replace(table, deployment=table.deployment.with_shared_errors(torch.from_numpy(shared))), polarities
 
 
 def _contradicted(late: np.ndarray, limits: np.ndarray) -> np.ndarray:
@@ -335,17 +370,19 @@ def _contradicted(late: np.ndarray, limits: np.ndarray) -> np.ndarray:
     return wrong
 
 
-def _delays(signals: Tensor, gate: Tensor, rate: float, sound: _Sound, limits: np.ndarray) -> np.ndarray:
-    """Of each signal after the first, in which the ``gate`` holds the sound."""
+def _delays(
+    signals: Tensor, gate: Tensor, rate: float, sound: _Sound, limits: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of each signal against the first, in which the ``gate`` holds the sound; and their polarities."""
     if len(signals) == 1:
-        return np.zeros(0)
+        return np.zeros(1), np.ones(1)
     signals[0] *= gate
     method, pairs = "phat" if sound.band else "ml", [(index, 0) for index in range(1, len(signals))]
     is_strict = sound.known is None  # a known sound is long, and its neighbours may reach into it
     delays = estimate_delays(
         signals, rate, method=method, pairs=pairs, band=sound.band, max_delay=limits, strict=is_strict
     )
-    return delays.delay.double().where(delays.valid, torch.nan).numpy()
+    return np.append(0, delays.delay.where(delays.valid, torch.nan)), np.append(1, delays.polarity * delays.valid)
 
 
 def _within(recording: _Recording, node: list[int], signals: Tensor, sound: _Sound) -> np.ndarray:
@@ -356,20 +393,46 @@ def _within(recording: _Recording, node: list[int], signals: Tensor, sound: _Sou
     return found.times[0, 0].masked_fill(found.log_odds[0, 0] < PRESENT, math.nan).numpy()
 
 
-def _transmissions(audio: Audio, deployment: Deployment, known: Sequence[KnownSound]) -> EventTable:
-    """A transmitter is steady, so its delays are measured over the whole of each known stretch."""
-    rate, everyone, measured = audio.sample_rate, range(deployment.count), []
-    for sound in known:
-        signals = audio.samples(round(sound.start * rate), round(sound.end * rate), everyone)
+def _transmissions(
+    audio: Audio, deployment: Deployment, known: Sequence[KnownSound]
+) -> tuple[EventTable, list[KnownSound]]:
+    """Events, and the known source of each. A transmitter is steady, so its whole stretch gives the first delays.
+
+    The receivers are then read from those, so that all are timed at one true instant; and in `PARTS`, so that each
+    stretch shows a drift of its own, and samples that were lost between two cannot pass for one.
+    """
+    rate, count, events, sounds = audio.sample_rate, deployment.count, [], list[KnownSound]()
+
+    def timed(signals: Tensor) -> tuple[Tensor, Tensor]:
         found = estimate_delays(signals, rate, centre_frequency=audio.centre_frequency)
-        measured.append(torch.stack([found.delay.where(found.valid, math.nan), found.std.clamp(min=1e-30)]))
-    delays, std = torch.stack(measured, 1)
-    return EventTable.of(deployment, delays=delays, std=std, times=[(one.start + one.end) / 2 for one in known])
+        delays, std = (one.where(found.valid, math.nan) for one in (found.delay, found.std))
+        return arrivals_from_pairs(delays, found.pairs, count), std.nanmedian(1).values
+
+    for sound in known:
+        first, stop = round(sound.start * rate), round(sound.end * rate)
+        late, std = timed(audio.samples(first, stop, range(count))[None])
+        shifts = ((late[0] - late.nanmedian()) * rate).nan_to_num().round().long()
+        low, high = first + int(shifts.max()), stop + int(shifts.min())
+        length, middles = (high - low) // PARTS, torch.tensor([(first + stop) / 2]).double()
+        if length >= SHORTEST_PART:
+            reads = (
+                audio.samples(low + shift, low + shift + PARTS * length, [one])
+                for one, shift in enumerate(shifts.tolist())
+            )
+            parts, errors = timed(torch.cat(list(reads)).unflatten(1, (PARTS, length)).transpose(0, 1))
+            if (parts.isfinite() >= late.isfinite()).all():
+                late, std = parts + shifts.double() / rate, errors
+                middles = low + (torch.arange(PARTS).double() + 0.5) * length
+        events.append((late, std / 2**0.5, middles / rate))
+        sounds += [sound] * len(late)
+    arrivals, std, times = map(torch.cat, zip(*events, strict=True))
+    table = EventTable.of(deployment, arrivals=arrivals, std=std.nan_to_num(1).clamp(min=1e-30)[:, None], times=times)
+    return table, sounds
 
 
 def _calibrate(table: EventTable, known: Sequence[KnownSound | None], **options: Any) -> Calibration:
     for values, sound in zip(table.values, known, strict=True):
-        if sound and values.isfinite().sum() < 1 + (table.pairs is None):
+        if sound and values.isfinite().sum() < 2:
             raise ValueError(
                 f"No sound that two recorders heard lies between {sound.start:g} and {sound.end:g} s, where --known "
                 "has one. Correct those times, or remove the row."

@@ -12,6 +12,7 @@ from tdoanet.calibration.fit import CalibrationFit
 from tdoanet.calibration.headings import FREE_TURN
 from tdoanet.calibration.jumps import Jump, Narrow
 from tdoanet.calibration.knots import fitted_clocks
+from tdoanet.diagnosis.findings import Finding
 from tdoanet.model import Clocks, Deployment, Paths
 from tdoanet.model.clocks import Knots
 from tdoanet.model.nodes import FREE_CLOCK, group_means, turned
@@ -42,6 +43,7 @@ class Calibration:
             where no position could be fitted.
         sources: ``(events, dims)``, where those events were found to be.
         turns: ``(sensors,)`` degrees clockwise by which each one's node was turned from its survey.
+        findings: the mistakes that it has mended: sensors that were swapped, or a speed that was far off.
     """
 
     deployment: Deployment
@@ -57,6 +59,7 @@ class Calibration:
     after: Tensor
     sources: Tensor
     turns: Tensor
+    findings: tuple[Finding, ...] = ()
 
     @property
     def clocks(self) -> Clocks:
@@ -110,6 +113,8 @@ class Calibration:
             return "every sensor" if len(sensors) == len(tied) > 1 else ", ".join(names[sensor] for sensor in sensors)
 
         missed = [_UNDETERMINED[what].format(listed(sensors)) for what, sensors in self.undetermined.items()]
+        mended = [one for one in self.findings if one.sensor <= one.other]
+        missed += [f"{one.describe(names)} The calibrated table has it right." for one in mended]
         if self.untied:
             missed.append(
                 f"No events tie {', '.join(names[sensor] for sensor in self.untied)} to the other sensors, so "

@@ -59,6 +59,12 @@ def _calibrate(parser: argparse.ArgumentParser) -> None:
         "is estimated, and without --sensors the positions are found from nothing. The speed is only a first guess, "
         "unless --speed-std is 0. Every command takes the result as --sensors."
     )
+    _check(parser, "the calibrated sensor table, as CSV")
+
+
+def _check(
+    parser: argparse.ArgumentParser, result: str = "a row for each finding and each sound sensor, as CSV"
+) -> None:
     add = parser.add_argument
     add("inputs", type=Path, nargs="+", metavar="INPUT", help="recordings, an arrival table or a detection table")
     add_sensors(parser, required=False)
@@ -67,7 +73,7 @@ def _calibrate(parser: argparse.ArgumentParser) -> None:
     add_iq(parser)
     add_ticks(parser)
     add_site(parser)
-    add_output(parser, "the calibrated sensor table, as CSV")
+    add_output(parser, result)
 
 
 def _track(parser: argparse.ArgumentParser) -> None:
@@ -102,6 +108,7 @@ def _plan(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--sensors", dest="inputs", type=Path, metavar="TABLE", required=True, help="names and positions")
     add("--std", type=positive, metavar="S", required=True, help="an arrival time's error, in seconds")
+    add("--range", type=positive, metavar="M", help="how far the source is heard (default: by every sensor)")
     add_site(parser)
     add_output(parser, "the bound at each point of the map as CSV, or the map itself if FILE is a picture")
 
@@ -121,6 +128,7 @@ COMMANDS = {
     "delays": ("estimate time delays between the channels of recordings", _delays),
     "solve": ("find positions from a table of arrival times or delays", _solve),
     "calibrate": ("find the clocks, the survey and the speed from the data", _calibrate),
+    "check": ("find mistakes in a deployment: swapped, moved or dead sensors, wrong clocks and units", _check),
     "track": ("follow moving sources through recordings, a table or live sound", _track),
     "plan": ("map the best accuracy that an array can reach (the Cramer-Rao bound)", _plan),
     "simulate": ("write a small scene to try the other commands on", _simulate),

@@ -165,7 +165,9 @@ def _cleaned(recorded: Tensor, sample_rate: float, crossing: float, spared: bool
     """``(sensors, samples)`` without its common mode, or None if it has none. ``crossing`` is in samples."""
     recorded = recorded.to(torch.promote_types(recorded.dtype, torch.float32))
     finite = recorded.isfinite().all(-1, keepdim=True)
-    copies = _copies(recorded.detach().where(finite, 0)) & silence
+    copies = torch.zeros_like(finite[:, 0]).index_fill(
+        0, copied_pairs(recorded.detach().where(finite, 0)).flatten(), silence
+    )
     signals = original = recorded.where(finite & ~copies[:, None], 0)
     reach, sounds = math.ceil(crossing + ECHO_TIME * sample_rate), torch.zeros_like(copies)
     for seed in range(ROUNDS):
@@ -210,19 +212,19 @@ def _spans(frames: list[int]) -> list[slice]:
     return spans
 
 
-def _copies(signals: Tensor) -> Tensor:
-    """Which channels match another to the last bit, but for a gain. Which of them is the real one cannot be known."""
+def copied_pairs(signals: Tensor) -> Tensor:
+    """``(pairs, 2)`` channels that match to the last bit, but for a gain. Which is the real one cannot be known."""
     slopes = signals.double().diff()
     products = slopes @ slopes.T
     energies = products.diagonal()
-    copies = torch.zeros_like(energies, dtype=torch.bool)
-    for pair in (products.square() > 0.99 * energies * energies[:, None]).triu(1).nonzero():
+    pairs, copies = (products.square() > 0.99 * energies * energies[:, None]).triu(1).nonzero(), []
+    for index, pair in enumerate(pairs):
         gain, both = products[pair[0], pair[1]] / energies[pair[1]], slopes[pair]
         steps = both.abs().where(both != 0, math.inf).amin(-1)
         steps += torch.finfo(torch.float32).eps * signals[pair].abs().amax(-1)
         if (both[0] - gain * both[1]).abs().max() <= 2 * (steps[0] + gain.abs() * steps[1]):
-            copies[pair] = True
-    return copies
+            copies.append(index)
+    return pairs[copies]
 
 
 def _is_sound(signals: Tensor, signs: Tensor, reach: int) -> bool:

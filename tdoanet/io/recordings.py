@@ -86,6 +86,13 @@ class Recordings:
         return [rows[name] for name in self.names]
 
     @property
+    def has_spare_channels(self) -> bool:
+        """Whether the sensors were given the first channels of one recorder that has more, for want of a column."""
+        is_guess = self.sensors is not None and not self.sensors.table.has_values("channel")
+        channels = sorted({track.channel for track in self.tracks})
+        return is_guess and channels == list(range(len(self.names))) and self.slowest.channels > len(channels)
+
+    @property
     def paths(self) -> list[Path]:
         """Every file that is read."""
         halves = (path for file in self.files for path in (file.path, getattr(file, "data_path", None)))

@@ -92,11 +92,12 @@ def _inside(hertz: Tensor, band: Band) -> Tensor:
 
 
 def _extent(channel: Tensor, rate: float, band: Band) -> list[int]:
-    """The samples between which the sound is within 20 dB of its peak."""
+    """The samples between which the sound is within 20 dB of its peak, and above the peaks of the noise."""
     size = dsp.fast_length(len(channel))
     spectrum = torch.fft.rfft(channel.nan_to_num(0, 0, 0), size) * _inside(dsp.frequencies(size, channel) * rate, band)
     level = torch.fft.irfft(spectrum, size)[: len(channel)].abs()
-    total = (level - level.max() / 10).clamp(min=0).double().sqrt().cumsum(0)
+    floor = (6 * level.median()).clamp(level.max() / 10, level.max() / 4)
+    total = (level - floor).clamp(min=0).double().sqrt().cumsum(0)
     return torch.searchsorted(total, total[-1] * total.new_tensor([0.01, 0.99])).tolist()
 
 

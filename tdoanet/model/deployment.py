@@ -212,7 +212,7 @@ class Deployment:
 
     def level_with_a_line(self) -> "Deployment":
         """With the sources at the sensors' height, if those are all on one level line in three dimensions."""
-        if self.unknowns < 4 or self.count < 2:
+        if self.unknowns < 4 or self.count < 2 or self.nodes is not None:
             return self
         widths = torch.linalg.svdvals(
             offsets := (self.sensors.detach() - self.centre.unsqueeze(-2)).nan_to_num(0, 0, 0)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tdoanet.pipeline.calibrate_sensors import calibrate as calibrate
+    from tdoanet.pipeline.check_deployment import check as check
     from tdoanet.pipeline.locate_recordings import locate as locate
     from tdoanet.pipeline.pair_delays import delays as delays
     from tdoanet.pipeline.plan_array import plan as plan
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 # Each function loads on first use, so that a command imports only what it runs.
 _HOMES = {
     "calibrate": "calibrate_sensors",
+    "check": "check_deployment",
     "delays": "pair_delays",
     "locate": "locate_recordings",
     "plan": "plan_array",

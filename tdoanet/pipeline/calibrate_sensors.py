@@ -58,23 +58,9 @@ def calibrate(
     out = Output.of(output, plot, collect)
     out.refuse_geojson("the other commands read a calibration as a table")
     options = SiteOptions(**site_options)
-    given = options.survey(sensors)
-    # An earlier calibration's clocks are found anew, from what the sensors really read.
-    survey = None if given is None else replace(given, clocks=None)
-    tables = [path for path in paths if not is_recording(path)]
-    if tables and len(paths) > 1:
-        raise ValueError(f"{tables[0]} is no recording, and only recordings may be several. Join the tables into one.")
-    if tables:
-        counter = {"tick_rate": tick_rate, "tick_bits": tick_bits}
-        arrivals = options.arrivals(tables[0], survey, free_clocks=True, require_positions=False, **counter)
-        result = _from_table(arrivals, survey, known, reference, options)
-    else:
-        recordings = options.recordings(paths, survey, iq, rate)
-        if recordings.is_iq and (given is None or known is None):
-            raise ValueError("IQ recordings need --known, a transmitter at a known place, and --sensors.")
-        result = _from_recordings(recordings, survey, known, reference, options)
-
-    found, names, frame, write_times = result
+    given, ticks = options.survey(sensors), {"tick_rate": tick_rate, "tick_bits": tick_bits}
+    found, names, frame, write_times = result = calibration_of(paths, options, given, known, reference, iq, rate, ticks)
+    survey = given and replace(given, clocks=None)
     with out.open() as write:
         write(calibrated_rows(found, names, frame, survey, write_times))
     for level, sentences in zip((logging.INFO, logging.WARNING), found.describe(names), strict=True):
@@ -83,6 +69,30 @@ def calibrate(
     if out.plot:
         _draw(out.plot, result)
     return out.table
+
+
+def calibration_of(
+    paths: list[Path],
+    options: SiteOptions,
+    given: Sensors | None,
+    known: FilePath | None,
+    reference: str | None,
+    iq: bool | None,
+    rate: float | None,
+    ticks: dict[str, Any],
+) -> _Result:
+    """An earlier calibration's clocks are found anew, from what the sensors really read."""
+    survey = None if given is None else replace(given, clocks=None)
+    tables = [path for path in paths if not is_recording(path)]
+    if tables and len(paths) > 1:
+        raise ValueError(f"{tables[0]} is no recording, and only recordings may be several. Join the tables into one.")
+    if tables:
+        arrivals = options.arrivals(tables[0], survey, free_clocks=True, require_positions=False, **ticks)
+        return _from_table(arrivals, survey, known, reference, options)
+    recordings = options.recordings(paths, survey, iq, rate)
+    if recordings.is_iq and (given is None or known is None):
+        raise ValueError("IQ recordings need --known, a transmitter at a known place, and --sensors.")
+    return _from_recordings(recordings, survey, known, reference, options)
 
 
 def _from_table(

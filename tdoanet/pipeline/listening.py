@@ -37,6 +37,7 @@ from tdoanet.localize.naming import SURE_LABEL
 from tdoanet.localize.survey import Survey
 from tdoanet.localize.windows import Travel, Window, batches, marked_window, steady_windows
 from tdoanet.networks import SHIPPED, load
+from tdoanet.pipeline.mistakes import Suspicion, require_own_channels
 from tdoanet.pipeline.runner import Runner
 from tdoanet.pipeline.site import SiteOptions, report_uncovered, required
 
@@ -74,6 +75,7 @@ class Listening:
         model = read_method(method, self.deployment.sensors.device)
         estimator = Estimator(audio.sample_rate, model, edges, audio.centre_frequency, max_offset)
         self.locator = locator = Locator(audio, self.deployment, estimator, checked_sources(sources))
+        require_own_channels(recordings, audio, self.deployment)
         self.tasks: Iterable[Any]
         self.named: Callable[[Iterable[Calls]], Iterable[Calls]] = iter
         if self.is_survey:
@@ -94,9 +96,12 @@ class Listening:
         unit, size = ("stretch", lambda _: 1) if self.is_survey else ("event", len)
         history, everyone, counts = History(self.deployment), np.arange(self.deployment.count), Counter[bool]()
 
+        suspicion = Suspicion(self.deployment.count)
+
         def assessed(calls: Calls) -> Calls:
             counts.update(map(all, self.deployment.covers(calls.span.mean(1, keepdim=True).numpy(), everyone)))
-            return history(calls)
+            suspicion.add(calls := history(calls))
+            return calls
 
         with runner.run(
             self.work, self.tasks, total=self.total, unit=unit, size=size, inputs=self.inputs, options=self.flags
@@ -106,6 +111,8 @@ class Listening:
         report_uncovered(counts[False], counts.total(), "events", self.options, self.recordings.sensors)
         if found := history.drift():
             log.warning(found.describe_drift(self.recordings.names))
+        elif self.total:
+            suspicion.diagnosis(self.locator.audio, self.deployment).report(self.recordings.names, outcome=False)
 
     def events(self, calls: Calls, before: int = 0) -> pl.DataFrame:
         """Each call's ``event``, ``start`` and ``end``. A survey's are numbered on from those ``before`` them."""

@@ -21,10 +21,6 @@ log = logging.getLogger(__name__)
 
 PICTURE_SUFFIXES = (".png", ".pdf", ".svg", ".jpg", ".jpeg", ".tif", ".tiff")
 PAGE_SUFFIXES = (".html", ".htm")
-SYNCHRONISATION = (
-    "Check the sensors' synchronisation (in air, a clock 1 s off is 343 m), their positions, the speed and the units. "
-    "`tdoanet calibrate` finds them from the data, and --clock-std and --position-std allow for known errors."
-)
 
 
 Arguments = ParamSpec("Arguments")
@@ -97,13 +93,10 @@ class Summary:
 
     def __init__(self) -> None:
         self.statuses: Counter[str] = Counter()
-        self.rejected: Counter[str] = Counter()
         self.without_std = self.second_positions = 0
 
     def add(self, rows: pl.DataFrame) -> None:
         self.statuses.update(dict(rows["status"].value_counts().rows()))
-        answered = rows.filter(pl.col("status") != "underdetermined")
-        self.rejected.update(dict(answered["rejected"].drop_nulls().str.split(";").explode().value_counts().rows()))
         self.second_positions += int((rows["reason"] == "second_position").sum())
         placed = pl.col("ellipse_major").is_null() & pl.col("status").is_in(["ok", "ambiguous"])
         self.without_std += rows.select(placed.sum()).item()
@@ -119,10 +112,8 @@ class Summary:
         if 2 * self.second_positions > answered:
             log.info("Where two positions fit, --height or --bounds can rule one out.")
         if 4 * counts["inconsistent"] > answered:
-            log.warning(f"No position explains {counts['inconsistent']:,} event(s). {SYNCHRONISATION}")
-        elif from_recordings and not answered:
-            log.warning(f"No sound was found that enough sensors share. {SYNCHRONISATION}")
-        elif faulty := sorted(name for name, count in self.rejected.items() if 2 * count > answered):
             log.warning(
-                f"Rejected in most events: {', '.join(faulty)}. Check the signal, position and synchronisation of each."
+                f"No position explains {counts['inconsistent']:,} event(s). `tdoanet check` looks for the cause."
             )
+        elif from_recordings and not answered:
+            log.warning("No sound was found that enough sensors share. `tdoanet check` looks for the cause.")

@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 import torch
 
+from tdoanet.inputs import positive
 from tdoanet.io import Sensors, read_sensors
 from tdoanet.io.results import position_columns, spread_columns
 from tdoanet.io.tables import FilePath
@@ -31,12 +32,13 @@ def plan(
     sensors: FilePath,
     *,
     std: float,
+    range: float | None = None,
     output: FilePath | None = None,
     plot: FilePath | None = None,
     collect: bool = True,
     **site_options: Any,
 ) -> pl.DataFrame:
-    """The Cramér-Rao bound on a grid, for arrivals with an error of ``std`` seconds."""
+    """The Cramér-Rao bound on a grid, for an error of ``std`` seconds at the sensors within ``range`` metres."""
     if output and not plot and Path(output).suffix.lower() in PICTURE_SUFFIXES:
         output, plot = None, output
     out = Output.of(None if plot and str(output) == "-" else output, plot, collect)
@@ -64,11 +66,20 @@ def plan(
         points = np.concatenate([points, frame.level(points, height)[..., None]], -1)
         log.info(f"The source is put at a height of {height:.6g} m, taken as {'known' if is_known else 'unknown'}.")
     noise: dict[str, Any] = {"std": std if pairs is None else std * 2**0.5, "pairs": pairs}
+    if range is None:
+        log.info("Every sensor is taken to hear every point. --range says how far the source is really heard.")
+    else:
+        is_deaf = np.linalg.norm(points[..., None, :] - positions, axis=-1) > positive(range, "--range", "metres")
+        deployment = deployment.with_clock_errors(np.where(is_deaf, np.inf, 0))
     covariance = cramer_rao_bound(deployment.unbounded(), points, **noise, known_height=bool(is_known)).cpu().numpy()
     error = np.sqrt(covariance[..., 0, 0] + covariance[..., 1, 1])
     is_among = ((points[..., :2] >= positions.min(0)[:2]) & (points[..., :2] <= positions.max(0)[:2])).all(-1)
-    among = f", and {np.median(error[is_among]):.3g} m at a typical point among the sensors" if is_among.any() else ""
-    log.info(f"The least possible horizontal error (RMS) is {error.min():.3g} m at the best point{among}.")
+    among = np.median(error[is_among]) if is_among.any() else np.inf
+    typical = f", and {among:.3g} m at a typical point among the sensors" * bool(np.isfinite(among))
+    if np.isfinite(error).any():
+        log.info(f"The least possible horizontal error (RMS) is {error.min():.3g} m at the best point{typical}.")
+    if range is not None and is_among.any():
+        log.info(f"Enough sensors hear {np.isfinite(error[is_among]).mean():.0%} of the area among them.")
 
     flat = points.reshape(-1, points.shape[-1])
     spread = spread_columns(frame.upright(flat, covariance.reshape(len(flat), *covariance.shape[-2:])))

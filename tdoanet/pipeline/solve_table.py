@@ -9,6 +9,7 @@ import polars as pl
 import torch
 
 from tdoanet import solvers
+from tdoanet.diagnosis import screened
 from tdoanet.geometry import speed_of_sound
 from tdoanet.inputs import choose, positive
 from tdoanet.io import Arrivals, Frame, Sensors
@@ -47,10 +48,7 @@ def solve(
     options = SiteOptions(**site_options)
     survey = options.survey(sensors)
     arrivals = options.arrivals(table, survey, tick_rate=tick_rate, tick_bits=tick_bits)
-    times, period, events = arrivals.origin_seconds, arrivals.form.period, None
-    if times is not None:
-        times = pl.Series(times, nan_to_null=True).forward_fill().backward_fill().fill_null(0).to_numpy()
-        times = np.unwrap(times, period=period / TICKS) if period else times
+    times, events = event_seconds(arrivals), None
     if arrivals.series is None:
         events = event_table(arrivals, survey, options, std, times)
     frame, shown = arrivals.frame, None
@@ -65,8 +63,10 @@ def solve(
             fix = _solve_series(arrivals, required(survey), options, std, times, method)
             rows = fix_rows(fix, arrivals.frame, arrivals.names)
         else:
+            events, diagnosis = screened(events, not no_pool)
+            diagnosis.report(arrivals.names)
             events = events if no_pool else report_pooling(*pool_events(events), arrivals.names)
-            fix = solvers.solve(events, method=method)
+            fix = diagnosis.judged(solvers.solve(events, method=method))
             rows = fix_rows(fix, arrivals.frame, arrivals.names, slots_of(arrivals))
             rows = rows.with_columns(arrivals.on_clock(fix.time.cpu().numpy()).alias("time"))
         if arrivals.tags is not None:
@@ -80,6 +80,14 @@ def solve(
 
         draw_results(out.plot, rows, frame, *shown)
     return out.table
+
+
+def event_seconds(arrivals: Arrivals) -> np.ndarray | None:
+    """Each event's origin on a clock that does not wrap."""
+    if (times := arrivals.origin_seconds) is None:
+        return None
+    times = pl.Series(times, nan_to_null=True).forward_fill().backward_fill().fill_null(0).to_numpy()
+    return np.unwrap(times, period=arrivals.form.period / TICKS) if arrivals.form.period else times
 
 
 def event_table(
@@ -117,7 +125,7 @@ def event_table(
     measured = {"arrivals": seconds, "delays": arrivals.delays, "pairs": arrivals.pairs}
     table = EventTable.in_slots(deployment, ids, times, labels, **measured, **noise)
     if not is_bearings:
-        return table
+        return table if deployment.is_grouped else table.with_rounding()
     bearings, upward, errors = map(arrivals.readings.get, ("bearing", "elevation_angle", "bearing_std"))
     # Bearings count from north as it is at each sensor.
     north = frame.from_upright(arrivals.sensors, np.broadcast_to([0.0, 1, 0], (*arrivals.sensors.shape[:-1], 3)))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
+from tdoanet.diagnosis import screened
 from tdoanet.io import Arrivals, Frame, Recordings, Sensors
 from tdoanet.io.results import fine_column, fix_rows
 from tdoanet.io.sensors import factorize
@@ -52,6 +53,8 @@ def from_table(
     tags, tag = (None, None) if arrivals.tags is None else factorize(arrivals.tags.fill_null("untagged"))
     table = event_table(arrivals, survey, options, std, seconds, None if tag is None else tag + 1)
     require_times(table := table.as_single_pairs() if single else table, str(path))
+    table, diagnosis = screened(table, pool)
+    diagnosis.report(arrivals.names)
     table = report_pooling(*pooled(table, single), arrivals.names) if pool else table
     parts, origins = [], arrivals.origins
     assert origins is not None
@@ -61,7 +64,7 @@ def from_table(
         """Large times are written as decimals, so every part is written together with the largest."""
         return arrivals.form.write(origins.gather(np.append(extremes, events)), np.append([0, 0], after))[2:]
 
-    for tracks in table_tracks(table, single, **flags):
+    for tracks in map(diagnosis.judged, table_tracks(table, single, **flags)):
         time, event, slots = tracks.time.numpy(), tracks.event.numpy(), None
         if single:
             columns = {"time": on_clock(np.full(len(time), origin), time)}

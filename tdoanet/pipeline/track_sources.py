@@ -19,7 +19,8 @@ from tdoanet.io.results import fine_column
 from tdoanet.io.tables import FilePath, as_paths
 from tdoanet.model import Deployment
 from tdoanet.pipeline.listening import Listening, audio_of, read_band, read_method
-from tdoanet.pipeline.output import SYNCHRONISATION, Output, Summary, guarded
+from tdoanet.pipeline.mistakes import dead_channels, require_own_channels
+from tdoanet.pipeline.output import Output, Summary, guarded
 from tdoanet.pipeline.runner import Runner, progress_bar
 from tdoanet.pipeline.site import SiteOptions, required
 from tdoanet.pipeline.track_events import TrackTable, dated, from_calls, from_table, in_order, track_rows
@@ -129,7 +130,7 @@ def _write(paths: TrackTable, out: Output, is_live: bool) -> None:
     if summary.statuses:
         summary.report(from_recordings=False)
     if not numbers:
-        log.warning(f"No source was heard often enough to start a track. {paths.advice} {SYNCHRONISATION}")
+        log.warning(f"No source was heard often enough to start a track. {paths.advice}")
     if out.plot:
         from tdoanet.pipeline.pictures import draw_tracks
 
@@ -148,6 +149,8 @@ class _Listener:
     def recorded(self, audio: Recordings, steady: Deployment) -> TrackTable:
         survey, rate, size, parts = required(audio.sensors), audio.sample_rate, READ_SAMPLES // len(audio.names), []
         method, band, born = read_method(self.method, steady.sensors.device), read_band(self.band, audio), 0
+        require_own_channels(audio, audio_of(audio), steady)
+        findings = dict.fromkeys(dead_channels(audio_of(audio), steady).findings)
         with progress_bar(round(sum(end - start for start, end in audio.spans)), "s") as progress:
 
             def blocks(first: int, stop: int) -> Iterator[np.ndarray]:
@@ -165,6 +168,8 @@ class _Listener:
                     born = max([born, *tracks.track[:1].tolist()])
                     rows, seconds = _sound_rows(tracks, survey.frame, audio.names, tracker), tracks.time.numpy()
                     parts.append((seconds, dated(rows, audio, seconds)))
+                findings |= dict.fromkeys(tracker.diagnosis.without("silent", "copy", "clipped").findings)
+        replace(tracker.diagnosis, findings=tuple(findings)).report(audio.names)
         advice = "For separate sounds that differ from sensor to sensor, such as shots or far calls, add --detect."
         return TrackTable(
             _numbered(in_order(parts)), survey.frame, audio.names, steady.sensors.cpu().numpy(), advice, (audio, steady)
@@ -193,11 +198,14 @@ class _Listener:
                 tracker = Tracker(deployment, audio.sample_rate, clocks=clocks, **flags)
                 log.info(f"Listening to {len(survey.names)} channels at {audio.sample_rate:g} Hz.")
                 yield _sound_rows(tracker.push(np.zeros((len(survey.names), 0))), survey.frame, survey.names, tracker)
-                behind, allowed = 0.0, BEHIND
+                behind, allowed, said = 0.0, BEHIND, tuple[object, ...]()
                 for block in audio.blocks():
                     began = perf_counter()
                     if len(tracks := tracker.push(block)):
                         yield _sound_rows(tracks, survey.frame, survey.names, tracker)
+                    if (found := tracker.diagnosis.without("clipped")).findings and found.findings[0][:2] not in said:
+                        said = tuple(one[:2] for one in found.findings)
+                        found.report(survey.names)
                     behind = max(behind + perf_counter() - began - block.shape[1] / audio.sample_rate, 0)
                     if behind > allowed:
                         allowed = 4 * behind
@@ -207,8 +215,7 @@ class _Listener:
                         )
                 yield _sound_rows(tracker.close(), survey.frame, survey.names, tracker)
 
-        advice = "Check that the channels are in the order of the sensors."
-        return TrackTable(_numbered(rows()), survey.frame, survey.names, deployment.sensors.cpu().numpy(), advice)
+        return TrackTable(_numbered(rows()), survey.frame, survey.names, deployment.sensors.cpu().numpy(), "")
 
 
 def _sound_rows(tracks: Tracks, frame: Frame, names: list[str], tracker: Tracker) -> pl.DataFrame:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 import soundfile
+from scipy.ndimage import uniform_filter1d
 
 from tdoanet import dsp
 from tdoanet.geometry import speed_of_sound
-from tdoanet.localize.cells import moving_sum
 
 TEMPERATURE = 15.0  # °C
 NOISE = 0.002  # each recorder's, as a share of full scale
@@ -117,7 +117,13 @@ def _background(samples: int, sample_rate: int, random: np.random.Generator) -> 
     """Hiss of about unit power that swells, gusts that rumble, and raindrops."""
     hiss, gusts = random.standard_normal((2, samples), np.float32)
     hiss *= np.exp(SWELL * _wandering(samples, sample_rate, random))
-    gusts = moving_sum(gusts, sample_rate // 400, 0) * np.exp(_wandering(samples, 2 * sample_rate, random)) / 4
+    width = 2 * (sample_rate // 400) + 1
+    gusts = (
+        width
+        * uniform_filter1d(gusts, width, 0, mode="constant")
+        * np.exp(_wandering(samples, 2 * sample_rate, random))
+        / 4
+    )
     drop = np.exp(-np.linspace(0, 5, sample_rate // 500))
     for start in random.integers(samples - len(drop), size=round(DROPS * samples / sample_rate)):
         hiss[start : start + len(drop)] += random.lognormal(1.5, 0.7) * drop * random.standard_normal(len(drop))

@@ -19,6 +19,7 @@ from tdoanet.solvers.pairs import arrivals_from_pairs, node_arrivals
 
 MOST_ID = 10**7
 MOST_VALUES = 2**22  # events times sensors squared, which bounds the memory that pairs need
+ROUNDED_VALUES, FINEST_ROUNDING = 3, 1e-3  # So many show a rounding, which matters from this share of a crossing.
 SPOT = 0.1  # radii: sources that are this close share their paths, and so the errors of those
 SPOT_GRIDS = 4  # shifted copies of the grid that sorts sources into spots, since a spot may lie on a cell's edge
 
@@ -39,6 +40,7 @@ class EventTable:
         index: ``(events,)``, each one's place in the table that was given.
         network: the deployment with a row for each sensor, if each keeps to one place.
         device: where `solve` runs.
+        rounding: the seconds to which the times were rounded, if `with_rounding` found any.
     """
 
     deployment: Deployment
@@ -53,6 +55,7 @@ class EventTable:
     sensors: int
     network: Deployment | None
     device: torch.device
+    rounding: float = 0.0
 
     @classmethod
     def of(
@@ -206,6 +209,17 @@ class EventTable:
             return torch.arange(len(self))
         order = (evenly(len(self)) / need).argsort()[:events]
         return order[sizes[order].cumsum(0) <= arrivals].sort().values
+
+    def with_rounding(self) -> "EventTable":
+        """With the error of times that are all multiples of a second, or of a tenth, and so on."""
+        values = self.values[self.values.isfinite()][:MOST_VALUES]
+        for step in (10.0**-digits for digits in range(10)) if len(values) >= ROUNDED_VALUES + len(self) else ():
+            if step < FINEST_ROUNDING * self.crossing or (self.std is not None and self.std.nanmedian() > step / 4):
+                break
+            if ((values / step - (values / step).round()).abs() < 1e-4).all():
+                deployment = self.deployment.with_clock_errors(self.values.new_full(self.ids[:1].shape, step / 12**0.5))
+                return replace(self, deployment=deployment, rounding=step)
+        return self
 
     def as_arrivals(self) -> "EventTable":
         """With pairs turned into arrivals, and the sensors' known offsets taken off."""

@@ -43,6 +43,7 @@ class Reason(IntEnum):
     FAR_SOURCE = auto()  # a plane wave fits as well
     PAUSE = auto()  # the track's source was not heard near this time
     CHANCE_FIT = auto()  # so many sensors were left out that unrelated arrivals would fit as well
+    DEPLOYMENT = auto()  # the events show that the deployment is wrong as a whole
     GEOMETRY = auto()  # the sensors cannot see a move of the source in some direction
     MISFIT = auto()  # the residuals are more than noise can explain
     OPEN_LOOPS = auto()  # the delays do not add up round loops of sensors
@@ -59,7 +60,7 @@ STATUS = {
     Reason.ITERATIONS: Status.NOT_CONVERGED,
     Reason.FAR_SOURCE: Status.DIRECTION_ONLY,
     Reason.PAUSE: Status.COASTING,
-    **dict.fromkeys([Reason.CHANCE_FIT, Reason.MISFIT, Reason.OPEN_LOOPS], Status.INCONSISTENT),
+    **dict.fromkeys([Reason.CHANCE_FIT, Reason.DEPLOYMENT, Reason.MISFIT, Reason.OPEN_LOOPS], Status.INCONSISTENT),
     **dict.fromkeys(
         [Reason.GEOMETRY, Reason.TOO_FEW_SENSORS, Reason.COMMON_MODE, Reason.NO_SIGNAL, Reason.NO_TRACK],
         Status.UNDERDETERMINED,

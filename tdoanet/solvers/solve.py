@@ -129,7 +129,10 @@ def _solve(
         assessment = assess(problem, noise, minima, normalised, hidden)
         position = minima.best.position
     if not assessment.is_plain and (level := deployment.level_with_a_line()) is not deployment:
-        return _solve(level, measured, make, iterations, graph)  # of a line's cone, the two level sides are given
+        # A line sees only the angle to itself. Of that cone, the two level sides are given.
+        is_blind = (assessment.reason == Reason.GEOMETRY.value) | (assessment.reason == Reason.TOO_FEW_SENSORS.value)
+        if 2 * is_blind.sum() > len(is_blind):
+            return _solve(level, measured, make, iterations, graph)
     with torch.no_grad():
         if make is not None:
             minima, position, arrived = descend(problem, noise, minima, start, make, iterations)

@@ -8,6 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
+from tdoanet.diagnosis import screened
 from tdoanet.inputs import Array, Band, as_pairs, as_real, positive
 from tdoanet.localize import locate_calls
 from tdoanet.localize.conditioning import Audio
@@ -91,6 +92,7 @@ def track(
             return track(calls.events(deployment.at(None)), pool=pool, sources=sources)
         tracker = Tracker(deployment, rate, window=window, sources=sources, method=method, band=band)
         tracks = Tracks.join(list(tracker.smooth([signals])))
+        tracker.diagnosis.report(numbered_names(deployment.count))
         return tracks[tracks.time.argsort(stable=True)]
     if isinstance(sensors, EventTable):
         sensors.arguments(**measured, **known, tags=tags, signals=signals)
@@ -98,10 +100,16 @@ def track(
     else:
         table, single = _table(Deployment.of(sensors, **known), tags, **measured)
     require_times(table, "arrivals" if times is None else "times")
+    table, diagnosis = screened(table, pool)
+    diagnosis.report(numbered_names(table.sensors))
     table = pooled(table, single)[0] if pool else table
-    tracks = Tracks.join(list(table_tracks(table, single, window, sources)))
+    tracks = diagnosis.judged(Tracks.join(list(table_tracks(table, single, window, sources))))
     tracks = tracks if single else replace(tracks, time=tracks.time + table.times[tracks.event])
     return tracks[tracks.time.argsort(stable=True)]
+
+
+def numbered_names(count: int) -> list[str]:
+    return [f"sensor {number}" for number in range(count)]
 
 
 def located_window(deployment: Deployment, window: float | None, sample_rate: float, band: Band) -> float | None:

@@ -23,6 +23,7 @@ STEADYING = 5  # positions whose median is a first guess, so that a lone wrong o
 REPEATS, MOST_MERGED = 3, 96  # events that are merged to give one position: so many for each pair, and at most
 MERGED_AT_ONCE = 500
 UNKNOWN_ERROR = 0.05  # An event with no error bar is given this share of the array's size, or so many radians.
+HOP = 5.0  # times as far as the nearest of the next few positions
 AGREEING = 0.5  # of an event's arrivals: with fewer on the path, an event without a tag is not its source's
 
 
@@ -150,9 +151,8 @@ def ping_tracks(table: EventTable, sources: int | None) -> Iterator[Tracks]:
         label(table, locate_events(table), sources) if table.labels is None else (None, table.labels.numpy())
     )
     loose, tagged = np.ones(len(table), bool), table.labels is not None
-    for number, rows in _groups(np.where(table.heard.any(1).numpy(), labels, -1), table.times.numpy()):
+    for number, rows, own in _sources(table, places, labels):
         part = table[torch.from_numpy(rows)]
-        own = locate_events(part) if places is None else places.take(rows)
         guide = (
             own if np.isfinite(own.position[:, 0]).sum() >= min(STEADYING, len(rows) / 2) else _merged_places(part, own)
         )
@@ -174,6 +174,28 @@ def ping_tracks(table: EventTable, sources: int | None) -> Iterator[Tracks]:
     none = Tracks.unanswered(int(loose.sum()), table.deployment.dims, table.ids.shape[1])
     time = table.times[rest] * 0 if places is None else torch.from_numpy(places.time)[rest] - table.times[rest]
     yield replace(none, event=rest, time=time, track=torch.from_numpy(labels)[rest] if tagged else none.track)
+
+
+def _sources(table: EventTable, places: Places | None, labels: np.ndarray) -> Iterator[tuple[int, np.ndarray, Places]]:
+    """Each label with its rows and their places. Pings that hop between paths are several tags with one code."""
+    for number, rows in _groups(np.where(table.heard.any(1).numpy(), labels, -1), table.times.numpy()):
+        part = table[torch.from_numpy(rows)]
+        own = locate_events(part) if places is None else places.take(rows)
+        if places is None and _hops(own):
+            own, parted = label(part, own, None)
+            yield from ((number, rows[some], own.take(some)) for _, some in _groups(parted, own.time))
+        else:
+            yield number, rows, own
+
+
+def _hops(places: Places) -> bool:
+    """Whether a position is often far from the next, and near to one soon after that."""
+    placed = np.isfinite(places.position[:, 0]) & ~places.far & np.isnan(places.other[:, 0])
+    if placed.sum() < 4 * STEADYING:
+        return False
+    path, errors = places.position[placed, :2], np.sqrt(np.trace(places.covariance[placed, :2, :2], axis1=1, axis2=2))
+    steps = np.linalg.norm(sliding_window_view(path, STEADYING, 0)[..., 1:] - path[: 1 - STEADYING, :, None], axis=1)
+    return bool(np.mean(steps[:, 0] > HOP * (steps.min(1) + errors[: len(steps)])) > 1 / 3)
 
 
 def pair_tracks(table: EventTable, period: float) -> Iterator[Tracks]:

@@ -9,6 +9,7 @@ from typing import Unpack
 import numpy as np
 import torch
 
+from tdoanet.diagnosis import Diagnosis
 from tdoanet.inputs import Array, Band, as_real, positive
 from tdoanet.localize.locate import checked_sources
 from tdoanet.localize.measurement import Estimator
@@ -20,9 +21,11 @@ from tdoanet.tracking.follower import STEP, Follower
 from tdoanet.tracking.measurement import Detection
 from tdoanet.tracking.smoother import Nodes, smooth
 from tdoanet.tracking.tracks import Tracks, report
+from tdoanet.tracking.watch import Watch
 
 SHORTEST_WINDOW = 64  # samples
 LONGEST_WINDOW = 5.0  # s
+HELD_BACK = 16.0  # s of a recording that may wait for its diagnosis
 AFTER_LAST = 0.5  # s for which a track's rows go on, where hindsight shows that it was never heard again
 
 
@@ -74,16 +77,48 @@ class Tracker:
         bounds = deployment.on_cpu() if heard.dims == deployment.dims else heard
         self._heard = replace(heard, low=bounds.low, high=bounds.high)
         self._flat = self._heard.flatten(())
+        self._watch = Watch(heard, rate)
         self._reasons: dict[int, int] = {}
         self._none = Tracks.unanswered(0, deployment.dims, deployment.count)
 
+    @property
+    def diagnosis(self) -> Diagnosis:
+        """What the first seconds of sound showed to be wrong. The sensors that it blames are not used."""
+        return self._watch.diagnosis
+
     def push(self, block: Array) -> Tracks:
         """The rows that these ``(sensors, samples)`` complete. Their times count from the first block's start."""
-        return self._rows(self._follower.push(self._checked(block)))
+        parts, rest, watch = [self._none], self._checked(block), self._watch
+        while rest.shape[1]:
+            part, rest = np.split(rest, [watch.due - watch.heard], 1)
+            parts.append(self.diagnosis.judged(self._rows(self._followed(part))))
+            muted = watch.muted
+            watch.hear(part)
+            if watch.muted != muted:  # what was followed so far rests on those sensors
+                self._follower.manager.alive.clear()
+        return parts[-1] if len(parts) < 3 else Tracks.join(parts)
+
+    def _followed(self, samples: np.ndarray) -> Iterator[tuple[float, Found]]:
+        is_used = np.isin(np.arange(len(samples)), muted, invert=True) if (muted := self._watch.muted) else None
+        return self._follower.push(samples if is_used is None else samples * is_used[:, None])
+
+    def _watched(self, blocks: Iterable[Array]) -> Iterator[np.ndarray]:
+        """The same samples, of which the first are held back until the deployment has been judged."""
+        watch, held = self._watch, list[np.ndarray]()
+        for rest in map(self._checked, blocks):
+            while rest.shape[1]:
+                part, rest = np.split(rest, [watch.due - watch.heard], 1)
+                watch.hear(part)
+                held.append(part)
+                if watch.is_settled or watch.heard > HELD_BACK * watch.rate:
+                    yield from held
+                    held.clear()
+        watch.look()
+        yield from held
 
     def close(self) -> Tracks:
         """The rows that were still waiting for samples."""
-        return self._rows(self._follower.push(None))
+        return self.diagnosis.judged(self._rows(self._follower.push(None)))
 
     def smooth(self, blocks: Iterable[Array]) -> Iterator[Tracks]:
         """In place of `push`: each track of the whole stream once it has ended, fitted with hindsight."""
@@ -97,8 +132,8 @@ class Tracker:
                     waiting.remove(track)
                     yield track
 
-        for block in blocks:
-            yield from map(self._smoothed, ended(follower.push(self._checked(block))))
+        for block in self._watched(blocks):
+            yield from map(self._smoothed, ended(self._followed(block)))
         yield from map(self._smoothed, [*ended(follower.push(None)), *waiting])
         yield self._none
 
@@ -167,7 +202,7 @@ class Tracker:
             parts += smooth(table, Nodes(times, start.numpy(), node, heard - times[node]), far[0], gridded=True)
         if not parts:
             return self._none
-        tracks = self._emitted(Tracks.join(parts))
+        tracks = self.diagnosis.judged(self._emitted(Tracks.join(parts)))
         return replace(tracks, track=torch.full_like(tracks.track, track.number))
 
     def _emitted(self, tracks: Tracks) -> Tracks:

@@ -155,7 +155,7 @@ def test_recorders_with_unsynchronised_clocks_are_not_ok_and_the_message_says_wh
     )
     run = tdoanet(LOCATE)
     assert run.rows[0]["status"] != "ok"
-    assert "synchronisation" in run.messages
+    assert "`tdoanet calibrate`" in run.messages or "`tdoanet check`" in run.messages
 
 
 def test_a_cut_off_file_is_named_and_the_others_still_give_the_position(tdoanet):

@@ -151,12 +151,12 @@ def test_the_table_may_come_on_standard_input(tdoanet, monkeypatch):
     assert values(tdoanet("solve - --sensors sensors.csv --speed 343").rows, "x") == pytest.approx(30)
 
 
-def test_clocks_a_second_apart_are_never_ok_and_synchronisation_is_named(tdoanet):
+def test_clocks_a_second_apart_are_never_ok_and_the_check_is_named(tdoanet):
     arrivals = plant(np.random.default_rng(3).uniform(0, 90, (20, 3)), noise=1e-4)
     arrivals.with_columns(time=pl.col("time") + np.tile([0, 1, 2, -1, 3, -2, 4], 20)).write_csv("arrivals.csv")
     run = tdoanet(SOLVE, "--speed 343")
     assert "ok" not in {row["status"] for row in run.rows}
-    assert "synchronisation" in run.messages
+    assert "`tdoanet check`" in run.messages
 
 
 @pytest.mark.parametrize(
