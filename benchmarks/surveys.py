@@ -49,9 +49,10 @@ def accuracy(folder: Path, device: torch.device) -> Iterator[Row]:
             seconds += time.process_time() - start
             counts.append(score(rows, truth))
         total, bars = np.sum([count for count, _ in counts], 0), np.concatenate([bars for _, bars in counts])
-        calls, owed, right, repeated, wrong, covered, written = total
+        calls, owed, right, repeated, wrong, covered, written, named = total
         note = (
-            f"of {owed} calls, {right / owed:.1%} right (target {target}%) and {repeated / owed:.1%} twice; of "
+            f"of {owed} calls, {right / owed:.1%} right (target {target}%), {named / owed:.1%} named and "
+            f"{repeated / owed:.1%} twice; of "
             f"{len(bars)} OK rows, {wrong / len(bars):.1%} wrong (target 1%) and {covered / len(bars):.1%} in their "
             f"ellipse, whose median is {np.median(bars):.2f} m; {written / calls:.2f} rows a call"
         )
@@ -59,15 +60,19 @@ def accuracy(folder: Path, device: torch.device) -> Iterator[Row]:
 
 
 def score(rows: pl.DataFrame, truth: pl.DataFrame) -> tuple[list[int], np.ndarray]:
-    """Counts of calls, those owed, right and repeated; of rows wrong, covered and written; and the OK rows' ellipses.
+    """Calls: all, owed, right and repeated; rows: wrong, covered and written; calls named; and the ellipses.
 
-    A call is owed if three recorders detected it. An OK row is held against the nearest call of its time and label.
+    A call is owed if three recorders detected it. An OK row is held against the nearest call of its time, and of its
+    label if it has one.
     """
     ok = rows.filter(status="ok")
     misses = ok.select("x", "y").to_numpy()[:, None] - truth.select("x", "y").to_numpy()
     possible = np.abs(ok["time"].to_numpy()[:, None] - truth["time"].to_numpy()) < SAME_TIME
+    is_named = np.zeros(len(ok), bool)
     if "Common name" in ok.columns:
-        possible &= ok["Common name"].to_numpy()[:, None] == truth["label"].to_numpy()
+        is_named = ok["Common name"].is_not_null().to_numpy()
+        labels = ok["Common name"].fill_null("").to_numpy()[:, None]
+        possible &= (labels == truth["label"].to_numpy()) | (labels == "")
     misses = np.where(possible, misses[..., 0] + 1j * misses[..., 1], 1e9)
     calls = np.abs(misses).argmin(1)
     misses = misses[np.arange(len(ok)), calls] * np.exp(-1j * np.radians(ok["ellipse_azimuth"].to_numpy()))
@@ -75,7 +80,8 @@ def score(rows: pl.DataFrame, truth: pl.DataFrame) -> tuple[list[int], np.ndarra
     hits, owed = np.bincount(calls[np.abs(misses) <= RIGHT], minlength=len(truth)), truth["recorders"].to_numpy() >= 3
     wrong = (np.abs(misses) > RIGHT) & (ratios > 2)
     counts = len(truth), owed.sum(), (hits > 0)[owed].sum(), (hits - 1).clip(0).sum(), wrong.sum(), (ratios <= 1).sum()
-    return [*map(int, counts), len(rows)], ok["ellipse_major"].to_numpy()
+    named = np.bincount(calls[(np.abs(misses) <= RIGHT) & is_named], minlength=len(truth)) > 0
+    return [*map(int, counts), len(rows), int(named[owed].sum())], ok["ellipse_major"].to_numpy()
 
 
 def speed(folder: Path, device: torch.device) -> Iterator[Row]:

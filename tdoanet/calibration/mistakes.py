@@ -11,7 +11,7 @@ from torch import Tensor
 from tdoanet.calibration.coarse import Lines
 from tdoanet.calibration.fit import STEPS, Beliefs, CalibrationFit
 from tdoanet.calibration.layout import ARRIVALS_A_SENSOR, EXTREMES, pair_distances
-from tdoanet.calibration.report import Calibration
+from tdoanet.calibration.report import INLIER, Calibration
 from tdoanet.diagnosis.findings import Finding, speed_finding
 from tdoanet.solvers import EventTable, solve
 
@@ -42,6 +42,7 @@ def best_fit(table: EventTable, beliefs: Beliefs, coarse: Lines, epoch: float) -
     ):
         return network, []
     swaps, starts = _landed_on_others(network), list[Lines]()
+    swaps += [_swapped(table, pair) for pair in combinations(_rejected(network)[:TRIED_SWAPS], 2)]
     if network.fit.noise > DOUBTFUL * table.crossing and len(table) > 2 * table.sensors:
         swaps += _likely_swaps(table, beliefs, coarse)
         starts = _from_outside(table, beliefs, coarse) if beliefs.clock_std is None else []
@@ -63,14 +64,23 @@ def best_fit(table: EventTable, beliefs: Beliefs, coarse: Lines, epoch: float) -
     other.refresh()
     other.run()
     moves = [float((one.positions() - one.beliefs.survey).norm()) for one in (other, network)]
-    is_nearer = (
-        (swapped != order).any() and moves[0] < BETTER * moves[1] and BETTER * other.fit.noise < network.fit.noise
-    )
-    if not (is_nearer or other.fit.noise < BETTER * network.fit.noise):
+    is_nearer = moves[0] < BETTER * moves[1] or len(_rejected(other)) < len(_rejected(network))
+    if not other.fit.noise < network.fit.noise * (1 / BETTER if is_nearer and (swapped != order).any() else BETTER):
         return network, []
     return other, [
         Finding("swapped", one, other=int(swapped[one])) for one in (swapped != order).nonzero()[:, 0].tolist()
     ]
+
+
+def _swapped(table: EventTable, pair: tuple[int, ...]) -> Tensor:
+    return torch.arange(table.sensors).index_put((torch.tensor(pair),), torch.tensor(pair[::-1]))
+
+
+def _rejected(network: CalibrationFit) -> list[int]:
+    """The sensors of which the fit leaves out most arrivals."""
+    arrivals = network.fit.arrivals
+    is_out = arrivals.residuals(network.fit.state).abs() > INLIER * arrivals.std
+    return (network.sensor.bincount(2.0 * is_out - 1) > 0).nonzero()[:, 0].tolist()
 
 
 def _landed_on_others(network: CalibrationFit) -> list[Tensor]:
@@ -91,8 +101,7 @@ def _likely_swaps(table: EventTable, beliefs: Beliefs, coarse: Lines) -> list[Te
         pair_distances(table, coarse, beliefs.clock, EXTREMES[0]),
         torch.cdist(beliefs.survey, beliefs.survey),
     )
-    pairs = map(torch.tensor, combinations(range(table.sensors), 2))
-    orders = [torch.arange(table.sensors).index_put((pair,), pair.flip(0)) for pair in pairs]
+    orders = [_swapped(table, pair) for pair in combinations(range(table.sensors), 2)]
     return sorted(orders, key=lambda order: -float((surveyed[order][:, order] * heard).sum()))[:TRIED_SWAPS]
 
 

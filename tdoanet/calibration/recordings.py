@@ -44,7 +44,7 @@ FAINTEST = 30  # A band or a frame that is this many times weaker than the loude
 UNSURVEYED = 0.3  # seconds of delay that are allowed for without a survey: 100 m in air
 TRAVEL_MARGIN = 1.2  # times the longest delay: room for a wrong speed and a rough survey
 LONGEST = 8.0  # seconds of one sound
-PARTS, SHORTEST_PART = 4, 4096  # of a transmitter's stretch, and the least samples of one
+PARTS, SHORTEST_PART = 8, 4096  # of a transmitter's stretch, and the least samples of one
 GLIDE = 1.1  # times its band in one window: a sound whose band grows so much with the next is gliding
 MARK_ERROR = 1.0  # seconds by which the start and end of a known sound may be off
 
@@ -282,7 +282,8 @@ def _joined(sounds: list[_Sound], frame: float) -> list[_Sound]:
     whole: list[_Sound] = []
     for sound in sounds:
         last = whole[-1] if whole else None
-        if last and last.band and sound.band and sound.start < last.end + frame and sound.end < last.start + LONGEST:
+        follows = last and last.start < sound.start < last.end + frame and last.end < sound.end < last.start + LONGEST
+        if last and last.band and sound.band and follows:
             band = min(last.band[0], sound.band[0]), max(last.band[1], sound.band[1])
             width, own, before = (high - low for low, high in (band, sound.band, last.band))
             if width <= own + before and own < width / GLIDE:

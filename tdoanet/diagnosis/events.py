@@ -64,7 +64,11 @@ def diagnose(table: EventTable) -> Diagnosis:
     if not findings or out.any():
         fit, out = events.without_suspects(fit, out)
         explained = [events.explain(fit, sensor, out) for sensor in out.nonzero()[:, 0].tolist()]
-        findings = [one for one in explained if one]
+        found = {one.sensor: one for one in explained if one}
+        found |= {
+            one.other: Finding("swapped", one.other, other=one.sensor) for one in found.values() if one.other >= 0
+        }
+        findings = sorted(found.values(), key=lambda one: one.sensor)
         if fit.noise > 2 * events.tolerance:
             findings = [Finding("misfit", size=fit.noise)]
     checked = fit.residuals.isfinite().sum(0) >= FEWEST_EVENTS
@@ -232,7 +236,10 @@ class _Events:
             tried = place + torch.nn.functional.pad(grid * reach, (0, len(own) - 2))
             blurred = ((late - at(tried)) / max(scale, reach / 40 / self.speed)).square().log1p().clamp(max=GROSS)
             place = tried[blurred.sum(1).argmin()]
-        models.append((Finding("misplaced", sensor, float((place - own).norm())), 2, at(place[None])[0]))
+        move, apart = float((place - own).norm()), (self.places - place).norm(dim=1).where(out, math.inf).min(0)
+        is_swap = apart.values < move / GROSS
+        moved = Finding("swapped", sensor, other=int(apart.indices)) if is_swap else Finding("misplaced", sensor, move)
+        models.append((moved, 2, at(place[None])[0]))
 
         finding, _, model = min(models, key=lambda one: float(costs(one[2]).sum()) + PARAMETER_COST * one[1])
         fits = (late - model).abs() < 2 * scale

@@ -96,7 +96,7 @@ def _extent(channel: Tensor, rate: float, band: Band) -> list[int]:
     size = dsp.fast_length(len(channel))
     spectrum = torch.fft.rfft(channel.nan_to_num(0, 0, 0), size) * _inside(dsp.frequencies(size, channel) * rate, band)
     level = torch.fft.irfft(spectrum, size)[: len(channel)].abs()
-    floor = (6 * level.median()).clamp(level.max() / 10, level.max() / 4)
+    floor = (7 * level[channel != 0].median()).clamp(level.max() / 10, level.max() / 4)
     total = (level - floor).clamp(min=0).double().sqrt().cumsum(0)
     return torch.searchsorted(total, total[-1] * total.new_tensor([0.01, 0.99])).tolist()
 

@@ -5,10 +5,14 @@ import torch
 
 from tdoanet.diagnosis import Diagnosis
 from tdoanet.diagnosis.channels import diagnose_audio
-from tdoanet.localize.conditioning import Audio
+from tdoanet.localize.conditioning import READ_SAMPLES, Audio
 from tdoanet.model import Deployment
 
-FIRST, EXCERPT, RAREST = 2.0, 4.0, 60.0  # seconds: to the first look, that each reads, and the most between two
+FIRST, EXCERPT, RAREST = (
+    2.0,
+    16.0,
+    60.0,
+)  # seconds: to the first look, the most that one reads, and the most between two
 NATIVE = ("silent", "copy", "unheard")  # The tracker leaves such channels out by itself, for as long as they are so.
 
 
@@ -18,6 +22,7 @@ class Watch:
     def __init__(self, deployment: Deployment, sample_rate: float) -> None:
         self.deployment, self.rate, self.diagnosis = deployment.on_cpu(), sample_rate, Diagnosis.none(deployment.count)
         self.heard, self.due, self.is_settled = 0, round(FIRST * sample_rate), False
+        self._excerpt = min(round(EXCERPT * sample_rate), READ_SAMPLES // deployment.count)
         self._latest = [np.zeros((deployment.count, 0), np.float32)]
 
     @property
@@ -27,15 +32,15 @@ class Watch:
     def hear(self, block: np.ndarray) -> None:
         """``(sensors, samples)`` that end no later than the sample ``due``."""
         self.heard += block.shape[1]
-        if self.due - self.heard < EXCERPT * self.rate and not self.is_settled:
+        if self.due - self.heard < self._excerpt and not self.is_settled:
             self._latest.append(block)
         if self.heard >= self.due:
             self.look()
 
     def look(self) -> None:
         self.due += min(self.due, round(RAREST * self.rate))
-        latest = np.concatenate(self._latest, 1)[:, -round(EXCERPT * self.rate) :]
-        if not self.is_settled and latest.shape[1] >= FIRST * self.rate / 2:
+        latest = np.concatenate(self._latest, 1)[:, -self._excerpt :]
+        if not self.is_settled and latest.shape[1] >= min(FIRST * self.rate / 2, self._excerpt):
             audio = Audio.of(torch.from_numpy(latest), self.rate, self.deployment)
             self.diagnosis = diagnose_audio(audio, self.deployment, audio.spans, 0.0)
             has_spare = self.deployment.count > self.deployment.unknowns

@@ -208,3 +208,11 @@ def test_detours_that_last_for_seconds_widen_a_flight_s_error_bars():
     truth = np.column_stack([np.interp(tracks.time, flight.times, axis) for axis in flight.positions.T])
     errors = (tracks.position.numpy() - truth) / tracks.covariance.diagonal(0, 1, 2).sqrt().numpy()
     assert 0.5 < errors[:, 2].std() < 1.4
+
+
+def test_two_tags_with_one_code_are_two_paths():
+    times = np.sort(np.random.default_rng(0).uniform(0, 400, 240))
+    places = np.where((np.arange(240) % 2 > 0)[:, None], loop(times), loop(times, 3))
+    tracks = track(SENSORS, arrivals=pings(times, places), tags=np.full(240, 7), speed=SPEED)
+    assert tracks.ok.sum() > 200
+    assert errors(tracks, places)[tracks.ok].max() < 2
