@@ -175,7 +175,7 @@ def _deviations(job: Job, suspects: Suspects) -> Tensor:
 
     rest = (variances <= CLEAR_STDS**2).nonzero()[:, 0]
     if len(rest):
-        turn = angular * ((place[:, rest] - reach * OVERSAMPLING) / OVERSAMPLING)[..., None]
+        turn = angular * ((place[:, rest] - reach * OVERSAMPLING).to(angular) / OVERSAMPLING)[..., None]
         energy = weights[:, rest].sum(-1) * (2 * size if real else size) + 1e-30
         running, totals = _over_envelopes(spectra[:, rest], turn, energy, size, real)
         running = (running * degrees).nan_to_num(0).masked_fill(top[:, rest] > ALIKE * totals * size**2, math.inf)

@@ -37,7 +37,7 @@ from tdoanet.localize.naming import SURE_LABEL
 from tdoanet.localize.survey import Survey
 from tdoanet.localize.windows import Travel, Window, batches, marked_window, steady_windows
 from tdoanet.networks import SHIPPED, load
-from tdoanet.pipeline.mistakes import Suspicion, require_own_channels
+from tdoanet.pipeline.mistakes import Suspicion, require_own_channels, screened_audio
 from tdoanet.pipeline.runner import Runner
 from tdoanet.pipeline.site import SiteOptions, report_uncovered, required
 
@@ -74,8 +74,9 @@ class Listening:
         audio, edges = audio_of(recordings), read_band(band, recordings)
         model = read_method(method, self.deployment.sensors.device)
         estimator = Estimator(audio.sample_rate, model, edges, audio.centre_frequency, max_offset)
-        self.locator = locator = Locator(audio, self.deployment, estimator, checked_sources(sources))
         require_own_channels(recordings, audio, self.deployment)
+        audio, self.diagnosis = screened_audio(audio, self.deployment) if self.is_survey else (audio, None)
+        self.locator = locator = Locator(audio, self.deployment, estimator, checked_sources(sources))
         self.tasks: Iterable[Any]
         self.named: Callable[[Iterable[Calls]], Iterable[Calls]] = iter
         if self.is_survey:
@@ -97,11 +98,13 @@ class Listening:
         history, everyone, counts = History(self.deployment), np.arange(self.deployment.count), Counter[bool]()
 
         suspicion = Suspicion(self.deployment.count)
+        if self.diagnosis:
+            self.diagnosis.report(self.recordings.names)
 
         def assessed(calls: Calls) -> Calls:
             counts.update(map(all, self.deployment.covers(calls.span.mean(1, keepdim=True).numpy(), everyone)))
             suspicion.add(calls := history(calls))
-            return calls
+            return self.diagnosis.judged(calls) if self.diagnosis else calls
 
         with runner.run(
             self.work, self.tasks, total=self.total, unit=unit, size=size, inputs=self.inputs, options=self.flags
@@ -111,7 +114,7 @@ class Listening:
         report_uncovered(counts[False], counts.total(), "events", self.options, self.recordings.sensors)
         if found := history.drift():
             log.warning(found.describe_drift(self.recordings.names))
-        elif self.total:
+        elif self.total and not (self.diagnosis and self.diagnosis.findings):
             suspicion.diagnosis(self.locator.audio, self.deployment).report(self.recordings.names, outcome=False)
 
     def events(self, calls: Calls, before: int = 0) -> pl.DataFrame:

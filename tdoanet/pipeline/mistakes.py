@@ -1,9 +1,13 @@
 """Where the commands ask for a diagnosis, and say what it found."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from tdoanet.calibration.recordings import MOST_OFFSET, spread_stretches
 from tdoanet.diagnosis import Diagnosis
@@ -24,7 +28,24 @@ STRETCH, BRIEF = 60.0, 5.0  # seconds that are read at once: for a diagnosis, an
 def diagnosed(audio: Audio, deployment: Deployment, stretches: int = 1) -> Diagnosis:
     """From so many minutes, spread over the recordings."""
     search = MOST_OFFSET * (len(set(audio.recorders)) > 1)
-    return diagnose_audio(audio, deployment.on_cpu(), spread_stretches(audio.spans, STRETCH, stretches), search)
+    spans = spread_stretches(audio.spans, STRETCH, stretches)
+    deployment = deployment.on_cpu().with_clock_errors(audio.clock_std and audio.clock_std(spans[0][1]))
+    return diagnose_audio(audio, deployment, spans, search)
+
+
+def screened_audio(audio: Audio, deployment: Deployment) -> tuple[Audio, Diagnosis | None]:
+    """With silence from the sensors that its diagnosis blames. There is none if too few sounds could test them."""
+    if is_large(deployment) or deployment.count <= deployment.unknowns or deployment.nodes is not None:
+        return audio, None
+    found = diagnosed(audio, deployment).without("clipped", "interference", "heights", "misfit")
+    if 2 * found.checked.sum() <= deployment.count and not found.is_void:
+        return audio, None
+    muted = found.without("silent", "copy", "unheard").left_out
+    return replace(audio, read=partial(_muted, audio, muted)) if muted else audio, found.without("unheard")
+
+
+def _muted(audio: Audio, muted: list[int], first: int, stop: int, sensors: Sequence[int]) -> Tensor:
+    return audio.samples(first, stop, sensors) * torch.from_numpy(np.isin(sensors, muted, invert=True))[:, None]
 
 
 def dead_channels(audio: Audio, deployment: Deployment) -> Diagnosis:
