@@ -40,6 +40,19 @@ def range_differences(positions: Tensor, sensors: Tensor, pairs: Tensor) -> Tens
     return ranges[..., pairs[:, 0]] - ranges[..., pairs[:, 1]]
 
 
+def speed_in_water(temperature: Temperature, salinity: float) -> Temperature:
+    """The speed of sound near the surface, in metres a second, at °C and a ``salinity`` in parts a thousand.
+
+    This is Coppens's formula (J. Acoust. Soc. Am. 69, 862), for 0 to 35 °C. Each metre of depth adds 0.016 m/s.
+
+    >>> round(speed_in_water(20.0, 0), 1), round(speed_in_water(10.0, 35), 1)
+    (1482.4, 1489.8)
+    """
+    tens = temperature / 10
+    at_sea = 1449.05 + 45.7 * tens - 5.21 * tens**2 + 0.23 * tens**3
+    return at_sea + (1.333 - 0.126 * tens + 0.009 * tens**2) * (salinity - 35)
+
+
 def speed_of_sound(temperature: Temperature, humidity: Temperature | float = 0.0) -> Temperature:
     """The speed of sound in air, in metres a second, at ``temperature`` in °C and a relative ``humidity`` in percent.
 

@@ -16,7 +16,7 @@ def _locate(parser: argparse.ArgumentParser) -> None:
         type=Path,
         action="append",
         metavar="TABLE",
-        help="a Raven, BirdNET, Kaleidoscope, Audacity or locaR table, or a folder of them; may be repeated",
+        help="a detector's or an annotation program's table, or a folder of them; may be repeated",
     )
     events.add_argument("--window", type=positive, metavar="S", help="an event every S seconds")
     events.add_argument("--detect", action="store_true", help="find the sounds, and locate each")
@@ -43,7 +43,13 @@ def _delays(parser: argparse.ArgumentParser) -> None:
 
 def _solve(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("inputs", type=Path, metavar="TABLE", help="arrival times, delays or detections; - for standard input")
+    add(
+        "inputs",
+        type=Path,
+        nargs="+",
+        metavar="TABLE",
+        help="arrivals, delays or detections; a folder; - for standard input",
+    )
     add_sensors(parser, required=False)
     add("--method", default="auto", metavar="M", help="auto (default), sgd, sgd_momentum, rmsprop, adam or rmsprop_af")
     add_std(parser)
@@ -90,6 +96,7 @@ def _track(parser: argparse.ArgumentParser) -> None:
     sound = parser.add_argument_group("sound")
     add_estimator(sound)
     add_iq(sound)
+    sound.add_argument("--channels", type=count, metavar="N", help="of a raw stream (default: one for each sensor)")
     add_max_offset(sound)
     add = sound.add_mutually_exclusive_group().add_argument
     add("--window", type=positive, metavar="S", help="the sound in each measurement (default: 0.1)")
@@ -145,6 +152,8 @@ def add_recordings(parser: argparse.ArgumentParser) -> None:
 def add_iq(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--iq", action="store_true", default=None, help="a file's two channels are I and Q")
     parser.add_argument("--rate", type=positive, metavar="HZ", help="the sample rate of raw files")
+    kinds = "cu8, cs8, cs16 or cf32 for raw IQ; s16 (default), s24, s32 or f32 for a raw stream"
+    parser.add_argument("--format", metavar="F", help=kinds)
 
 
 def add_max_offset(parser: argparse._ActionsContainer) -> None:
@@ -183,8 +192,9 @@ def add_site(parser: argparse.ArgumentParser) -> None:
     medium = parser.add_argument_group("medium (default: a speed or temperature column, and the errors typical of it)")
     speed = medium.add_mutually_exclusive_group()
     speed.add_argument("--speed", type=_speed, metavar="M_PER_S|light", help="how fast the signal travels")
-    speed.add_argument("--temperature", type=finite, metavar="C", help="of the air, for the speed of sound")
+    speed.add_argument("--temperature", type=finite, metavar="C", help="of the air or water, for the speed of sound")
     add = medium.add_argument
+    add("--salinity", type=error, metavar="PPT", help="of the water: 0 if it is fresh, about 35 at sea")
     add("--speed-std", type=error, metavar="M_PER_S", help="the error of the speed")
     add("--wind", type=finite, nargs=2, metavar=("EAST", "NORTH"), help="metres a second, the way that it blows")
     add("--wind-std", type=error, metavar="M_PER_S", help="the error of each of those")
@@ -210,6 +220,7 @@ def add_site(parser: argparse.ArgumentParser) -> None:
 
 def add_output(parser: argparse.ArgumentParser, formats: str) -> None:
     parser.add_argument("-o", "--output", default="-", metavar="FILE", help=f"{formats} (default: standard output)")
+    parser.add_argument("--column", action="append", metavar="ROLE=HEADING", help="what an input table's column holds")
     parser.add_argument("--device", default="cpu", help="cpu (default), cuda, cuda:1, ...")
     parser.set_defaults(collect=False)
 

@@ -3,6 +3,7 @@
 from tdoanet.io.arrivals import Arrivals, read_arrivals
 from tdoanet.io.audio import AudioFile, audio_files, read_audio
 from tdoanet.io.events import Events, read_events
+from tdoanet.io.exports import columns
 from tdoanet.io.frames import Frame
 from tdoanet.io.logs import read_weather
 from tdoanet.io.opening import is_recording, read_recordings
@@ -19,6 +20,7 @@ __all__ = [
     "Sensors",
     "Table",
     "audio_files",
+    "columns",
     "is_recording",
     "read_arrivals",
     "read_audio",

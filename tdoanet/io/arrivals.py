@@ -2,17 +2,20 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from tdoanet.io import positions, speeds
+from tdoanet.io.exports import DETECTION_EXPORTS
+from tdoanet.io.folders import read_each
 from tdoanet.io.frames import Frame
 from tdoanet.io.logs import TimeAxis
-from tdoanet.io.names import NameFinder, channel_names, listed, match_channels
+from tdoanet.io.names import NameFinder, channel_names, listed, match_channels, match_names
 from tdoanet.io.sensors import (
     NAME_HEADINGS,
     ROWS_AT_ONCE,
@@ -23,8 +26,8 @@ from tdoanet.io.sensors import (
     require_one_position,
 )
 from tdoanet.io.slots import lay_out, place, require_size, spread
-from tdoanet.io.tables import Column, FilePath, Table, read_table
-from tdoanet.io.times import TimeForm, counter_form, is_dated, to_seconds, to_ticks
+from tdoanet.io.tables import Column, FilePath, JoinedTable, Table, as_paths, read_table
+from tdoanet.io.times import PART_ROLES, TimeForm, counter_form, is_dated, to_seconds, to_ticks
 from tdoanet.io.units import ANGLES, SECONDS, parse_heading
 from tdoanet.model.clocks import Clocks
 
@@ -51,6 +54,7 @@ ROLES = {
     "bearing_std": ["bearingstd"],
     **positions.ROLES,
     **speeds.ROLES,
+    **PART_ROLES,
 }
 # From each detection's tag, sensor and seconds to its ping's number from 0, or -1 for one to drop.
 Group = Callable[[np.ndarray, np.ndarray, np.ndarray, Sensors], np.ndarray]
@@ -106,7 +110,7 @@ class Arrivals:
 
 
 def read_arrivals(
-    path: FilePath,
+    path: FilePath | Iterable[FilePath],
     sensors: Sensors | FilePath | None = None,
     *,
     crs: str | None = None,
@@ -119,6 +123,8 @@ def read_arrivals(
 ) -> Arrivals:
     """Read a table of arrival times or delays. ``sensors`` may be left out if the rows hold positions.
 
+    Several tables, or a folder of them, are read as one. Each may be one sensor's, and be named after it.
+
     Times keep every digit: each event's are subtracted exactly before they become floats, and are corrected by the
     clocks of a calibrated sensor table. With ``tick_rate`` in hertz they are a hardware counter's, which wraps at
     ``tick_bits`` bits. With ``speed=False``, columns of speed and temperature are not read. With
@@ -128,9 +134,8 @@ def read_arrivals(
     counter = counter_form(tick_rate, tick_bits)
     if sensors is not None and not isinstance(sensors, Sensors):
         sensors = read_sensors(sensors, crs=crs)
-    # Sensors' names may be the headings, and then they are what marks the heading row.
-    names = [parse_heading(name).name for name in sensors.names] if sensors else []
-    table = read_table(path, ROLES | {"names": names})
+    table = _read_all(as_paths(path), sensors)
+    path = table.path
     is_pairs = "delay" in table and "first" in table and "second" in table
     has_places = positions.has_positions(table) and not is_pairs
     is_trips, is_bearings = (table.has_values(role) and not is_pairs for role in ("round_trip", "bearing"))
@@ -188,6 +193,40 @@ def read_arrivals(
         )
     events = events if series is None else names_read
     return replace(arrivals, events=events, speed=event_speeds, tags=tags, single_pairs=single_pairs, series=series)
+
+
+def _read_all(paths: list[Path], sensors: Sensors | None) -> Table:
+    is_one = len(paths) == 1 and not paths[0].is_dir()
+    # Sensors' names may be the headings, and then they are what marks the heading row.
+    roles = ROLES | {"names": [parse_heading(name).name for name in sensors.names] if sensors and is_one else []}
+    find = NameFinder(sensors.names if sensors else [])
+
+    def read(path: Path) -> Table:
+        table = read_table(path, roles, exports=DETECTION_EXPORTS)
+        if len(columns := table.matches("sensor")) > 1 and len({table.headings[one].name for one in columns}) > 1:
+            table.assign("sensor", [max(columns, key=partial(_naming, table, sensors))])
+        if not is_one:
+            table.index("time"), table.index("event" if "event" in table else "tag")
+            if "sensor" not in table and (owner := find([path.stem, path.parent.name])) is not None and sensors:
+                table.put("sensor", sensors.names[owner])
+            table.index("sensor")
+        return table
+
+    if is_one:
+        return read(paths[0])
+    tables = read_each(paths, read, sensors)
+    return JoinedTable(
+        paths[0] if len(paths) == 1 else paths[0].parent, [one for one in tables if len(one)] or tables, roles
+    )
+
+
+def _naming(table: Table, sensors: Sensors | None, column: int) -> tuple[bool, bool]:
+    """Whether all of a column's cells are names in the sensor table, and whether none is empty."""
+    names = table.text(column, required=False).unique()
+    is_filled = not names.has_nulls()
+    return is_filled and sensors is not None and len(match_names(names.to_list(), sensors.names)) == len(
+        names
+    ), is_filled
 
 
 def _is_series(table: Table, event: np.ndarray, sensors: Sensors) -> bool:
@@ -465,19 +504,15 @@ def _sensor_indices(table: Table, roles: list[str], sensors: Sensors) -> np.ndar
     """The row of the sensor table for every cell of the columns ``roles``, one column after the other."""
     distinct, codes = factorize(pl.concat([table.text(role) for role in roles]))
     used = distinct.to_list()
-    rows = {name: row for row, name in enumerate(sensors.names)}
-    if len(roles) == 2 and not rows.keys() >= set(used):
-        # `tdoanet delays` without a sensor table names channels by their numbers and files by their names.
-        if set(used) == set(channel_names(len(used))):
-            if channels := match_channels(len(used), sensors.names):
-                rows = {str(channel + 1): row for row, channel in enumerate(channels)}
-        elif not rows.keys() & used:
-            find = NameFinder(sensors.names)
-            found = {name: find(name.split("/")[::-1]) for name in used}
-            if len(set(found.values())) == len(used):
-                rows = {name: row for name, row in found.items() if row is not None}
-        if rows.keys() >= set(used):
-            log.info(f"Matched {listed([f'{name} to {sensors.names[rows[name]]}' for name in used])}.")
+    rows = match_names(used, sensors.names)
+    # `tdoanet delays` without a sensor table names channels by their numbers.
+    if len(roles) == 2 and not set(used) <= set(sensors.names) and set(used) == set(channel_names(len(used))):
+        channels = match_channels(len(used), sensors.names) or []
+        rows = {str(channel + 1): row for row, channel in enumerate(channels)} or rows
+    if renamed := {name: sensors.names[row] for name, row in rows.items() if name != sensors.names[row]}:
+        log.info(f"Matched {listed([f'{name} to {own}' for name, own in renamed.items()])}.")
+        for role in roles:
+            table.rewrite(role, table.text(role).replace(renamed))
     indices = np.array([rows.get(name, -1) for name in used], np.int32)[codes]
     for role, part in zip(roles, np.split(indices, len(roles)), strict=True):
         table.refuse(part < 0, role, f"is not in {sensors.path}, which names {listed(sensors.names)}")
@@ -500,7 +535,7 @@ def _std(table: Table, is_measured: np.ndarray) -> np.ndarray | None:
 
 
 def _event_speeds(table: Table, events: pl.Series, event: np.ndarray, sensors: Sensors | None) -> np.ndarray | None:
-    values = speeds.read_speeds(table)
+    values = speeds.read_speeds(table, sensors.salinity if sensors else None)
     if values is None:
         shared = sensors.speed if sensors else None
         return None if shared is None else np.full(len(events), shared)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import re
 import struct
 from collections.abc import Collection, Iterator
@@ -16,7 +17,7 @@ import soundfile
 from tdoanet.io.mp3 import BLOCK_FRAMES as MP3_BLOCK_FRAMES
 from tdoanet.io.mp3 import Mp3Decoder
 from tdoanet.io.resampling import resample
-from tdoanet.io.series import RawFile, SampleFile
+from tdoanet.io.series import SampleFile
 from tdoanet.io.tables import FilePath
 
 log = logging.getLogger(__name__)
@@ -96,28 +97,25 @@ class AudioFile(SampleFile):
             reason = getattr(error, "error_string", "It has no header.")
             raise ValueError(
                 f"Cannot read the recording {path}: {reason} Use WAV, FLAC, MP3 or Ogg; "
-                "raw IQ must end in .cu8, .cs8, .cs16 or .cf32."
+                "raw IQ needs --format, or a name that ends in .cu8, .cs8, .cs16 or .cf32."
             ) from error
         if not 0 < self.frames < 2**62:  # libsndfile gives the largest count for a length that it cannot tell
             raise ValueError(f"Cannot read the recording {path}: its header gives no length. Export it again.")
 
         self._chunks = {chunk.name: chunk for chunk in wav_chunks(path)}
-        self._expanded: RawFile | None = None
         self._reported = False
         if data := self._chunks.get("data"):
             size = path.stat().st_size
             is_cut_off = data.offset + data.size > size and data.size != UNKNOWN_SIZE
             self._warn_of_unlisted_samples(max(chunk.offset + chunk.size for chunk in self._chunks.values()), size)
             if is_mono_16_bit and _TRIGGERED.search(f"{path.stem} {self.tags.get('comment')}"):
-                self._expanded = _expand(self, data.offset)
-                self.frames = self._expanded.frames
+                _expand(self, data.offset)
         if is_cut_off:
             self._report_damage(self.frames)
         elif self.format == "FLAC":
             self.read(self.frames - 1, self.frames)
 
     def chunk(self, name: str) -> bytes:
-        """The content of a WAV file's chunk of metadata, or nothing."""
         if name not in self._chunks:
             return b""
         with self.path.open("rb") as file:
@@ -130,20 +128,18 @@ class AudioFile(SampleFile):
             raise ValueError(f"{self.path} has {self.channels} channel(s), which cannot be I and Q. Leave out --iq.")
         self.is_iq, self.channels = True, self.channels // 2
 
-    def read(self, start: int, stop: int) -> np.ndarray:
-        if self._expanded:
-            return self._expanded.read(start, stop)
-        signals = np.zeros((self.channels, stop - start), self.dtype)
-        position, end = max(start, 0), min(stop, self.frames)
+    def _fill(self, signals: np.ndarray, place: int, skipped: int) -> None:
+        start, done = place + skipped, 0
         with suppress(soundfile.LibsndfileError):
-            for block in self._blocks(position, end) if position < end else ():
+            for block in self._blocks(start, start + signals.shape[1]):
                 if not len(block):
                     break
-                signals[:, position - start : position - start + len(block)] = block.view(self.dtype).T
-                position += len(block)
-        if position < end:
-            self._report_damage(position)
-        return signals
+                signals[:, done : done + len(block)] = block.view(self.dtype).T
+                done += len(block)
+        if done < signals.shape[1]:
+            if not os.access(self.path, os.R_OK):
+                raise OSError(f"The recording {self.path} is gone, or can no longer be read. Restore it and run again.")
+            self._report_damage(start + done)
 
     def close(self) -> None:
         if self._mp3:
@@ -180,8 +176,8 @@ class AudioFile(SampleFile):
             )
 
 
-def _expand(file: AudioFile, offset: int) -> RawFile:
-    """A triggered AudioMoth's samples with its silences put back. Blocks count from the start of the file."""
+def _expand(file: AudioFile, offset: int) -> None:
+    """Put back a triggered AudioMoth's silences. Blocks count from the start of the file."""
     lead = -(offset // 2) % AUDIOMOTH_BLOCK
     count = max(file.frames - lead, 0) // AUDIOMOTH_BLOCK
     samples = np.memmap(file.path, "<i2", "r", offset, (file.frames,))
@@ -191,7 +187,4 @@ def _expand(file: AudioFile, offset: int) -> RawFile:
     silent = (blocks[found, :AUDIOMOTH_BITS] == 1) @ (1 << np.arange(AUDIOMOTH_BITS, dtype=np.int64))
     ends = np.append(lead + found * AUDIOMOTH_BLOCK, file.frames)
     starts = np.append(0, ends[:-1] + AUDIOMOTH_BLOCK)
-    added = np.append(0, np.cumsum(silent - 1)) * AUDIOMOTH_BLOCK
-    segments = np.stack([starts + added, offset + 2 * starts, ends - starts], -1)
-    frames = file.frames + int(added[-1])
-    return RawFile(file.path, file.sample_rate, 1, frames, number=np.dtype("<i2"), segments=segments)
+    file.leave_gaps(starts, ends, np.append(0, np.cumsum(silent - 1)) * AUDIOMOTH_BLOCK)

@@ -25,7 +25,7 @@ from tdoanet.model.nodes import turned
 KNOWN_ROLES = {
     "event": ARRIVAL_ROLES["event"],
     "tag": ARRIVAL_ROLES["tag"],
-    "start": EVENT_ROLES["start"],
+    "start": [*EVENT_ROLES["start"], "begintime"],
     "end": EVENT_ROLES["end"],
     "sensor": sensors.NAME_HEADINGS,
     **positions.ROLES,

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import charset_normalizer
 import polars as pl
 
+from tdoanet.io.exports import Export, export_of
 from tdoanet.io.units import parse_heading
 
 MAX_TABLE_BYTES = 10**9  # some 25 million arrivals
@@ -38,6 +39,7 @@ class Grid(NamedTuple):
     first_line: int  # of the first row of cells, counted from 1
     separator: str
     row_word: str = "line"  # what a message calls a row
+    title: str = ""  # the lines above the headings
 
     @classmethod
     def of(cls, columns: pl.DataFrame, row_word: str) -> "Grid":
@@ -47,7 +49,23 @@ class Grid(NamedTuple):
         return cls(columns.columns, cells.with_columns(overflow=pl.lit(None, pl.String)), 1, ",", row_word)
 
 
-def read_text(path: Path) -> str:
+def _sheet(workbook: bytes, path: Path, names: Collection[str]) -> str:
+    """As CSV, the first of the sheets whose headings hold the most of ``names``."""
+    import fastexcel
+
+    try:
+        book = fastexcel.read_excel(workbook)
+        sheets = [book.load_sheet(name, header_row=None, dtypes="string").to_polars() for name in book.sheet_names]
+    except fastexcel.FastExcelError as error:
+        raise ValueError(f"{path} is an archive, or a workbook that cannot be read. Save the sheet as CSV.") from error
+
+    def known(sheet: pl.DataFrame) -> int:
+        return len({parse_heading(cell).name for row in sheet.head(20).rows() for cell in row if cell} & set(names))
+
+    return max(sheets, key=known).write_csv(include_header=False)
+
+
+def read_text(path: Path, names: Collection[str] = ()) -> str:
     """A file's text with plain line ends. The path ``-`` is standard input."""
     try:
         if path.is_file() and path.stat().st_size > MAX_TABLE_BYTES:
@@ -55,9 +73,7 @@ def read_text(path: Path) -> str:
         raw = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
     except OSError as error:
         raise ValueError(f"Cannot read the table {path}: {error.strerror}.") from error
-    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise ValueError(f"{path} is a workbook or an archive, not text. Save the sheet as CSV.")
-    text = decode(raw)
+    text = _sheet(raw, path, names) if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) else decode(raw)
     if not text.isascii():
         text = unicodedata.normalize("NFC", text)
         # Full-width digits, points and signs, as East Asian keyboards type them.
@@ -67,8 +83,8 @@ def read_text(path: Path) -> str:
     return text.replace("\0", "")
 
 
-def split(text: str, path: Path, names: Collection[str], implied: Sequence[str] = ()) -> Grid:
-    """Cut ``text`` into cells, below the line that holds the most of ``names``.
+def split(text: str, path: Path, names: Collection[str], implied: Sequence[str], exports: Sequence[Export]) -> Grid:
+    """Cut ``text`` into cells, below the headings of one of the ``exports``, or the line with most of ``names``.
 
     A file that starts with a number and a tab has as many of the ``implied`` headings instead as it needs.
     """
@@ -79,7 +95,7 @@ def split(text: str, path: Path, names: Collection[str], implied: Sequence[str] 
         skipped, separator = 0, "\t"
         headings = list(implied[: max(3, *(line.rstrip().count("\t") + 1 for line in lines))])
     else:
-        skipped, separator, headings = _find_headings(lines, names)
+        skipped, separator, headings = _find_headings(lines, names, exports)
     if len(headings) > MAX_COLUMNS:
         raise ValueError(f"{path} has more than the {MAX_COLUMNS:,} columns that a table may have.")
 
@@ -112,10 +128,10 @@ def split(text: str, path: Path, names: Collection[str], implied: Sequence[str] 
             f"{path}{f', line {line_number}' if line_number else ''}: a quotation mark is out of place. "
             'Put the whole cell in quotes, and double each " inside it.'
         ) from error
-    return Grid(headings, cells, skipped + 1, separator)
+    return Grid(headings, cells, skipped + 1, separator, title="\n".join(lines[:skipped]))
 
 
-def _find_headings(lines: list[str], names: Collection[str]) -> tuple[int, str, list[str]]:
+def _find_headings(lines: list[str], names: Collection[str], exports: Sequence[Export]) -> tuple[int, str, list[str]]:
     """The heading row's line number, separator and cells. If no line holds a name, the first will do."""
     separator = max(SEPARATORS[:-1], key=lines[0].count)
     most, best = 0, (1, separator, _fields(lines[0], separator))
@@ -124,7 +140,10 @@ def _find_headings(lines: list[str], names: Collection[str]) -> tuple[int, str, 
             fields = _fields(line, separator)
             if most > 1 and separator == best[1] and number > best[0] and any(field[:1].isdigit() for field in fields):
                 return best  # the data have begun
-            found = len({parse_heading(field).name for field in fields}.intersection(names))
+            own = {parse_heading(field).name for field in fields}
+            if separator != " " and len(own) > 1 and export_of(own, exports):
+                return number, separator, fields
+            found = len(own.intersection(names))
             # Splitting at spaces is for plain columns of numbers: it must not cut up "Begin Time (s)" or a title.
             if found > most and (separator != " " or (2 * found > len(fields) and not re.search("[,;\t|]", line))):
                 most, best = found, (number, separator, fields)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from tdoanet.calibration.pings import MOST_OFFSET, align_clocks, group_pings, pi
 from tdoanet.io.arrivals import Arrivals, read_arrivals
 from tdoanet.io.names import listed
 from tdoanet.io.sensors import Sensors
-from tdoanet.io.tables import FilePath
+from tdoanet.io.tables import FilePath, as_paths
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ FEWEST_TIED = 3  # receivers, or all that there are
 
 
 def read_detections(
-    path: FilePath,
+    path: FilePath | Iterable[FilePath],
     sensors: Sensors | None = None,
     *,
     speed: float | None = None,
@@ -34,7 +35,7 @@ def read_detections(
     ``speed`` is in metres a second, and None takes it from the tables. ``clock_std`` is how far the clocks may be off,
     in seconds, after any correction by the sensor table. With None they are free, and are aligned by the pings.
     """
-    group = partial(_group, speed=speed, clock_std=clock_std, path=path)
+    group = partial(_group, speed=speed, clock_std=clock_std, path=listed(list(map(str, as_paths(path))), 2))
     return read_arrivals(path, sensors, speed=speed is None, group=group, **options)
 
 
@@ -45,7 +46,7 @@ def _group(
     sensors: Sensors,
     speed: float | None,
     clock_std: float | None,
-    path: FilePath,
+    path: str,
 ) -> np.ndarray:
     if not len(time):
         return sensor

@@ -1,53 +1,46 @@
-"""Folders of event tables, and those that a detector wrote for each recorder."""
+"""Several event tables, such as those that a detector wrote for each recorder."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import polars as pl
 
-from tdoanet.io.events import Events
+from tdoanet.io.events import Events, read_events
+from tdoanet.io.folders import read_each
 from tdoanet.io.recordings import Recordings
-from tdoanet.io.tables import FilePath, as_paths
+from tdoanet.io.tables import FilePath
 from tdoanet.localize.labels import Detections
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
-# What lies beside a detector's tables: BirdNET's settings, an AudioMoth's, and a Song Meter's log.
-NO_TABLES = re.compile(r"(?i)BirdNET_analysis_params\.csv|CONFIG\.TXT|.*_Summary\.txt")
-COMBINED = re.compile(r"(?i)BirdNET_(CombinedTable|SelectionTable|AudacityLabels|Kaleidoscope)\.\w+")  # of the others
-_NAMES = ("commonname", "species", "label", "scientificname", "speciescode")
-LABELS = (*_NAMES, "annotation", "class", "autoid", "manualid")
-CONFIDENCES = ("confidence", "score", "probability")
 
-
-def event_tables(events: FilePath | Iterable[FilePath] | None, sensors: FilePath | None) -> list[Path]:
-    """The tables that ``--events`` names, with those of each folder and its subfolders in order of name."""
-    tables: dict[Path, Path] = {}
-    survey = None if sensors is None else Path(sensors).resolve()
-    for path in as_paths(events):
-        found = [path]
-        if path.is_dir():
-            found = [one for one in sorted(path.rglob("*")) if one.suffix.lower() in TABLE_SUFFIXES and one.is_file()]
-            found = [one for one in found if not any(part.startswith(".") for part in one.relative_to(path).parts)]
-            found = [one for one in found if not NO_TABLES.fullmatch(one.name) and one.resolve() != survey]
-            found = [one for one in found if not COMBINED.fullmatch(one.name)] or found
-        if not found:
-            raise ValueError(f"{path} holds no event tables: no name in it ends in {', '.join(TABLE_SUFFIXES)}.")
-        tables |= {one.resolve(): one for one in found}
-    return list(tables.values())
+def read_event_tables(events: FilePath | Iterable[FilePath] | None, recordings: Recordings) -> list[Events]:
+    """The tables and folders that ``--events`` names."""
+    tables = read_each(events, partial(read_events, recordings=recordings), recordings.sensors)
+    if len(tables) > 1 and (untied := next((table for table in tables if table.from_zero), None)):
+        raise ValueError(
+            f"{untied.table.path} does not say which recording it is of, and it is one of several tables. Begin its "
+            "name with the recording's, give it a file column (--column file=HEADING), or join the tables into one."
+        )
+    return tables
 
 
 def join_events(tables: list[Events]) -> Events:
-    """Several tables as one. A name that two of them share gets its table's name before it."""
+    """Several tables as one. A name that two of them share gets its table's name before it.
+
+    Headings that differ only in case are one column, and so are the tables' best labels.
+    """
     if len(tables) == 1:
         return tables[0]
     names = [name for table in tables for name in table.names]
     if len(set(names)) < len(names):
         names = [f"{table.table.path.name}:{name}" for table in tables for name in table.names]
+    spelt = {name.casefold(): name for table in reversed(tables) for name in table.columns.columns}
+    labels = list(dict.fromkeys(spelt[name.casefold()] for table in tables for name in table.labels))
     # The unnamed column gives a table that has no other columns its number of rows.
-    columns = [pl.DataFrame({"": table.starts, **table.columns.to_dict()}) for table in tables]
+    parts = ({"": table.starts, **{spelt[one.name.casefold()]: one for one in table.columns}} for table in tables)
+    columns = pl.concat(map(pl.DataFrame, parts), how="diagonal").drop("")
+    scores = [table.starts * np.nan if table.confidence is None else table.confidence for table in tables]
     return replace(
         tables[0],
         names=names,
@@ -55,8 +48,10 @@ def join_events(tables: list[Events]) -> Events:
         ends=np.concatenate([table.ends for table in tables]),
         bands=np.concatenate([table.bands for table in tables]),
         sensors=[listed for table in tables for listed in table.sensors],
-        columns=pl.concat(columns, how="diagonal").drop(""),
+        columns=columns.with_columns(pl.coalesce(labels)) if labels else columns,
         recorder=[name for table in tables for name in table.recorder],
+        labels=labels,
+        confidence=np.concatenate(scores),
     )
 
 
@@ -75,33 +70,10 @@ def are_detections(tables: list[Events]) -> bool:
 
 
 def detections_of(events: Events, recordings: Recordings) -> Detections:
-    index, columns, known = {name: sensor for sensor, name in enumerate(recordings.names)}, events.columns, {}
-    if heading := label_heading(columns):
-        known["label"] = columns[heading].fill_null("").rank("dense").to_numpy()
-    if heading := _heading(columns, CONFIDENCES):
-        known["confidence"] = (
-            columns[heading].str.replace(",", ".").cast(pl.Float64, strict=False).fill_null(0).to_numpy()
-        )
+    index, known = {name: sensor for sensor, name in enumerate(recordings.names)}, {}
+    if events.labels:
+        known["label"] = events.columns[events.labels[0]].fill_null("").rank("dense").to_numpy()
+    if events.confidence is not None:
+        known["confidence"] = np.nan_to_num(events.confidence)
     sensor = [index[name or ""] for name in events.recorder]
     return Detections.of(sensor=sensor, start=events.starts, end=events.ends, band=events.bands, **known)
-
-
-def label_heading(columns: pl.DataFrame) -> str | None:
-    return _heading(columns, LABELS)
-
-
-def without_labels(columns: pl.DataFrame, doubted: np.ndarray) -> pl.DataFrame:
-    """With every column that names a label emptied in the ``doubted`` rows."""
-    headings = [heading for heading in columns.columns if _plain(heading) in LABELS]
-    return columns.with_columns(
-        pl.when(pl.Series(~doubted)).then(pl.selectors.by_name(heading)).alias(heading) for heading in headings
-    )
-
-
-def _plain(heading: str) -> str:
-    return re.sub(r"\W|_", "", heading.lower())
-
-
-def _heading(columns: pl.DataFrame, names: Sequence[str]) -> str | None:
-    headings = {_plain(heading): heading for heading in reversed(columns.columns)}
-    return next((headings[name] for name in names if name in headings and columns[headings[name]].count()), None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import TextIO
 
 import numpy as np
@@ -85,7 +86,7 @@ def _lines(rows: pl.DataFrame, frame: EarthFrame) -> pl.Series:
     for track in rows.partition_by("track"):
         if len(track) > 1:
             line = _geodetic(track, frame, "")
-            line[:, 0] = np.unwrap(line[:, 0], period=360)  # unbroken at the 180th meridian
+            line[:, 0] = np.unwrap(line[:, 0], period=360)
             properties = track.select(pl.first("track"), pl.len().alias("positions"), *ends)
             texts.append(_encode(properties, "track", "LineString", line[None]))
     return pl.concat(texts)
@@ -110,12 +111,37 @@ def _rings(centres: np.ndarray, major: np.ndarray, minor: np.ndarray, azimuth: n
     return np.stack([unbroken(east, longitude), north], -1)
 
 
+def _cut(line: np.ndarray, is_ring: bool) -> list[list]:
+    """The parts of an unbroken ``(points, dims)`` line on each side of the 180th meridian."""
+    turns, parts = np.floor((line[:, 0] + 180) / 360), [[line[0]]]
+    for (before, after), (was, turn) in zip(pairwise(line), pairwise(turns), strict=True):
+        if turn != was:
+            crossing = before + (after - before) * (360 * max(was, turn) - 180 - before[0]) / (after[0] - before[0])
+            parts[-1].append(crossing)
+            parts.append([crossing])
+        parts[-1].append(after)
+    if is_ring:
+        parts = [parts[-1] + parts[0][1:], *parts[1:-1]] if len(parts) > 1 else [parts[0][:-1]]
+    shifted = (np.array(part + part[:1] * is_ring) for part in parts)
+    cut = [part - np.eye(len(line[0]))[0] * 360 * np.round(part[:, 0].mean() / 360) for part in shifted]
+    return [(part[None] if is_ring else part).round(DEGREE_PLACES).tolist() for part in cut]
+
+
 def _encode(rows: pl.DataFrame, kind: str, geometry: str, coordinates: np.ndarray) -> pl.Series:
-    shape = pl.struct(type=pl.lit(geometry), coordinates=pl.lit(pl.Series(coordinates.round(DEGREE_PLACES))))
-    is_placed = pl.Series(np.isfinite(coordinates.reshape(len(rows), -1)[:, 0]))
+    """A shape that crosses the 180th meridian is cut there, as RFC 7946 asks."""
+    longitudes = coordinates[..., 0].reshape(len(rows), -1)
+    texts = _texts(rows, kind, geometry, pl.Series(coordinates.round(DEGREE_PLACES)), np.isfinite(longitudes[:, 0]))
+    if geometry != "Point" and len(crossing := np.flatnonzero(abs(longitudes).max(1) > 180)):
+        parts = [_cut(line.reshape(-1, line.shape[-1]), geometry == "Polygon") for line in coordinates[crossing]]
+        texts.scatter(crossing, _texts(rows[crossing], kind, f"Multi{geometry}", pl.Series(parts), crossing >= 0))
+    return texts
+
+
+def _texts(rows: pl.DataFrame, kind: str, geometry: str, coordinates: pl.Series, is_placed: np.ndarray) -> pl.Series:
+    shape = pl.struct(type=pl.lit(geometry), coordinates=pl.lit(coordinates))
     feature = pl.struct(
         type=pl.lit("Feature"),
-        geometry=pl.when(is_placed).then(shape),
+        geometry=pl.when(pl.Series(is_placed)).then(shape),
         properties=pl.struct(pl.lit(kind).alias("feature"), pl.all()),
     )
     return rows.select(feature.struct.json_encode()).to_series()

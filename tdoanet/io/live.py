@@ -1,4 +1,4 @@
-"""Sound from a pipe, as it comes: a WAV stream, or raw 16-bit samples."""
+"""Sound from a pipe, as it comes: a WAV stream, or raw samples."""
 
 import io
 import logging
@@ -7,17 +7,20 @@ import queue
 import re
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 import soundfile
 
-from tdoanet.io.matching import stated_channels
-from tdoanet.io.names import listed, match_channels
+from tdoanet.inputs import choose
+from tdoanet.io.matching import by_channel
 from tdoanet.io.sensors import Sensors
+from tdoanet.io.series import SampleFile
 
 log = logging.getLogger(__name__)
 
+RAW_FORMATS = {"s16": ("PCM_16", 2), "s24": ("PCM_24", 3), "s32": ("PCM_32", 4), "f32": ("FLOAT", 4)}  # and their bytes
 READ_BYTES = 2**16  # A pipe holds so many, and they are read at once.
 QUEUED = 1024  # reads that may wait their turn, so that a recorder is not held up by a slow moment: 64 MB at most
 PATIENCE = 0.1  # s of one wait. Ctrl-C may go to another thread, and would not wake an endless one
@@ -26,23 +29,33 @@ CHECKED_SAMPLES, MOST_CHANNELS = 2**16, 64  # of a raw stream, from which its nu
 ALIKE, MORE_ALIKE = 0.5, 0.2  # correlations between samples: that are one channel's, and by which two counts differ
 
 
-class LiveAudio:
-    """Reads the header at once. ``rate`` in hertz is needed for raw samples, which have a channel for each sensor."""
+class LiveAudio(SampleFile):
+    """Reads the header at once. Raw samples need a ``rate``. They are by default s16, a channel a sensor."""
 
-    def __init__(self, stream: BinaryIO, sensors: Sensors, rate: float | None = None) -> None:
+    def __init__(
+        self,
+        stream: BinaryIO,
+        sensors: Sensors,
+        rate: float | None = None,
+        channels: int | None = None,
+        format: str | None = None,
+    ) -> None:
+        super().__init__(Path("Standard input"), 0, channels or len(sensors.names), 0)
+        self._chunks: dict[bytes, bytes] = {}
         self._queue: queue.Queue[bytes | OSError] = queue.Queue(QUEUED)
-        self._held, self._has_ended, self._is_closed, self._sensors = bytearray(), False, False, sensors
+        self._held, self._has_ended, self._is_closed = bytearray(), False, False
         # A buffered reader would wait for a whole block, and would hold a lock that stops Python from exiting.
         threading.Thread(target=self._drain, args=(getattr(stream, "raw", stream),), daemon=True).start()
         try:
-            self._open(rate)
+            self._open(rate, channels, format)
+            self._channels = [source.channel for source in by_channel([self], sensors)]
         except BaseException:
             self.close()
             raise
 
     def blocks(self) -> Iterator[np.ndarray]:
         """Float32 ``(sensors, samples)``: all that has arrived, up to about a second, as soon as there is any."""
-        most = max(round(self.sample_rate), 1) * self._width
+        most = max(round(self.rate), 1) * self._width
         unchecked = np.zeros(0, np.float32) if self._is_raw else None
         while self._wait(self._width):
             while len(self._held) < most and not self._queue.empty() and self._wait(len(self._held) + 1):
@@ -57,17 +70,17 @@ class LiveAudio:
                 unchecked = None
             yield frames.T[self._channels]
         if self._held and self._is_raw:
-            log.warning(
-                f"Standard input ended partway through a set of {len(self._channels)} samples. Check its channels."
-            )
+            log.warning(f"Standard input ended partway through a set of {self.channels} samples. Check --channels.")
+
+    def chunk(self, name: str) -> bytes:
+        return self._chunks.get(name.encode(), b"")
 
     def close(self) -> None:
         self._is_closed = True
         while not self._queue.empty():
             self._queue.get()
 
-    def _open(self, rate: float | None) -> None:
-        names = self._sensors.names
+    def _open(self, rate: float | None, channels: int | None, format: str | None) -> None:
         if not self._wait(12):
             raise ValueError(
                 "Standard input holds no sound. Pipe a recorder into it, as in: arecord -c 8 | tdoanet track - ..."
@@ -76,37 +89,39 @@ class LiveAudio:
         if self._is_raw:
             if rate is None:
                 raise ValueError(
-                    "Standard input is not WAV. For raw 16-bit samples, give their --rate. Give a table by its path."
+                    "Standard input is not WAV. For raw samples, give their --rate. Give a table by its path."
                 )
-            self.sample_rate, self._left, channels, subtype = rate, math.inf, len(names), "PCM_16"
-            self._width = 2 * channels
+            subtype, size = choose(RAW_FORMATS, format or "s16", "--format")
+            self.rate, self._left, self._width = rate, math.inf, size * self.channels
         else:
             self._take(12)
-            layout = self._find_samples().get(b"fmt ", b"")
+            self._chunks = self._find_samples()
+            layout = self.chunk("fmt ")
             header = b"RIFF\xff\xff\xff\x7fWAVEfmt " + len(layout).to_bytes(4, "little") + layout + b"data" + bytes(4)
             try:
                 info = soundfile.info(io.BytesIO(header))
             except soundfile.LibsndfileError as error:
                 raise ValueError(f"Cannot read the WAV header on standard input: {error.error_string}") from error
-            self.sample_rate, channels, subtype = info.samplerate, info.channels, info.subtype
+            self.rate, self.channels, subtype = info.samplerate, info.channels, info.subtype
             self._width = int.from_bytes(layout[12:14], "little")
             if not subtype.startswith(("PCM", "FLOAT", "DOUBLE")) or not self._width:
                 raise ValueError(
                     f"Standard input holds {info.subtype_info}. Send plain samples, as with arecord -f S16_LE."
                 )
-            if rate not in (None, self.sample_rate):
+            if self._width == 4 * self.channels and subtype == "PCM_24":  # ALSA's S24_LE, as libsndfile reads a file
+                subtype = "PCM_32"
+            if rate not in (None, self.rate) or channels not in (None, self.channels):
                 raise ValueError(
-                    f"Standard input is WAV at {self.sample_rate} Hz, not --rate {rate:g}. Leave --rate out."
+                    f"Standard input is WAV at {self.rate} Hz, with {self.channels} channel(s). Leave --rate and "
+                    "--channels out."
                 )
-        self._format = {"format": "RAW", "samplerate": 1, "channels": channels, "subtype": subtype, "endian": "LITTLE"}
-        stated = stated_channels(self._sensors) or (match_channels(channels, names) if channels == len(names) else None)
-        chosen = stated and list(map(int, stated))
-        if not chosen or max(chosen) >= channels or len(set(chosen)) < len(chosen):
-            raise ValueError(
-                f"Standard input has {channels} channel(s), which do not match the {len(names)} sensors of "
-                f"{self._sensors.path}: {listed(names)}. Record a channel for each, or give the table a channel column."
-            )
-        self._channels = chosen
+        self._format = {
+            "format": "RAW",
+            "samplerate": 1,
+            "channels": self.channels,
+            "subtype": subtype,
+            "endian": "LITTLE",
+        }
 
     def _find_samples(self) -> dict[bytes, bytes]:
         """Read on to the next chunk of samples, and return the chunks before it."""
@@ -135,7 +150,7 @@ class LiveAudio:
 
     def _check_channels(self, samples: np.ndarray) -> None:
         """Raw samples do not say how many channels they have, but each resembles the last of its own channel most."""
-        count = len(self._channels)
+        count = self.channels
         rows = (len(samples) - MOST_CHANNELS - count) // count
         samples = samples - samples.mean()
 
@@ -146,8 +161,8 @@ class LiveAudio:
         best = max((step for step in range(2, MOST_CHANNELS + 1) if step % count), key=likeness)
         if likeness(best) > max(ALIKE, likeness(count) + MORE_ALIKE):
             raise ValueError(
-                f"The raw samples on standard input seem to have {best} channels, but {self._sensors.path} has {count} "
-                "sensors. Record a channel for each, or send WAV, which states its channels."
+                f"The raw samples on standard input seem to have {best} channels, and not {count}. Give --channels and "
+                "--format, or send WAV, which states them."
             )
 
     def _drain(self, stream: BinaryIO) -> None:

@@ -8,13 +8,13 @@ import numpy as np
 
 from tdoanet.io import speeds
 from tdoanet.io.tables import FilePath, read_table
-from tdoanet.io.times import TimeForm, is_dated, to_seconds
+from tdoanet.io.times import PART_ROLES, TIME_HEADINGS, TimeForm, is_dated, to_seconds
 from tdoanet.io.units import ANGLES, METRES_A_SECOND
 from tdoanet.model import Paths, Weather
 
-TIME_HEADINGS = ["time", "datetime", "timestamp", "dateandtime"]
 ROLES = {
-    "time": [*TIME_HEADINGS, "date"],
+    "time": TIME_HEADINGS,
+    **PART_ROLES,
     **speeds.ROLES,
     "humidity": ["humidity", "relativehumidity", "rh"],
     "wind_east": ["windeast"],
@@ -56,13 +56,14 @@ class Logged(Generic[Kind]):
         return self.log.shifted(axis.origin + apart)
 
 
-def read_weather(path: FilePath) -> Logged[Weather]:
+def read_weather(path: FilePath, *, salinity: float | None = None) -> Logged[Weather]:
     """Read a log of ``time`` and any of ``temperature``, ``humidity``, ``speed``, and the wind.
 
-    That is ``wind_east,wind_north``, or ``wind_speed,wind_direction`` with the degrees from which it blows.
+    That is ``wind_east,wind_north``, or ``wind_speed,wind_direction`` with the degrees from which it blows. With a
+    ``salinity``, or a column of it, the temperature is the water's.
     """
     table = read_table(path, ROLES)
-    ticks, form = table.times_and_form("time")
+    ticks, form = table.times_and_form("date" if "date" in table and "time" not in table else "time")
     table.require_rows()
     for pair in (("wind_east", "wind_north"), ("wind_speed", "wind_direction")):
         if sum(role in table for role in pair) == 1:
@@ -75,6 +76,9 @@ def read_weather(path: FilePath) -> Logged[Weather]:
     vane = np.radians(np.where(strength == 0, 0, table.optional_numbers("wind_direction", ANGLES)))
     wind = np.where(np.isnan(east + north), -strength * np.array([np.sin(vane), np.cos(vane)]), [east, north]).T
     speed, celsius = speeds.stated_speeds(table), speeds.read_celsius(table)
+    if salinity is not None or table.has_values("salinity"):
+        in_water = speeds.read_speeds(table, salinity, required=True)
+        speed, celsius = speed if in_water is None else in_water, np.full(len(table), np.nan)
     if np.isnan(np.fmax(speed, celsius)).all() and (np.isnan(wind).all() or not np.isnan(humidity).all()):
         raise table.lacks("no temperature or speed. Add one; only a log of the wind alone does without")
     for role, values in (("wind_east", east), ("wind_north", north), ("wind_speed", strength)):

@@ -1,14 +1,16 @@
 """Where the events of a table lie on the recordings' time axis, given the files on which they were marked."""
 
+import re
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import polars as pl
 
-from tdoanet.io.names import PathFinder
+from tdoanet.io.names import NameFinder, PathFinder
 from tdoanet.io.opening import SPLIT_SECONDS
 from tdoanet.io.recordings import Recordings
+from tdoanet.io.stamps import find_in_name
 from tdoanet.io.tables import Table
 
 ROUNDING = 1e-3  # seconds, by which a table's times may miss the edge of a file
@@ -43,18 +45,31 @@ class FileIndex:
 _indices: WeakKeyDictionary[Recordings, FileIndex] = WeakKeyDictionary()  # one serves a whole folder of tables
 
 
-def place(table: Table, seconds: np.ndarray, recordings: Recordings) -> tuple[np.ndarray, list[str | None]]:
+def _index(recordings: Recordings) -> FileIndex:
+    return _indices.get(recordings) or _indices.setdefault(recordings, FileIndex(recordings))
+
+
+def own_files(table: Table, recordings: Recordings) -> list[int]:
+    """The files with whose name the table's begins, as A3_20240501_053000_scores.txt or A3.Table.1.selections.txt."""
+    name, files = table.path.name, _index(recordings)
+    stems = (name[: gap.start()] + ".wav" for gap in reversed(list(re.finditer(r"[\W_]", name))))
+    own = next((found for stem in stems if (found := files.called(stem, table.path))), [])
+    stamp = None if own or table.has_values("file") or not recordings.is_dated else find_in_name(name)
+    if stamp and (stamp.start() == 0 or NameFinder(recordings.names)([table.path.stem]) is not None):
+        raise ValueError(
+            f"{table.path} is named like a recording, and none of that name was given. Add it, or leave the table out."
+        )
+    return own
+
+
+def place(
+    table: Table, seconds: np.ndarray, recordings: Recordings, own: list[int]
+) -> tuple[np.ndarray, list[str | None]]:
     """Each event's start on the recordings' time axis, and the sensor on whose file it was marked, if that is known.
 
     ``seconds`` count from the start of a file; but Raven's run on through the files that were opened together.
     """
-    files = _indices.get(recordings) or _indices.setdefault(recordings, FileIndex(recordings))
-    runs_on = "start" in table and table.heading("start").name == "begintime"
-    parts = table.path.name.split(".")
-    # Raven and BirdNET name a table after its recording: A3_20240501_053000.Table.1.selections.txt.
-    stems = (".".join(parts[:count]) + ".wav" for count in range(len(parts) - 1, 0, -1))
-    own = next((found for stem in stems if (found := files.called(stem, table.path))), [])
-
+    files, runs_on = _index(recordings), table.export is not None and table.export.name == "Raven"
     has_files = table.has_values("file")
     if has_files:
         named = _named_files(table, files)

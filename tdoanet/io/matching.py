@@ -8,7 +8,6 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tdoanet.io.audio import AudioFile
 from tdoanet.io.names import NameFinder, PathFinder, channel_names, listed, match_channels, name_numbers
 from tdoanet.io.sensors import Sensors
 from tdoanet.io.series import SampleFile
@@ -44,7 +43,7 @@ def match_sources(
     elif by_node := _by_node(files, sensors, channels):
         sources = by_node
     elif _is_one_recorder(files, owners := [find(_labels(file.path)) for file in files], sensors, unreadable):
-        sources = _by_channel(files, sensors, channels)
+        sources = by_channel(files, sensors)
     else:
         owners = owners if any(owner is not None for owner in owners) else _by_number(files, sensors)
         sources = [
@@ -105,7 +104,7 @@ def _by_number(files: Sequence[SampleFile], sensors: Sensors) -> list[int | None
 def _tracks(file: SampleFile) -> dict[int, str]:
     """Each channel that is not part of a mix, and its name in the file's iXML track list, if it has one."""
     tracks = dict.fromkeys(range(file.channels), "")
-    if file.channels < 2 or not isinstance(file, AudioFile) or b"<TRACK_LIST>" not in (xml := file.chunk("iXML")):
+    if file.channels < 2 or b"<TRACK_LIST>" not in (xml := file.chunk("iXML")):
         return tracks
     from wavinfo.wave_ixml_reader import WavIXMLFormat
 
@@ -123,7 +122,9 @@ def _tracks(file: SampleFile) -> dict[int, str]:
     return {channel: name for channel, name in tracks.items() if channel not in mix} or tracks
 
 
-def _by_channel(files: Sequence[SampleFile], sensors: Sensors, stated: list[float] | None) -> list[Source]:
+def by_channel(files: Sequence[SampleFile], sensors: Sensors) -> list[Source]:
+    """Where the sensors are the channels of each of ``files``."""
+    stated = stated_channels(sensors)
     layouts: dict[tuple[object, ...], list[int]] = {}
     sources = []
     for file in files:

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from pathlib import Path, PureWindowsPath
@@ -66,11 +67,32 @@ class NameFinder:
         return None
 
 
+def match_names(used: Sequence[str], names: Sequence[str]) -> dict[str, int]:
+    """Which of ``names`` each of ``used`` means, where that is clear. Case and leading zeros may differ.
+
+    If none is alike, one may stand in the other as a word, as a receiver's serial number does after its model.
+
+    >>> match_names(["north", "7", "X"], ["North", "007"]), match_names(["VR2W-12", "VR2W-13"], ["13", "12"])
+    ({'north': 0, '7': 1}, {'VR2W-12': 1, 'VR2W-13': 0})
+    """
+    folded = [_fold(name).lstrip("0") for name in names]
+    counts, exact = Counter(folded), {name: row for row, name in enumerate(names)}
+    loose = {name: row for row, name in enumerate(folded) if counts[name] == 1}
+    found = {name: exact.get(name, loose.get(_fold(name).lstrip("0"))) for name in used}
+    if all(row is None for row in found.values()):
+        find, within = NameFinder(names), NameFinder(used)
+        pairs = {(name, row) for name in used if (row := find(name.split("/")[::-1])) is not None}
+        pairs |= {(used[one], row) for row, name in enumerate(names) if (one := within([name])) is not None}
+        is_clear = len(pairs) == len(dict(pairs)) == len({row for _, row in pairs})
+        found = dict(sorted(pairs)) if is_clear else {}
+    return {name: row for name, row in found.items() if row is not None}
+
+
 class PathFinder:
     """Finds which of some files a table's cell means, at a cost that hardly grows with their number."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._parts = [[_fold(part) for part in reversed(path.absolute().parts)] for path in paths]
+        self._parts = [[_file_name(part) for part in reversed(path.absolute().parts)] for path in paths]
         self._names = sorted((parts[0], index) for index, parts in enumerate(self._parts))
 
     def __call__(self, text: str, *, beginning: bool = False) -> list[int]:
@@ -78,7 +100,7 @@ class PathFinder:
 
         With ``beginning``, a name that no file has may be how the names of several begin, up to the end of a word.
         """
-        name, *folders = [_fold(part) for part in reversed(PureWindowsPath(text).parts)] or [""]
+        name, *folders = [_file_name(part) for part in reversed(PureWindowsPath(text).parts)] or [""]
         stem = re.sub(r"\.[a-z][\w-]*$", "", name)
         after = range(bisect_left(self._names, (stem,)), len(self._names))
         near = list(takewhile(lambda entry: entry[0].startswith(stem), map(self._names.__getitem__, after)))
@@ -112,6 +134,11 @@ def _without_stamp(text: str) -> list[str]:
 def _is_word_end(text: str, index: int) -> bool:
     pair = text[index - 1 : index + 1]
     return not (pair.isdigit() or pair.isalpha())
+
+
+def _file_name(text: str) -> str:
+    """An AudioMoth's synchronised copy answers to the name of its original."""
+    return re.sub(r"(?<=\d{6})_sync(?=\.|$)", "", _fold(text))
 
 
 def _fold(text: str) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 from tdoanet.atomic import reading
 from tdoanet.io import radio as receivers
 from tdoanet.io.audio import AUDIO_SUFFIXES, AudioFile, audio_files
+from tdoanet.io.folders import TABLE_SUFFIXES
 from tdoanet.io.matching import Source, match_sources
 from tdoanet.io.names import listed
 from tdoanet.io.recordings import Recordings, SensorChannel
@@ -20,6 +21,7 @@ from tdoanet.io.stamps import Stamp
 from tdoanet.io.starts import Starts, start_times
 from tdoanet.io.tables import FilePath, as_paths
 from tdoanet.io.times import TICKS
+from tdoanet.io.timing import follow_logs
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +38,7 @@ def read_recordings(
     *,
     iq: bool | None = None,
     rate: float | None = None,
+    format: str | None = None,
     radio: bool = False,
 ) -> Recordings:
     """Open one multichannel file, a file a sensor, or a folder, and match what they hold to ``sensors``.
@@ -45,12 +48,13 @@ def read_recordings(
     file that cannot be read is left out, with a warning, as long as two sensors remain.
 
     ``iq`` says whether an audio file's two channels are I and Q. By default they are if the file says so or, for a
-    ``radio`` signal, if each receiver has such a file. ``rate`` is the sample rate of raw IQ files, in hertz.
+    ``radio`` signal, if each receiver has such a file. Raw IQ files whose names do not tell need a ``rate`` in
+    hertz, and a ``format`` such as ``"cs16"``.
     """
     if sensors is not None and not isinstance(sensors, Sensors):
         sensors = read_sensors(sensors)
     given = as_paths(paths)
-    files, unreadable = _open_all(given, rate)
+    files, unreadable = _open_all(given, rate, format)
     _settle_iq(files, iq, radio and not (sensors is not None and "channel" in sensors.table))
     names, sources = match_sources(files, sensors, named=set(given), unreadable=unreadable)
     if not 2 <= len(names) <= MAX_CHANNELS:
@@ -58,6 +62,11 @@ def read_recordings(
             f"{listed([str(path) for path in given], 3)}: {len(names)} sensor(s) found, but from 2 to {MAX_CHANNELS:,} "
             "are needed. Give a multichannel file, or a file for each sensor."
         )
+    recorders: dict[int, list[SampleFile]] = {}
+    for file, sensor in {source.file: source.sensor for source in sources}.items():
+        recorders.setdefault(sensor, []).append(file)
+    for own in recorders.values():
+        follow_logs(own)
     stamps, basis = _starts(names, sources, sensors)
     origin = min(stamp.utc for stamp in set(stamps))
     zones = {stamp.zone for stamp in stamps if stamp.zone is not None}
@@ -72,14 +81,20 @@ def read_recordings(
 
 
 def is_recording(path: FilePath) -> bool:
-    """Whether a path is for `read_recordings`, as a folder or by its suffix, and so not a table."""
-    return Path(path).is_dir() or Path(path).suffix.lower() in SUFFIXES
+    """Whether a path is for `read_recordings`, and so neither a table nor a folder of tables."""
+    if Path(path).is_dir():
+        has_sound = any(one.is_file() and is_recording(one) for one in Path(path).rglob("*"))
+        return has_sound or not audio_files(path, TABLE_SUFFIXES)
+    return Path(path).suffix.lower() in SUFFIXES | {".bin"} or receivers.raw_format(Path(path), None) is not None
 
 
-def _open_all(given: list[Path], rate: float | None) -> tuple[list[SampleFile], list[Path]]:
+def _open_all(given: list[Path], rate: float | None, format: str | None) -> tuple[list[SampleFile], list[Path]]:
     paths: dict[Path, Path] = {}
     for path in given:
-        found = audio_files(path, SUFFIXES) if path.is_dir() else [path]
+        found = [path]
+        if path.is_dir():
+            found = audio_files(path, SUFFIXES | receivers.BINARY_SUFFIXES)
+            found = [one for one in found if one.suffix.lower() in SUFFIXES or receivers.raw_format(one, format)]
         if not path.exists():
             raise ValueError(f"Cannot read the recording {path}: there is no such file or folder.")
         if not found:
@@ -90,9 +105,11 @@ def _open_all(given: list[Path], rate: float | None) -> tuple[list[SampleFile], 
         raise ValueError("No recordings were given.")
     files: list[SampleFile] = []
     errors = {}
-    for path in paths.values():
-        if path.suffix.lower() in receivers.RADIO_SUFFIXES or receivers.is_kiwi(path):
-            files.append(receivers.open_radio(path, rate))
+    for real, path in paths.items():
+        if real.with_stem(f"{real.stem}_SYNC") in paths:  # an AudioMoth's copy that follows GPS
+            continue
+        if received := receivers.open_radio(path, rate, format):
+            files.append(received)
             continue
         try:
             files.append(AudioFile(path))

@@ -26,6 +26,8 @@ ROLES = {
     "zone": ["zone", "utmzone"],
     "crs": ["crs", "epsg", "srid"],
 }
+_PART = r"(\d+(?:\.\d*)?)"
+_SEXAGESIMAL = rf"""^([NSEW])? *([+−-])?{_PART}(?:[°º˚D: ]+{_PART}(?:['′’´M: ]+{_PART})?)?[°º˚'′’´"″” ]*([NSEW])?$"""
 MAX_METRES = 1e12  # beyond this, a cell is some other kind of number
 
 
@@ -33,10 +35,13 @@ def has_positions(table: Table) -> bool:
     return any(first in table and second in table for first, second in _HORIZONTAL)
 
 
+def place_cells(table: Table) -> list[pl.Series]:
+    return [table.text(role, required=False) for pair in _HORIZONTAL for role in pair if role in table]
+
+
 def is_placed(table: Table) -> pl.Series:
     """Which rows have anything in a column of positions."""
-    columns = (table.text(role, required=False) for pair in _HORIZONTAL for role in pair if role in table)
-    return pl.select(pl.any_horizontal(False, *(pl.lit(column).is_not_null() for column in columns))).to_series()
+    return pl.select(pl.any_horizontal(False, *(pl.lit(one).is_not_null() for one in place_cells(table)))).to_series()
 
 
 def read_positions(
@@ -62,7 +67,7 @@ def read_positions(
     elif not (crs and is_geographic(crs)):
         crs = WGS84
     if crs and is_geographic(crs):
-        columns = [table.numbers(role, DEGREES) for role in roles]
+        columns = [_degrees(table, role, letters) for role, letters in zip(roles, ("NS", "EW"), strict=True)]
         table.refuse(np.abs(columns[0]) > 90, roles[0], "is not a latitude in degrees, from -90 to 90")
         table.refuse(np.abs(columns[1]) > 360, roles[1], "is not a longitude in degrees, from -180 to 180")
     else:
@@ -97,6 +102,22 @@ _HORIZONTAL = (("easting", "northing"), ("x", "y"), _DEGREES)
 def _unit(table: Table, role: str) -> str:
     unit = table.heading(role).unit
     return unit if METRES.get(unit, 1) != 1 else "m"
+
+
+def _degrees(table: Table, role: str, letters: str) -> np.ndarray:
+    """Decimal, or with minutes and seconds and one of the ``letters`` of the hemispheres."""
+    text = table.text(role)
+    if not text.str.contains(r"[°º:NSEWnsw]|\d \d").any():
+        return table.numbers(role, DEGREES)
+    parts = text.str.to_uppercase().str.replace_all(",", ".").str.extract_groups(_SEXAGESIMAL).struct.unnest()
+    degrees, minutes, seconds = parts.select(pl.nth(2, 3, 4).cast(pl.Float64)).to_numpy().T
+    side = parts.select(pl.concat_str(pl.nth(0, 1, 5), ignore_nulls=True)).to_series()
+    is_wrong = (
+        np.isnan(degrees) | (np.fmax(minutes, seconds) > 60) | ~side.is_in(["", "+", "-", "−", *letters]).to_numpy()
+    )
+    table.refuse(is_wrong, role, f"is not an angle like 51.5 or 51°30'00\"{letters[0]}")
+    angle = degrees + np.nan_to_num(minutes) / 60 + np.nan_to_num(seconds) / 3600
+    return np.where(side.is_in(["-", "−", letters[1]]), -angle, angle)
 
 
 def _metres(table: Table, role: str) -> np.ndarray:

@@ -10,35 +10,52 @@ from pathlib import Path
 
 import numpy as np
 
+from tdoanet.inputs import choose
 from tdoanet.io.audio import AudioFile, wav_chunks
 from tdoanet.io.series import RawFile
 from tdoanet.io.stamps import find_stamp
 
 log = logging.getLogger(__name__)
 
-RAW_NUMBERS = {".cu8": "u1", ".cs8": "i1", ".cs16": "<i2", ".cf32": "<f4", ".cfile": "<f4"}
+# The numbers of raw IQ, by the words that programs have for them. Gqrx's is fc.
+RAW_NUMBERS = {"cu8": "u1", "cs8": "i1", "cs16": "<i2", "sc16": "<i2"}
+RAW_NUMBERS |= dict.fromkeys(("cf32", "fc32", "cfile", "fc"), "<f4")
 SIGMF_META, SIGMF_DATA, SIGMF_ARCHIVE = ".sigmf-meta", ".sigmf-data", ".sigmf"
-RADIO_SUFFIXES = {*RAW_NUMBERS, SIGMF_META, SIGMF_DATA, SIGMF_ARCHIVE}
+RADIO_SUFFIXES = {*(f".{word}" for word in RAW_NUMBERS), ".raw", ".iq", SIGMF_META, SIGMF_DATA, SIGMF_ARCHIVE}
+BINARY_SUFFIXES = {".bin", ".dat"}  # raw IQ only where its format is given
 # The times of SigMF captures are often a computer's. Within this many seconds, one follows the last with no gap.
 CAPTURE_JITTER = 0.01
+EXACT_STEP = Fraction(1, 10**6)  # seconds; a time with fewer digits is not the sample clock's
 
 WEEK = 604_800  # seconds
 GPS_EPOCH = 315_964_800 - 18  # Unix time at which GPS weeks start: 6 January 1980, less the leap seconds up to 2017
 KIWI_STALE_STAMPS = 2  # the first stamps are empty, or left from an earlier connection
 KIWI_OLDEST_FIX = 252  # seconds; the age stops counting here, and is 255 where there has never been a fix
 KIWI_FIT_SECONDS = 30  # of stamps in one straight line: long against their 0.1 µs of noise, short for a crystal
-_FREQUENCY = re.compile(r"(?i)(?<![\d.])(\d+(?:\.\d+)?)([kMG]?)Hz|\d{8}T\d{6}Z_(\d+)_")  # the second is kiwirecorder's
+# Hertz in a name: with their unit, then as rtl_433, kiwirecorder and Gqrx write them.
+_NUMBER = r"(?i)(?<![\d.])(\d+(?:\.\d+)?)"
+_FREQUENCY = re.compile(rf"{_NUMBER}(?:([kMG]?)Hz|(M)(?![a-z]))|\d{{8}}T\d{{6}}Z_(\d+)_|(\d+)_\d+_fc")
+_RATE = re.compile(rf"{_NUMBER}(?:([kMG]?)sps|(k)(?![a-z])|_fc(?![^\W_]))")
 
 
 def is_kiwi(path: Path) -> bool:
     return path.suffix.lower() == ".wav" and any(chunk.name == "kiwi" for chunk in islice(wav_chunks(path), 3))
 
 
-def open_radio(path: Path, rate: float | None) -> RawFile:
-    """Open a file that has one of `RADIO_SUFFIXES`, or is a KiwiSDR's."""
-    if path.suffix.lower() in RAW_NUMBERS:
-        return _raw(path, rate)
-    return _sigmf(path, rate) if path.suffix.lower() in RADIO_SUFFIXES else _kiwi(path)
+def raw_format(path: Path, given: str | None) -> str | None:
+    """Which of `RAW_NUMBERS` a file with no header holds, by its name or else as ``given``."""
+    words = re.split(r"[\W_]+", path.name.lower())
+    is_raw = path.suffix.lower() in RADIO_SUFFIXES | BINARY_SUFFIXES and not path.suffix.startswith(SIGMF_ARCHIVE)
+    return next((word for word in reversed(words) if word in RAW_NUMBERS), given) if is_raw else None
+
+
+def open_radio(path: Path, rate: float | None, format: str | None) -> RawFile | None:
+    """None if the file is not raw IQ, SigMF or a KiwiSDR's."""
+    if word := raw_format(path, format):
+        return _raw(path, rate, word)
+    return (
+        _sigmf(path, rate) if path.suffix.lower().startswith(SIGMF_ARCHIVE) else _kiwi(path) if is_kiwi(path) else None
+    )
 
 
 def says_iq(file: AudioFile) -> bool:
@@ -54,10 +71,13 @@ def take_as_iq(file: AudioFile) -> None:
     file.centre_frequency = stated or _named_frequency(file.path, file.sample_rate)
 
 
+def _named_hertz(pattern: re.Pattern[str], path: Path) -> list[float]:
+    texts = ("".join(groups).lower() for groups in pattern.findall(path.stem))
+    return [float(text.replace("k", "e3").replace("m", "e6").replace("g", "e9")) for text in texts]
+
+
 def _named_frequency(path: Path, rate: float) -> float | None:
-    prefixes = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9}
-    found = (float(one or kiwi) * prefixes[prefix.lower()] for one, prefix, kiwi in _FREQUENCY.findall(path.stem))
-    return next((hertz for hertz in found if not math.isclose(hertz, rate)), None)
+    return next((hertz for hertz in _named_hertz(_FREQUENCY, path) if not math.isclose(hertz, rate)), None)
 
 
 def _with_rate(path: Path, rate: float | None, channels: int, frames: int, **fields: object) -> RawFile:
@@ -67,14 +87,14 @@ def _with_rate(path: Path, rate: float | None, channels: int, frames: int, **fie
         raise ValueError(f"{path} cannot have a sample rate of {rate:g} Hz. Give --rate in hertz, as in 2.4e6.")
     if frames <= 0:
         raise ValueError(f"Cannot read the recording {path}: it holds no samples. Leave it out.")
-    timing = None if rate == round(rate) else (np.array([0, frames]), np.array([0, frames / rate]))
-    return RawFile(path, round(rate), channels, frames, timing=timing, **fields)  # type: ignore[arg-type]
+    if rate != round(rate) and not fields.get("timing"):
+        fields["timing"] = np.array([0, frames]), np.array([0, frames / rate])
+    return RawFile(path, round(rate), channels, frames, **fields)  # type: ignore[arg-type]
 
 
-def _raw(path: Path, rate: float | None) -> RawFile:
-    number = np.dtype(RAW_NUMBERS[path.suffix.lower()])
-    frames = path.stat().st_size // (2 * number.itemsize)
-    file = _with_rate(path, rate, 1, frames, is_iq=True, number=number, segments=np.array([[0, 0, frames]]))
+def _raw(path: Path, rate: float | None, word: str) -> RawFile:
+    number, rate = np.dtype(choose(RAW_NUMBERS, word, "--format")), rate or next(iter(_named_hertz(_RATE, path)), None)
+    file = _with_rate(path, rate, 1, path.stat().st_size // (2 * number.itemsize), is_iq=True, number=number)
     file.centre_frequency = _named_frequency(path, file.sample_rate)
     return file
 
@@ -95,22 +115,16 @@ def _sigmf(path: Path, rate: float | None) -> RawFile:
         raise ValueError(f"{path} has no {path.with_suffix(SIGMF_DATA).name}. {halves}")
     rate, channels = about.get("core:sample_rate", rate), about.get("core:num_channels", 1)
 
-    # Each capture is a segment. Its index in the receiver's own count, or else its time, tells of a gap before it.
-    firsts = [max(capture.get("core:sample_start", 0) - about.get("core:offset", 0), 0) for capture in captures]
-    offset = recording.data_offset - captures[0].get("core:header_bytes", 0)
-    start, gap, segments = None, 0, []
-    for capture, first, stop in zip(captures, firsts, [*firsts[1:], recording.sample_count], strict=True):
-        stamp = find_stamp(capture.get("core:datetime", ""))
-        if "core:global_index" in capture and "core:global_index" in captures[0]:
-            gap = capture["core:global_index"] - captures[0]["core:global_index"] - (first - firsts[0])
-        elif stamp and rate and start is not None:
-            late = stamp.utc - start - (first + gap) / Fraction(rate)
-            gap += round(late * rate) if late > CAPTURE_JITTER else 0
-        if stamp and rate and start is None:
-            start = stamp.utc - (first + gap) / Fraction(rate)
-        offset += capture.get("core:header_bytes", 0)
-        count = min(stop, recording.sample_count) - first
-        segments.append((first + gap, max(offset, 0) + first * channels * kind["sample_size"], count))
+    # Each capture is a segment.
+    firsts = np.array([max(one.get("core:sample_start", 0) - about.get("core:offset", 0), 0) for one in captures])
+    counts = np.diff(np.append(firsts, recording.sample_count).clip(max=recording.sample_count))
+    headers = np.cumsum([0, *(capture.get("core:header_bytes", 0) for capture in captures[1:])])
+    start, delays = _capture_delays(captures, firsts.tolist(), rate)
+    places = recording.data_offset + headers + firsts * channels * kind["sample_size"]
+    segments = np.stack([firsts + np.rint(delays).astype(int), places, counts], -1)
+    knots, timing = np.stack([segments[:, 0], segments[:, 0] + counts], -1).ravel(), None
+    if (delays % 1).any():
+        timing = knots, (knots + np.repeat(delays - np.rint(delays), 2)) / rate
 
     frequencies = {capture["core:frequency"] for capture in captures if "core:frequency" in capture}
     if len(frequencies) > 1:
@@ -120,15 +134,36 @@ def _sigmf(path: Path, rate: float | None) -> RawFile:
         path,
         rate,
         channels,
-        recording.sample_count + gap,
+        int(knots[-1]),
         is_iq=kind["is_complex"],
         start=start,
         centre_frequency=float(frequencies.pop()) if len(frequencies) == 1 else None,
         location=tuple(place["coordinates"]) if place and "coordinates" in place else None,
         number=kind["component_dtype"],
-        segments=np.array(segments),
+        segments=segments,
+        timing=timing,
         data_path=Path(recording.data_file),
     )
+
+
+def _capture_delays(captures: list[dict], firsts: list[int], rate: float | None) -> tuple[Fraction | None, np.ndarray]:
+    """The time of the first sample, and the samples lost before each capture, by the receiver's count or the times."""
+    stamps = [find_stamp(capture.get("core:datetime", "")) if rate else None for capture in captures]
+    starts = [one and one.utc - first / Fraction(rate or 1) for one, first in zip(stamps, firsts, strict=True)]
+    known, delays = [start for start in starts if start is not None], np.zeros(len(captures))
+    late = [None if start is None else float((start - known[0]) * Fraction(rate or 1)) for start in starts]
+    step = min((stamp.step for stamp in stamps if stamp), default=1)
+    slack = float(step) * (rate or 0) if step <= EXACT_STEP else 0
+    # The sample clock's times are whole numbers of samples late, and never early.
+    is_exact = slack and all(one is None or abs(one - max(round(one), 0)) <= slack for one in late)
+    counted = [one.get("core:global_index", np.nan) - first for one, first in zip(captures, firsts, strict=True)]
+    for index, samples in list(enumerate(late))[1:]:
+        delays[index] = np.nan_to_num(counted[index] - np.nan_to_num(counted[0]), nan=delays[index - 1])
+        least = slack if is_exact else CAPTURE_JITTER * (rate or 0)
+        if np.isnan(counted[index]) and samples is not None and samples - delays[index] > least:
+            delays[index] = samples if slack and not is_exact else round(samples)
+    first = next((index for index, start in enumerate(starts) if start is not None), 0)
+    return known[0] - Fraction(delays[first] / (rate or 1)) if known else None, delays
 
 
 def _kiwi(path: Path) -> RawFile:

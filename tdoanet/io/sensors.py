@@ -1,23 +1,21 @@
-"""Sensor tables, and the waypoints of handheld receivers and Google Earth."""
+"""Sensor tables."""
 
-import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from xml.etree import ElementTree
 
 import numpy as np
 import polars as pl
 
 from tdoanet.atomic import reading
-from tdoanet.io import nodes, positions, speeds
+from tdoanet.io import nodes, places, positions, speeds
 from tdoanet.io.delimited import Grid
 from tdoanet.io.frames import Frame
-from tdoanet.io.logs import TIME_HEADINGS, Logged
+from tdoanet.io.logs import Logged
 from tdoanet.io.names import channel_names
 from tdoanet.io.nodes import Nodes
 from tdoanet.io.tables import FilePath, Table, read_table
-from tdoanet.io.times import TimeForm, is_dated, to_seconds
+from tdoanet.io.times import PART_ROLES, TIME_HEADINGS, TimeForm, from_serial_days, is_dated, to_seconds, to_ticks
 from tdoanet.io.units import METRES, METRES_A_SECOND, SECONDS
 from tdoanet.model import Paths
 from tdoanet.model.clocks import Clocks
@@ -47,8 +45,10 @@ ROLES = {
     **positions.ROLES,
     **speeds.ROLES,
     **nodes.ROLES,
+    **PART_ROLES,
 }
-WAYPOINT_SUFFIXES = {".gpx", ".kml", ".kmz"}
+FASTEST_DRIFT = 1e-3  # seconds a second, of any sound card or logger
+MINUTE = 60
 MAX_SENSORS = 100_000
 ROWS_AT_ONCE = 2**18  # of a long table, to bound the memory of intermediate results
 
@@ -73,6 +73,7 @@ class Sensors:
     survey_std: float | None = None  # metres, the error that all the positions share
     nodes: Nodes | None = None
     paths: Logged[Paths] | None = None
+    salinity: float | None = None  # parts a thousand; None in air, and NaN in water of which it is not known
 
     @property
     def path(self) -> Path:
@@ -81,7 +82,7 @@ class Sensors:
     @property
     def speed(self) -> float | None:
         """Metres a second: the mean of the table's speed or temperature column, if it has one."""
-        values = speeds.read_speeds(self.table)
+        values = speeds.read_speeds(self.table, self.salinity)
         return None if values is None else float(np.nanmean(values))
 
 
@@ -89,52 +90,25 @@ def read_sensors(path: FilePath, *, crs: str | None = None) -> Sensors:
     """Read a table of sensors' names and positions: ``x,y,z``, ``easting,northing,elevation`` or ``lat,lon,alt``.
 
     Heights may be left out. Without a column of names the sensors are 1, 2, ... ``crs`` names the map projection of
-    eastings and northings, as in ``"EPSG:32612"``. A GPX or KML file gives its waypoints.
+    eastings and northings, as in ``"EPSG:32612"``. Waypoints, a GIS layer and an array's XML are read too.
     """
-    if Path(path).suffix.lower() in WAYPOINT_SUFFIXES:
-        return sensors_at(Path(path), *_read_waypoints(reading(Path(path))))
-    return _sensors_of(read_table(path, ROLES), crs)
+    if Path(path).suffix.lower() not in places.XML_SUFFIXES | places.GIS_SUFFIXES:
+        return _sensors_of(read_table(path, ROLES), crs)
+    columns, own = places.read_places(reading(Path(path)))
+    return _sensors_of(Table(Path(path), Grid.of(columns, "point"), ROLES), own or crs)
 
 
-def sensors_at(path: Path, names: Sequence[str | None], places: Sequence[Sequence[str | float]]) -> Sensors:
-    """Sensors at longitudes, latitudes and heights. The heights count if all have one, and not all are zero."""
-    columns = {"name": list(names)} if any(names) else {}
-    for axis, heading in enumerate(("longitude", "latitude", "height")):
-        columns[heading] = [str(place[axis]).strip() if axis < len(place) else "" for place in places]
-    if not all(columns["height"]) or not any(str(text).strip("0.") for text in columns["height"]):
-        del columns["height"]
-    return _sensors_of(Table(path, Grid.of(pl.DataFrame(columns), "point"), ROLES), None)
-
-
-def _read_waypoints(path: Path) -> tuple[list[str | None], list[list[str]]]:
-    """Each point's name, and its longitude, latitude and height as text. Tracks, routes and outlines are skipped."""
-    try:
-        if path.suffix.lower() == ".kmz":
-            with zipfile.ZipFile(path) as archive:
-                content = archive.read(next((name for name in archive.namelist() if name.endswith(".kml")), "doc.kml"))
-        else:
-            content = path.read_bytes()
-        root = ElementTree.fromstring(content.lstrip())
-    except (OSError, KeyError, zipfile.BadZipFile, ElementTree.ParseError) as error:
-        raise ValueError(f"Cannot read the waypoints of {path}: {error}. Export them again.") from error
-    points = {
-        point: [point.get("lon", ""), point.get("lat", ""), point.findtext("{*}ele", "")]
-        for point in root.iterfind("{*}wpt")
-    } | {
-        mark: coordinates.split(",")
-        for mark in root.iterfind(".//{*}Placemark")
-        if (coordinates := mark.findtext(".//{*}Point/{*}coordinates"))
-    }
-    if not points:
-        raise ValueError(f"{path} holds no waypoints. Mark one at each sensor, under the sensor's name.")
-    return [point.findtext("{*}name") for point in points], list(points.values())
+def sensors_at(path: Path, names: Sequence[str], points: Sequence[Sequence[float]]) -> Sensors:
+    """Sensors at longitudes, latitudes and perhaps heights."""
+    columns = pl.DataFrame({"name": names} | places.place_columns(points))
+    return _sensors_of(Table(path, Grid.of(columns, "point"), ROLES), None)
 
 
 def _sensors_of(table: Table, crs: str | None) -> Sensors:
     if positions.has_positions(table):
         table.require_rows()
     column = _name_column(table, nodes.mark_offsets(table))
-    names = _unnamed(table) if column is None else table.text(column)
+    names = _unnamed(table) if column is None else _spelt_alike(table, table.text(column))
     distinct, codes = factorize(names)
     if len(distinct) > MAX_SENSORS:
         raise ValueError(f"{table.path} has {len(distinct):,} sensors; a table may have {MAX_SENSORS:,}.")
@@ -176,10 +150,18 @@ def _sensors_of(table: Table, crs: str | None) -> Sensors:
         position_std = np.where(np.isnan(position_std), np.nanmax(position_std), position_std)
     shared = _std(table, "survey_std", METRES)
     speed_error, survey_std = (None if std is None else float(np.nanmean(std)) for std in (speed_std, shared))
-    names_read, places = distinct.to_list(), local[first_rows]
-    return Sensors(
-        names_read, places, frame, table, position_std, speed_error, clocks, is_local, survey_std, grouped, paths
-    )
+    facts = position_std, speed_error, clocks, is_local, survey_std, grouped, paths, speeds.read_salinity(table)
+    return Sensors(distinct.to_list(), local[first_rows], frame, table, *facts)
+
+
+def _spelt_alike(table: Table, names: pl.Series) -> pl.Series:
+    """A row that repeats a name in another case is that sensor's, unless it has another position."""
+    if names.n_unique() == names.str.to_lowercase().n_unique():
+        return names
+    place = pl.concat_str(positions.place_cells(table) or pl.lit(None), separator=" ")
+    rows, folded = pl.select(name=names, place=place), pl.col("name").str.to_lowercase()
+    rows = rows.with_columns(pl.col("place").forward_fill().over(folded))
+    return rows.select(pl.col("name").first().over(folded, "place")).to_series()
 
 
 def _times(table: Table, rows: np.ndarray) -> tuple[np.ndarray, bool, TimeForm]:
@@ -212,12 +194,37 @@ def _clocks(table: Table, sensor: np.ndarray, grouped: Nodes | None, moves: np.n
     has_several = (np.bincount(sensor) > 1)[sensor]
     if has_several.any():
         table.subset(has_several).text("clock_offset")
-    time, dated, form = _times(table, has_several)
+    time, dated, form, rounding = _clock_times(table, has_several, sensor, offset)
     if grouped is not None:  # a whole node that is not tied to the others still gives its bearings
         node, size = grouped.ids[sensor], np.bincount(grouped.ids)
         std[(np.bincount(node, np.isfinite(std)) == 0)[node] & (size[node] > 1)] = FREE_CLOCK
     clocks = Clocks.of(sensor=sensor, offset=np.nan_to_num(offset), time=time, std=std, dated=dated)
+    if rounding:  # an error in a knot's time is one in its offset, by the drift
+        std = np.hypot(std, rounding * np.array([own.drift()[0] for own in clocks.knots])[sensor])
+        clocks = Clocks.of(sensor=sensor, offset=np.nan_to_num(offset), time=time, std=std, dated=dated)
     return clocks, form == TimeForm("date")
+
+
+def _clock_times(
+    table: Table, rows: np.ndarray, sensor: np.ndarray, offset: np.ndarray
+) -> tuple[np.ndarray, bool, TimeForm, float]:
+    """As `_times`, for dates that a spreadsheet may have cut to the minute or saved as days; and their error."""
+    time, dated, form = _times(table, rows)
+    if not rows.any():
+        return time, dated, form, 0.0
+    has_both = table.has_values("clock_time") and table.has_values("time")
+    # As seconds, days would make the clocks drift as none does.
+    span, rise = (np.diff(one[rows])[np.diff(sensor[rows]) == 0] for one in (time, offset))
+    is_steep = span.any() and np.median(abs(rise[span != 0] / span[span != 0])) > FASTEST_DRIFT
+    if is_steep and (days := from_serial_days(to_ticks(time))) is not None:
+        time, dated, form = to_seconds(days), True, TimeForm("date")
+    if has_both and dated:  # the seconds beside the dates keep their digits
+        starts = time[rows] - (seconds := to_seconds(table.subset(rows).times("time", required=False)))
+        if np.ptp(starts) <= MINUTE:
+            time[rows] = starts.max() + seconds
+            return time, dated, form, 0.0
+    cells = table.text("clock_time" if table.has_values("clock_time") else "time", required=False)
+    return time, dated, form, MINUTE / 3**0.5 * bool(cells.str.contains(r" \d+:\d\d(?i: [ap]m)?$").any())
 
 
 def _std(table: Table, role: str, units: dict[str, float]) -> np.ndarray | None:

@@ -31,6 +31,9 @@ class SampleFile:
     timing: tuple[np.ndarray, np.ndarray] | None = None
     centre_frequency: float | None = None  # hertz
     location: tuple[float, ...] | None = None  # longitude, latitude and perhaps height
+    # Where the recording has gaps, or the file holds other things: (segments, 3), in order, with each one's first
+    # frame, its place in the file, and its number of frames.
+    segments: np.ndarray | None = None
 
     @property
     def duration(self) -> Fraction:
@@ -42,6 +45,24 @@ class SampleFile:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Frames ``start`` to ``stop`` as ``(channels, samples)`` of `dtype`; zeros where the file has none."""
+        signals = np.zeros((self.channels, stop - start), self.dtype)
+        segments = np.array([[0, 0, self.frames]]) if self.segments is None else self.segments
+        reached = slice(max(segments[:, 0].searchsorted(start, "right") - 1, 0), segments[:, 0].searchsorted(stop))
+        for first, place, count in segments[reached].tolist():
+            if (low := max(start, first)) < (high := min(stop, first + count)):
+                self._fill(signals[:, low - start : high - start], place, low - first)
+        return signals
+
+    def leave_gaps(self, starts: np.ndarray, ends: np.ndarray, delays: np.ndarray) -> None:
+        """Put each stretch of the stored frames later, by its number of frames in ``delays``."""
+        self.segments, self.frames = np.stack([starts + delays, starts, ends - starts], -1), int(ends[-1] + delays[-1])
+
+    def chunk(self, name: str) -> bytes:
+        """The content of a WAV file's chunk of metadata, or nothing."""
+        return b""
+
+    def _fill(self, signals: np.ndarray, place: int, skipped: int) -> None:
+        """With the frames of the segment at ``place``, but for the first few."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -50,30 +71,22 @@ class SampleFile:
 
 @dataclass(eq=False, kw_only=True)
 class RawFile(SampleFile):
-    """Interleaved numbers, in segments between which the file holds other things or the recording has gaps."""
+    """Interleaved numbers. A segment's place is in bytes."""
 
     number: np.dtype  # of a sample, or of its I or Q
-    segments: np.ndarray  # (segments, 3), in order: the first frame, its offset in bytes, and the number of frames
     data_path: Path | None = None  # where the numbers are, if not in `path`
 
-    def read(self, start: int, stop: int) -> np.ndarray:
-        width = self.channels * (1 + self.is_iq)
-        values = np.zeros((stop - start, width), np.float32)
-        firsts = self.segments[:, 0]
-        reached = self.segments[max(firsts.searchsorted(start, "right") - 1, 0) : firsts.searchsorted(stop)]
-        full_scale = 1 if self.number.kind == "f" else 2 ** (8 * self.number.itemsize - 1)
-        with (self.data_path or self.path).open("rb") as file:
-            for first, offset, count in reached.tolist():
-                low, high = max(start, first), min(stop, first + count)
-                if low < high:
-                    file.seek(offset + (low - first) * width * self.number.itemsize)
-                    part = values[low - start : high - start]
-                    part[:] = np.fromfile(file, self.number, part.size).reshape(part.shape)
-                    if self.number.kind == "u":
-                        part -= full_scale - 0.5
-                    if full_scale > 1:
-                        part *= 1 / full_scale
-        return values.view(self.dtype).T
+    def _fill(self, signals: np.ndarray, place: int, skipped: int) -> None:
+        width, size = self.channels * (1 + self.is_iq), self.number.itemsize
+        count, offset = width * signals.shape[1], place + skipped * width * size
+        values = np.fromfile(self.data_path or self.path, self.number, count, offset=offset)
+        values = values.astype(np.float32, copy=False)
+        if self.number.kind != "f":
+            full_scale = 2 ** (8 * size - 1)
+            if self.number.kind == "u":
+                values -= full_scale - 0.5
+            values *= 1 / full_scale
+        signals[:] = values.reshape(signals.shape[1], width).view(self.dtype).T
 
 
 class Series:

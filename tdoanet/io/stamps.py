@@ -11,10 +11,12 @@ _DATE_TIME = rf"(?<!\d)(?P<year>(?:19|20)\d\d)[-_.:/]?{_MONTH_DAY}[T_$ -]{{0,3}}
 _OFFSET = r"(?:0\d|1[0-4])[:_]?(?:00|30|45)(?!\d)"
 # In a name, digits after a dash or an underscore are a `tail`: perhaps a fraction, and perhaps some other number.
 _NAME_ENDING = (
-    rf"(?:[.,]?(?P<fraction>\d+)|(?!-{_OFFSET})[-_](?P<tail>\d{{2,6}})(?:ms|us)?(?![^\W_TZ]))?"
+    rf"(?:[.,]?(?P<fraction>\d+)|(?!-{_OFFSET})[-_](?P<tail>\d{{2,6}})(?:ms|us)?(?![^\W_TZ]|_\d+_fc))?"
     rf"(?P<utc>Z|_?UTC)?\(?(?P<offset>[+-]{_OFFSET}|\+\d\d?(?!\d))?"
 )
 NAME_STAMPS = [
+    # baseband_100000000Hz_05-30-00_01-05-2024 (SDR++).
+    re.compile(rf"(?<=Hz_){_TIME}_(?P<day>\d\d)-(?P<month>\d\d)-(?P<year>20\d\d){_NAME_ENDING}"),
     # 20240501_053000 (AudioMoth, Song Meter), 20200617$090000 (synchronised Song Meter), S20250308T051000676+1000
     # (Frontier Labs), 2024-05-01T05-30-00.250+0100.
     re.compile(_DATE_TIME + _NAME_ENDING),

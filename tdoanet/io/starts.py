@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 # Names hold whole seconds, so metadata that agrees with them this closely is the same clock with more digits.
 SAME_CLOCK_SECONDS = 2
 ZONE_STEP, WIDEST_ZONE = 900, 14 * 3600  # seconds
-MAX_RATE_ERROR = 1e-3  # a file that is further than this from the length between its stamps has lost samples
 FLAC_HEADER_BYTES = 8192
 _REMEDY = "Give the sensor table a start column, or name the files like A3_20240501_053000.250.wav."
 # Digits that may be a time in a spelling that is not understood: 05-10-00, 05h10, 051000, 0308_0510, 1741410600.
@@ -120,13 +119,10 @@ def _named(files: Sequence[SampleFile], owners: Sequence[str]) -> list[Stamp | N
         for match, owner in zip(matches, owners, strict=True)
     ]
     are_fractions = _are_fractions(files, owners, tails)
-    stamps = []
-    for file, owner, match, tail in zip(files, owners, matches, tails, strict=True):
-        stamp = read_stamp(match, tail if are_fractions else None) if match else _hexadecimal(file, owner)
-        if match and stamp and (end := re.match(r"_E(?=\d)", file.path.stem[match.end() :])):
-            _time_by_end(file, stamp, file.path.stem[match.end() + end.end() :])
-        stamps.append(stamp)
-    return stamps
+    return [
+        read_stamp(match, tail if are_fractions else None) if match else _hexadecimal(file, owner)
+        for file, owner, match, tail in zip(files, owners, matches, tails, strict=True)
+    ]
 
 
 def _are_fractions(files: Sequence[SampleFile], owners: Sequence[str], tails: list[str | None]) -> bool:
@@ -156,18 +152,6 @@ def _hexadecimal(file: SampleFile, owner: str) -> Stamp | None:
     if match is None or (match[1].isdecimal() and file.path.suffix != ".WAV"):
         return None
     return Stamp(Fraction(int(match[1], 16)), 0, Fraction(0))
-
-
-def _time_by_end(file: SampleFile, start: Stamp, text: str) -> None:
-    """Frontier Labs' GPS firmware puts the end in the name as well, which gives the true sample rate."""
-    end = (match := find_in_name(text)) and read_stamp(match)
-    error = float(end.utc - start.utc - file.duration) if end else 0.0
-    if abs(error) <= 2 * start.step:
-        return
-    if abs(error) < MAX_RATE_ERROR * file.duration:
-        file.timing = np.array([0, file.frames]), np.array([0, float(file.duration) + error])
-    else:
-        log.warning(f"{file.path} is {error:.3f} s shorter than its name says. If samples were lost, it runs early.")
 
 
 def _flac_header(file: AudioFile) -> bytes:

@@ -4,20 +4,30 @@ import re
 from dataclasses import dataclass
 from datetime import datetime
 from fractions import Fraction
+from itertools import chain, product
 from typing import Literal
 
 import numpy as np
 import polars as pl
 
+from tdoanet.io.units import DATE_ORDERS
+
+TIME_HEADINGS = ["time", "datetime", "timestamp", "dateandtime"]
+# Columns that complete a time: its date, and the part of its second.
+PART_ROLES = {"date": ["date"], "fraction": ["fraction"]}
 TICKS = 10**15  # in a second: times are whole femtoseconds in 128 bits, so no clock's digits are lost
 NANOSECOND = TICKS // 10**9
 SECONDS_A_DAY = 86_400
+SERIAL_DAYS = (25_569, 73_051)  # 1970 and 2100, as spreadsheets count days
 DATED_SECONDS = 10**8  # three years; a later time counts from 1970, not from the start of a deployment
 FLOAT_SECONDS = 10**5  # up to here, float64 resolves 15 ps: 5 mm at the speed of light
 
 # A date and time spelt as in a file's name: 2025-03-08_05-10-20, 20250308T051020.
 _STAMP = r"^(\d{4})[-_.]?(\d\d)[-_.]?(\d\d)[T_$ -]+(\d\d)[-_.h]?(\d\d)[-_.m]?(\d\d)"
 LOOKS_LIKE_CLOCK = f":|{_STAMP}"
+_LOCAL_DATE = r"^(\d\d?)[./-](\d\d?)[./-](\d{4})\b,?"
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_CLOCKS = ("%H:%M:%S%.f", "%I:%M:%S%.fT%p", "%H:%M", "%I:%MT%p")  # the last two only after a date
 
 
 @dataclass(frozen=True)
@@ -75,10 +85,39 @@ def to_ticks(seconds: np.ndarray | list[float]) -> pl.Series:
     return pl.Series(np.rint(np.asarray(seconds, np.float64) * TICKS)).cast(pl.Int128, strict=False)
 
 
+def from_serial_days(ticks: pl.Series) -> pl.Series | None:
+    """Since 1970, for a spreadsheet's dates that were read as seconds. None if they cannot be those."""
+    days = to_seconds(ticks.drop_nulls())
+    if not (len(days) and SERIAL_DAYS[0] < days.min() and days.max() < SERIAL_DAYS[1]):
+        return None
+    return pl.select((pl.lit(ticks) - _exact(SERIAL_DAYS[0] * TICKS)) * SECONDS_A_DAY).to_series()
+
+
 def decimal_ticks(numbers: pl.Series, unit: float) -> pl.Series:
     """Decimal text, counting ``unit`` seconds, as ticks."""
     places = len(str(round(unit * TICKS))) - 1
     return numbers.cast(pl.Decimal(38, places), strict=False).to_physical()
+
+
+def iso_dates(cells: pl.Series, order: str) -> pl.Series | None:
+    """With dates like 21/05/2024 put year first. None if neither they nor ``order`` tell the day from the month.
+
+    Where full stops separate the numbers, the day comes first.
+
+    >>> iso_dates(pl.Series(["5/1/24 10:00", "5/21/24 9:00"]), "").to_list()
+    ['2024-5-1 10:00', '2024-5-21 9:00']
+    """
+    if not cells.drop_nulls().head(100).str.contains(r"^\d\d?([./-]\d\d?[./-]|[ -][A-Za-z]{3})").any():
+        return cells
+    for number, month in enumerate(_MONTHS, 1):
+        cells = cells.str.replace(rf"(?i)^(\d+)[ -]{month}[a-z]*[ -]", f"${{1}}.{number}.")
+    cells = cells.str.replace(r"^(\d\d?[./]\d\d?[./])(\d\d)\b", "${1}20$2")
+    first, second = (cells.str.extract(_LOCAL_DATE, group).cast(pl.Int8) for group in (1, 2))
+    if (first > 12).any() or (second > 12).any():
+        order = "dmy" if (first > 12).sum() > (second > 12).sum() else "mdy"
+    elif order not in DATE_ORDERS and ((first == second).all() or cells.str.contains(r"^\d\d?\.").any()):
+        order = "dmy"
+    return cells.str.replace(_LOCAL_DATE, DATE_ORDERS[order]) if order in DATE_ORDERS else None
 
 
 def clock_ticks(cells: pl.Series) -> tuple[pl.Series, pl.Series]:
@@ -93,11 +132,12 @@ def clock_ticks(cells: pl.Series) -> tuple[pl.Series, pl.Series]:
     )
     nanoseconds = pl.repeat(None, len(text), dtype=pl.Int64, eager=True)
     forms = nanoseconds.clone()
-    for form, (prefix, zone) in enumerate([("", "%#z"), ("", ""), ("1970-01-01T", "")]):
+    kinds = list(enumerate([("", "%#z"), ("", ""), ("1970-01-01T", "")]))
+    for clock, (form, (prefix, zone)) in chain(product(_CLOCKS[:2], kinds), product(_CLOCKS[2:], kinds[:2])):
         if nanoseconds.null_count() == text.null_count():
             break
         dated = prefix + text
-        parsed = dated.str.to_datetime(f"%Y-%m-%dT%H:%M:%S%.f{zone}", time_unit="ns", strict=False, cache=False)
+        parsed = dated.str.to_datetime(f"%Y-%m-%dT{clock}{zone}", time_unit="ns", strict=False, cache=False)
         # Nanoseconds in 64 bits wrap round outside these centuries.
         fresh = parsed.is_not_null() & nanoseconds.is_null() & dated.str.contains(r"^(19|20|21)\d\d-")
         nanoseconds = parsed.to_physical().zip_with(fresh, nanoseconds)

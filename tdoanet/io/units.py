@@ -15,7 +15,8 @@ METRES_A_SECOND = {"m/s": 1.0, "km/s": 1000.0, "ft/s": 0.3048, "km/h": 1 / 3.6, 
 # °C = (value - zero) * size
 TEMPERATURES = {"c": (0.0, 1.0), "f": (32.0, 5 / 9), "k": (273.15, 1.0)}
 # Headings such as "time (UTC)" say how a time is written, and leave the unit as it is.
-CLOCKS = ("utc", "gmt", "iso", "iso8601", "local", "unix")
+DATE_ORDERS = {"dmy": "$3-$2-$1", "mdy": "$3-$1-$2"}  # of a local date's three numbers, as ISO 8601 has them
+CLOCKS = ("utc", "gmt", "iso", "iso8601", "local", "unix", *DATE_ORDERS)
 
 _SPELLINGS = {
     "m": "meter meters metre metres",

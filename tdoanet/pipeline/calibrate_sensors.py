@@ -84,10 +84,10 @@ def calibration_of(
     """An earlier calibration's clocks are found anew, from what the sensors really read."""
     survey = None if given is None else replace(given, clocks=None)
     tables = [path for path in paths if not is_recording(path)]
-    if tables and len(paths) > 1:
-        raise ValueError(f"{tables[0]} is no recording, and only recordings may be several. Join the tables into one.")
+    if 0 < len(tables) < len(paths):
+        raise ValueError(f"{tables[0]} is not a recording, as other inputs are. Give either recordings or tables.")
     if tables:
-        arrivals = options.arrivals(tables[0], survey, free_clocks=True, require_positions=False, **ticks)
+        arrivals = options.arrivals(tables, survey, free_clocks=True, require_positions=False, **ticks)
         return _from_table(arrivals, survey, known, reference, options)
     recordings = options.recordings(paths, survey, iq, rate)
     if recordings.is_iq and (given is None or known is None):

@@ -48,8 +48,8 @@ def check(
     if out.plot and out.plot.suffix.lower() in PAGE_SUFFIXES:
         raise ValueError(f"Cannot draw {plot}: a diagnosis is a picture. End the name with .png, .pdf or .svg.")
     survey, ticks = required(options.survey(sensors)), {"tick_rate": tick_rate, "tick_bits": tick_bits}
-    if len(paths) == 1 and not is_recording(paths[0]):
-        arrivals = options.arrivals(paths[0], survey, free_clocks=survey.clocks is None, **ticks)
+    if not any(map(is_recording, paths)):
+        arrivals = options.arrivals(paths, survey, free_clocks=survey.clocks is None, **ticks)
         names, found = arrivals.names, diagnose(event_table(arrivals, survey, options, None, event_seconds(arrivals)))
         heard = [names[sensor] for sensor in np.unique(arrivals.slots[arrivals.slots >= 0])]
     else:

@@ -15,15 +15,8 @@ import torch
 
 from tdoanet.estimators import METHODS
 from tdoanet.inputs import Band
-from tdoanet.io import Events, Recordings, Sensors, read_events
-from tdoanet.io.detector_tables import (
-    are_detections,
-    detections_of,
-    event_tables,
-    join_events,
-    label_heading,
-    without_labels,
-)
+from tdoanet.io import Events, Recordings, Sensors
+from tdoanet.io.detector_tables import are_detections, detections_of, join_events, read_event_tables
 from tdoanet.io.results import name_lists, with_columns
 from tdoanet.io.speeds import read_speeds
 from tdoanet.io.tables import FilePath, as_paths
@@ -62,8 +55,8 @@ class Listening:
         if (events is not None) + (window is not None) + detect > 1:
             raise ValueError("Give only one of --events, --window and --detect.")
         survey = required(recordings.sensors)
-        self.recordings, self.options, self.paths = recordings, options, event_tables(events, survey.path)
-        tables = [read_events(path, recordings) for path in self.paths]
+        tables = read_event_tables(events, recordings)
+        self.recordings, self.options, self.paths = recordings, options, [table.table.path for table in tables]
         self.marked, self.is_survey = join_events(tables) if tables else None, detect or are_detections(tables)
         self.inputs = [*recordings.paths, survey.path, *self.paths, method, *as_paths(options.weather)]
         self.flags = options.flags | {"window": window, "detect": detect, "sources": sources, "method": method}
@@ -136,13 +129,14 @@ class Listening:
         if self.marked is None or not self.marked.columns.width:
             return rows
         columns = self.marked.columns[calls.event.numpy()]
-        if self.is_survey and (heading := label_heading(self.marked.columns)):
+        if self.is_survey and (labels := self.marked.labels):
             others, confidence = calls.other_events.numpy(), calls.label_confidence.numpy()
             rows = rows.with_columns(
                 label_confidence=pl.Series(np.floor(confidence * 1e3) / 1e3),
-                other_labels=name_lists(others >= 0, self.marked.columns[heading].to_list(), others),
+                other_labels=name_lists(others >= 0, self.marked.columns[labels[0]].to_list(), others),
             )
-            columns = without_labels(columns, confidence < SURE_LABEL)
+            is_sure = pl.Series(~(confidence < SURE_LABEL))
+            columns = columns.with_columns(pl.when(is_sure).then(columns[label]).alias(label) for label in labels)
         return with_columns(rows, columns)
 
 
@@ -230,14 +224,14 @@ def read_method(name: str | Path | torch.nn.Module, device: torch.device) -> str
 
 def _table_speeds(sensors: Sensors, tables: list[Events]) -> float | np.ndarray | None:
     """Each event's own speed where an event table has a column for it, and else the sensor table's."""
-    columns = [read_speeds(events.table) for events in tables]
+    columns = [read_speeds(events.table, sensors.salinity) for events in tables]
     if all(speeds is None or not len(speeds) for speeds in columns):
         return sensors.speed
     filled = []
     for events, column in zip(tables, columns, strict=True):
         speeds = np.full(len(events.starts), np.nan) if column is None else column
         filled.append(np.where(np.isnan(speeds), sensors.speed or np.nan, speeds))
-        role = next(role for role in ("speed", "temperature", "start", "end") if role in events.table)
+        role = next(role for role in ("speed", "temperature", "start") if role in events.table)
         problem = "the event needs a speed or temperature. Fill it in, or give --speed or --temperature"
         events.table.refuse(np.isnan(filled[-1]), role, problem)
     return np.concatenate(filled)

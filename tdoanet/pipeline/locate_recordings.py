@@ -10,7 +10,6 @@ from typing import Any
 import polars as pl
 import torch
 
-from tdoanet.io.detector_tables import label_heading
 from tdoanet.io.names import listed
 from tdoanet.io.results import fine_column, fix_rows
 from tdoanet.io.tables import FilePath
@@ -91,7 +90,7 @@ def _draw(path: Path, listening: Listening, calls: Calls) -> None:
     likelihoods = {rows["event"][int(row)]: partial(locator.likelihood, calls[row]) for row in shown}
     deployment = replace(locator.anywhere(audio.spans[0][0]).on_cpu(), speed=calls.speed)
     frame = required(audio.sensors).frame
-    label = label_heading(marked.columns) if (marked := listening.marked) else None
+    label = next(iter(listening.marked.labels), None) if listening.marked else None
     draw_results(
         path, rows, frame, audio.names, deployment.sensors.numpy(), likelihoods, label=label, sound=(audio, deployment)
     )

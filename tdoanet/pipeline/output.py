@@ -13,6 +13,7 @@ import polars as pl
 
 from tdoanet.atomic import guarding
 from tdoanet.io import Frame, geojson
+from tdoanet.io.exports import columns, require_named_columns
 from tdoanet.io.results import in_own_units
 from tdoanet.io.tables import FilePath
 from tdoanet.io.writers import FOREIGN_SUFFIXES, GEOJSON_SUFFIXES, WriteRows, open_results
@@ -27,11 +28,15 @@ Arguments = ParamSpec("Arguments")
 
 
 def guarded(command: Callable[Arguments, pl.DataFrame]) -> Callable[Arguments, pl.DataFrame]:
-    """A command that refuses to write its ``output`` or its ``plot`` over any file that it reads."""
+    """A command that refuses to write its ``output`` or its ``plot`` over any file that it reads.
+
+    Its ``column`` holds for every table that it reads.
+    """
 
     @wraps(command)
     def run(*inputs: Arguments.args, **flags: Arguments.kwargs) -> pl.DataFrame:
-        with guarding(*(Path(str(flags[name])) for name in ("output", "plot") if flags.get(name) not in (None, "-"))):
+        outputs = (Path(str(flags[name])) for name in ("output", "plot") if flags.get(name) not in (None, "-"))
+        with guarding(*outputs), columns(flags.get("column")):  # type: ignore[arg-type]
             return command(*inputs, **flags)
 
     return run
@@ -73,6 +78,7 @@ class Output:
         self, frame: Frame | None = None, *, keep_partial: bool = False, sensors: geojson.Sensors | None = None
     ) -> Iterator[WriteRows]:
         """A function that adds rows, in metres, to the table. GeoJSON also holds the ``sensors``."""
+        require_named_columns()
         with (
             open_results(self.file, frame, keep_partial=keep_partial, sensors=sensors)
             if self.path

@@ -1,7 +1,7 @@
 """``tdoanet delays``: recordings → a row for each pair of sensors in each event."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +36,8 @@ def delays(
     band: Sequence[float] | None = None,
     iq: bool | None = None,
     rate: float | None = None,
+    format: str | None = None,
+    column: Mapping[str, str] | Sequence[str] | None = None,
     device: str | torch.device = "cpu",
     workers: int | str | None = None,
     scheduler: str | None = None,
@@ -50,9 +52,14 @@ def delays(
     out.refuse_geojson("delays have no place on a map")
     runner = Runner(out, workers, scheduler, resume, device)
     estimator = read_method(method, device)
-    audio = read_recordings(recordings, sensors, iq=iq, rate=rate)
+    audio = read_recordings(recordings, sensors, iq=iq, rate=rate, format=format)
     inputs = [*audio.paths, sensors, events, method]
     marked = read_events(events, audio) if events else None
+    if not (marked or window):  # a short clip may lie anywhere in a long recording, as far as the lag limit allows
+        reach = max_delay or (0 if audio.origin else np.inf)
+        audio.spans = [
+            (max(audio.spans[0][0] - reach, audio.starts.min()), min(audio.spans[-1][1] + reach, audio.ends.max()))
+        ]
     # With no geometry, only max_delay tells how far apart in time the channels can be.
     travel = (max_delay or 0) if marked else 0
     windows, count = plan_windows(audio, [marked] if marked else [], window, read_band(band, audio), lambda _: travel)
@@ -60,6 +67,7 @@ def delays(
     total = valid = 0
     work = _PairDelays(audio, marked, estimator, max_delay, device)
     options = {"window": window, "method": method, "max_delay": max_delay, "band": band, "iq": iq, "rate": rate}
+    options |= {"format": format, "column": str(column)}
     run = runner.run(work, batches(windows), total=count, unit="event", inputs=inputs, options=options)
     with run as results, out.open(keep_partial=True) as write:
         for _, rows in results:

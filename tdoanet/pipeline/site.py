@@ -1,7 +1,7 @@
 """From the flags and the sensor table to a `Deployment`."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from tdoanet.geometry import SPEED_OF_LIGHT, speed_of_sound
+from tdoanet.geometry import SPEED_OF_LIGHT, speed_in_water, speed_of_sound
 from tdoanet.inputs import positive
 from tdoanet.io import Arrivals, Frame, Recordings, Sensors, read_recordings, read_sensors
 from tdoanet.io.detections import read_detections
 from tdoanet.io.frames import LEVEL_SPAN, EarthFrame
 from tdoanet.io.logs import Logged, TimeAxis, read_weather
-from tdoanet.io.speeds import AIR_CELSIUS
+from tdoanet.io.speeds import AIR_CELSIUS, NO_SALINITY, SALTIEST
 from tdoanet.io.tables import FilePath
 from tdoanet.model import Deployment, Weather
 from tdoanet.model.medium import RADIO, is_above_ground
@@ -28,12 +28,13 @@ CURVED_SPAN = 10_000.0  # m: over a narrower network, a path along the ground is
 GROUND_WAVE_ERROR = 3e-3
 
 
-@dataclass(frozen=True)
+@dataclass
 class SiteOptions:
     """The flags of every command that takes a speed. Lengths are in metres, and times in seconds."""
 
     speed: float | str | None = None
     temperature: float | None = None
+    salinity: float | None = None
     speed_std: float | None = None
     wind: Sequence[float] | None = None
     wind_std: float | None = None
@@ -46,6 +47,8 @@ class SiteOptions:
     bounds: Sequence[float] | None = None
     dims: int | None = None
     crs: str | None = None
+    column: Mapping[str, str] | Sequence[str] | None = None
+    format: str | None = None
     device: str | torch.device = "cpu"
 
     def __post_init__(self) -> None:
@@ -56,6 +59,8 @@ class SiteOptions:
             raise ValueError(
                 f"--temperature {self.temperature:g} is no air temperature in °C. Convert it, or use --speed."
             )
+        if (self.salinity or 0) < 0 or (self.salinity or 0) > SALTIEST:
+            raise ValueError(f"--salinity {self.salinity:g} must be in parts a thousand, from 0 to {SALTIEST:g}.")
         if self.dims not in (None, 2, 3):
             raise ValueError(f"--dims must be 2 or 3, got {self.dims!r}.")
 
@@ -68,7 +73,7 @@ class SiteOptions:
         """The ``weather``."""
         if self.weather is None:
             return None
-        logged = read_weather(self.weather)
+        logged = read_weather(self.weather, salinity=self.salinity)
         for flag, given in (("speed", logged.log.speed), ("temperature", logged.log.speed), ("wind", logged.log.wind)):
             if given and getattr(self, flag) is not None:
                 raise ValueError(f"--weather {self.weather} stands in for --{flag}. Leave out one of them.")
@@ -80,21 +85,32 @@ class SiteOptions:
         if self.logged and self.logged.log.speed:
             return float(self.logged.log.speed.values.min())
         if self.temperature is not None:
-            return speed_of_sound(self.temperature)
+            is_air = self.salinity is None
+            return speed_of_sound(self.temperature) if is_air else speed_in_water(self.temperature, self.salinity or 0)
         if str(self.speed).lower() == "light":
             return SPEED_OF_LIGHT
         return None if self.speed is None else positive(self.speed, "--speed", "metres a second")
 
     def survey(self, sensors: FilePath | None) -> Sensors | None:
-        return read_sensors(sensors, crs=self.crs) if sensors else None
+        """The sensor table. From here on, the flags and it agree on whether the medium is water, and on its salt."""
+        if not sensors:
+            return None
+        survey = read_sensors(sensors, crs=self.crs)
+        if self.salinity is None:
+            self.salinity = survey.salinity
+        if self.temperature is not None and np.isnan(self.salinity or 0):
+            raise ValueError(f"The sensors of {sensors} are under water. {NO_SALINITY}.")
+        return replace(survey, salinity=self.salinity)
 
     def recordings(
         self, paths: FilePath | Iterable[FilePath], survey: Sensors | None, iq: bool | None, rate: float | None
     ) -> Recordings:
         is_radio = (self.stated_speed or (survey and survey.speed) or 0) > RADIO
-        return read_recordings(paths, survey, iq=iq, rate=rate, radio=is_radio)
+        return read_recordings(paths, survey, iq=iq, rate=rate, format=self.format, radio=is_radio)
 
-    def arrivals(self, path: FilePath, survey: Sensors | None, free_clocks: bool = False, **reading: Any) -> Arrivals:
+    def arrivals(
+        self, path: FilePath | Iterable[FilePath], survey: Sensors | None, free_clocks: bool = False, **reading: Any
+    ) -> Arrivals:
         """Without ``clock_std``, the clocks are one unless they are ``free_clocks``."""
         clock_std = self.clock_std if free_clocks else self.clock_std or 0.0
         return read_detections(path, survey, speed=self.stated_speed, clock_std=clock_std, crs=self.crs, **reading)
@@ -220,10 +236,10 @@ def _column_speed(speed: float | np.ndarray | None) -> float | np.ndarray:
     if speed is None:
         raise ValueError(
             "The speed of the signal is needed. Give --speed M_PER_S (about 1500 in water), --speed light, "
-            "--temperature C for sound in air, or a speed or temperature column."
+            f"--temperature C, or a speed or temperature column. {NO_SALINITY}."
         )
     span = " to ".join(dict.fromkeys(f"{extreme:.6g}" for extreme in (np.nanmin(speed), np.nanmax(speed))))
-    log.info(f"The table's column gives a speed of {span} m/s. A temperature is taken to be that of air.")
+    log.info(f"The table's column gives a speed of {span} m/s.")
     return speed
 
 

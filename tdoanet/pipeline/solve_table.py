@@ -1,6 +1,7 @@
 """``tdoanet solve``: a table of arrival times, delays or detections → positions."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 @guarded
 def solve(
-    table: FilePath,
+    table: FilePath | Sequence[FilePath],
     *,
     sensors: FilePath | None = None,
     method: str = "auto",

@@ -42,6 +42,7 @@ def track(
     window: float | None = None,
     sources: int | None = None,
     rate: float | None = None,
+    channels: int | None = None,
     method: str | Path | torch.nn.Module = "auto",
     band: Sequence[float] | None = None,
     iq: bool | None = None,
@@ -62,7 +63,7 @@ def track(
 ) -> pl.DataFrame:
     """The rows of every source's track, in order of time. ``site_options`` are the fields of `SiteOptions`.
 
-    ``inputs`` are recordings, one table, or "-" for live sound on standard input, which ends with it or at Ctrl-C.
+    ``inputs`` are recordings, tables, or "-" for live sound on standard input, which ends with it or at Ctrl-C.
     ``workers`` and ``scheduler`` locate the sounds of ``detect``, ``events`` and IQ. All else runs in this process.
     """
     given = as_paths(inputs)
@@ -71,8 +72,8 @@ def track(
     survey = options.survey(sensors)
     _refuse({"--resume": resume}, "tracks, whose rows are only final once the whole input is read")
     others = [path for path in given if not is_recording(path)]
-    if others and len(given) > 1:
-        raise ValueError(f"{others[0]} is not a recording, so it must be the only input. Track each table on its own.")
+    if 0 < len(others) < len(given):
+        raise ValueError(f"{others[0]} is not a recording, as other inputs are. Track each kind on its own.")
     of_files = {
         "--detect": detect,
         "--events": marked,
@@ -83,13 +84,15 @@ def track(
     of_tables = {"--std": std, "--tick-rate": tick_rate, "--tick-bits": tick_bits}
     if others == [Path("-")]:
         _refuse(of_files | of_tables | {"--weather": options.weather}, "live sound")
-        paths = _Listener(window, sources, method, band).live(required(survey), options, rate)
+        paths = _Listener(window, sources, method, band).live(required(survey), options, rate, channels)
     elif others:
-        _refuse(of_files | {"--band": band, "--rate": rate, "--method": method != "auto"}, "a table")
-        arrivals = options.arrivals(others[0], survey, timed=True, tick_rate=tick_rate, tick_bits=tick_bits)
+        _refuse(
+            of_files | {"--band": band, "--rate": rate, "--channels": channels, "--method": method != "auto"}, "a table"
+        )
+        arrivals = options.arrivals(others, survey, timed=True, tick_rate=tick_rate, tick_bits=tick_bits)
         paths = from_table(arrivals, others[0], survey, options, std, not no_pool, window=window, sources=sources)
     else:
-        _refuse(of_tables, "recordings")
+        _refuse(of_tables | {"--channels": channels}, "recordings")
         audio = options.recordings(given, survey, iq, rate)
         edges = read_band(band, audio)
         detect = detect or (window is None and not marked and is_echolocation(audio_of(audio), edges))
@@ -175,7 +178,7 @@ class _Listener:
             _numbered(in_order(parts)), survey.frame, audio.names, steady.sensors.cpu().numpy(), advice, (audio, steady)
         )
 
-    def live(self, survey: Sensors, options: SiteOptions, rate: float | None) -> TrackTable:
+    def live(self, survey: Sensors, options: SiteOptions, rate: float | None, channels: int | None) -> TrackTable:
         deployment = options.deployment(survey.frame, survey.positions, survey.speed, survey)
         method, clocks = read_method(self.method, deployment.sensors.device), survey.clocks
         if clocks is not None and not clocks.steady:
@@ -192,11 +195,11 @@ class _Listener:
             )
 
         def rows() -> Iterator[pl.DataFrame]:
-            with closing(LiveAudio(sys.stdin.buffer, survey, rate)) as audio:
+            with closing(LiveAudio(sys.stdin.buffer, survey, rate, channels, options.format)) as audio:
                 band = None if self.band is None else (self.band[0], self.band[1])
                 flags: dict[str, Any] = {"window": self.window, "sources": self.sources, "method": method, "band": band}
-                tracker = Tracker(deployment, audio.sample_rate, clocks=clocks, **flags)
-                log.info(f"Listening to {len(survey.names)} channels at {audio.sample_rate:g} Hz.")
+                tracker = Tracker(deployment, audio.rate, clocks=clocks, **flags)
+                log.info(f"Listening to {len(survey.names)} channels at {audio.rate:g} Hz.")
                 yield _sound_rows(tracker.push(np.zeros((len(survey.names), 0))), survey.frame, survey.names, tracker)
                 behind, allowed, said = 0.0, BEHIND, tuple[object, ...]()
                 for block in audio.blocks():
@@ -206,7 +209,7 @@ class _Listener:
                     if (found := tracker.diagnosis.without("clipped")).findings and found.findings[0][:2] not in said:
                         said = tuple(one[:2] for one in found.findings)
                         found.report(survey.names)
-                    behind = max(behind + perf_counter() - began - block.shape[1] / audio.sample_rate, 0)
+                    behind = max(behind + perf_counter() - began - block.shape[1] / audio.rate, 0)
                     if behind > allowed:
                         allowed = 4 * behind
                         log.warning(

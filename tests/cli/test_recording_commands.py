@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -98,8 +99,8 @@ def test_events_at_the_ends_of_the_files_and_marked_at_the_nearest_sensor_are_fo
 )
 def test_a_table_of_times_alone_is_joined_with_another(tdoanet, second, labels):
     save(listen([(0.3, [20, 15], WIDE), (2.3, [45, 40], WIDE)]))
-    Path("first.csv").write_text("start,end\n0.3,0.6\n")
-    Path("second.csv").write_text(second)
+    for name, text in (("first", "start,end\n0.3,0.6\n"), ("second", second)):
+        Path(f"{name}.csv").write_text(re.sub(r"(\d\.\d)", r"2024-05-01T05:30:0\1", text))
     rows = tdoanet(LOCATE, "--events first.csv --events second.csv").rows
     np.testing.assert_allclose(places(rows), [[20, 15], [45, 40]], atol=0.05)
     assert [row.get("label") for row in rows] == labels

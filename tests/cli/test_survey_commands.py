@@ -155,7 +155,7 @@ def test_a_network_of_hundreds_uses_the_recorders_near_each_sound(tdoanet, optio
 def test_tables_with_no_rows_give_the_headings_and_say_so(tdoanet):
     chirps(grid(2, 2), [], 1)
     Path("tables").mkdir()
-    assert "tables holds no event tables" in tdoanet(LOCATE, "--events tables").error
+    assert "tables holds no tables" in tdoanet(LOCATE, "--events tables").error
     for index in range(4):
         Path(f"tables/R{index}.BirdNET.results.csv").write_text(HEADINGS)
     run = tdoanet(LOCATE, "--events tables")
@@ -167,7 +167,4 @@ def test_a_table_of_no_known_recorder_among_detections_is_refused(tdoanet):
     chirps(grid(2, 2), [], 1)
     for name in ("R0.csv", "notes.csv"):
         Path(name).write_text(HEADINGS + "0,1,wren,0.5\n")
-    assert (
-        "notes.csv, line 2: it is not known which recorder"
-        in tdoanet(LOCATE, "--events R0.csv --events notes.csv").error
-    )
+    assert "notes.csv does not say which recording" in tdoanet(LOCATE, "--events R0.csv --events notes.csv").error

@@ -137,7 +137,11 @@ def test_times_that_each_start_at_zero_are_refused(tdoanet, lake):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("--band 1 2", "--band does not apply"), ("pings.csv", "only input"), ("-o pings.csv", "never overwritten")],
+    [
+        ("--band 1 2", "--band does not apply"),
+        ("take.wav", "not a recording, as other inputs are"),
+        ("-o pings.csv", "never overwritten"),
+    ],
 )
 def test_flags_that_do_not_fit_a_table_are_refused(tdoanet, lake, flags, message):
     assert message in tdoanet(f"track pings.csv {flags} --sensors sensors.csv").error
@@ -180,9 +184,9 @@ def test_every_kind_of_stream_gives_the_same_rows(tdoanet, yard, pipe):
 def test_a_stream_that_does_not_fit_gets_one_message(tdoanet, yard, pipe):
     low = np.random.default_rng(0).normal(0, 300, (20_000, 6)).cumsum(0) * 0.1
     for data, flags, message in [
-        (wav(yard[:, :6]), "", "6 channel(s), which do not match the 8 sensors"),
+        (wav(yard[:, :6]), "", "6 channel(s), but sensors.csv has 8 sensors"),
         (yard.tobytes(), "", "give their --rate"),
-        (wav(yard), "--rate 8000", "Leave --rate out"),
+        (wav(yard), "--rate 8000", "Leave --rate and --channels out"),
         (b"", "", "holds no sound"),
         (wav(yard, "ULAW"), "", "plain samples"),
     ]:

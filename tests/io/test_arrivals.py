@@ -77,7 +77,7 @@ def test_pairs_keep_their_order_and_drop_invalid_delays(save, sensors, names):
         ("first,second,delay\nA,Z,1\n", "line 2: second 'Z' is not in"),
         ("first,second,delay\nA,A,1\n", "line 2: second 'A' is the first sensor too"),
         ("first,second,delay\nA,B,1\nA,B,2\n", "line 3.*another delay.*column headed event"),
-        ("sensor,time,temperature\nA,0,293\n", "line 2: temperature '293' is no air temperature"),
+        ("sensor,time,temperature\nA,0,293\n", "line 2: temperature '293' is no temperature"),
         ("event,sensor,time,speed\n1,A,0,343\n2,A,0,\n", "line 3: speed is empty, but its event needs one"),
         ("who,when\nme,1\n", "no arrivals.*'who, when'"),
     ],

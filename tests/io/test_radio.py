@@ -146,3 +146,59 @@ def test_real_kiwisdr_recordings_show_the_time_signal_s_second_marks_on_time(dat
     # DCF77 lowers its carrier on each second. The wave takes 0.9 to 1.4 ms to arrive, and the filters add none.
     falls = (level < level[:, 6000:].mean(1, keepdims=True) / 2).argmax(1) / recordings.sample_rate
     np.testing.assert_allclose(falls, 0.0015, atol=0.001)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "centre"),
+    [
+        (f"gqrx_20240521_100000_{CENTRE}_{RATE}_fc.raw", {}, CENTRE),
+        (f"g001_{CENTRE / 1e6}M_{RATE // 1000}k.cf32", {}, CENTRE),
+        (f"take_{RATE // 1000}ksps_fc32.bin", {}, None),
+        ("take.iq", {"rate": RATE, "format": "cf32"}, None),
+        ("take.dat", {"rate": RATE, "format": "cf32"}, None),
+    ],
+)
+def test_raw_iq_takes_its_rate_centre_and_format_from_its_name_or_the_options(tmp_path, second, name, options, centre):
+    for receiver in "AB":
+        (tmp_path / receiver).mkdir()
+        field(second).astype("<c8").tofile(tmp_path / receiver / name)
+    recordings = read_recordings(tmp_path, **options)
+    assert (recordings.sample_rate, recordings.centre_frequency) == (RATE, centre)
+    assert recordings.origin == (1_716_285_600 if "gqrx" in name else None)
+    assert_received(recordings)
+
+
+def test_raw_iq_of_unknown_format_asks_for_it(tmp_path, second):
+    for name in "AB":
+        field(second).astype("<c8").tofile(tmp_path / f"{name}.iq")
+    with pytest.raises(ValueError, match="--format"):
+        read_recordings(tmp_path, rate=RATE)
+
+
+def test_sdr_plus_plus_names_put_the_time_before_the_date(tmp_path):
+    for name, late in [("A", 0), ("B", 1)]:
+        (tmp_path / name).mkdir()
+        signal = field(np.arange(late * RATE, 3 * RATE) / RATE)
+        soundfile.write(tmp_path / name / f"baseband_{CENTRE}Hz_10-00-0{late}_03-05-2024.wav", pairs(signal), RATE)
+    recordings = read_recordings(tmp_path)
+    assert (recordings.origin, recordings.spans) == (1_714_730_400, [(1, 3)])
+    assert_received(recordings, 1.5, 1.9)
+
+
+@pytest.mark.parametrize(
+    ("lost", "stated"),
+    [
+        (3, {"datetime": f"2024-05-01T05:30:{0.25 + 3 / RATE:012.9f}Z"}),
+        (3, {"global_index": RATE // 4 + 3}),
+        (RATE // 8 + 0.4, {"datetime": f"2024-05-01T05:30:{0.375 + 0.4 / RATE:012.9f}Z"}),
+        (0, {"datetime": "2024-05-01T05:30:00.252713377Z"}),  # a computer's time, which jitters
+    ],
+)
+def test_sigmf_gaps_of_any_length_are_kept(tmp_path, second, lost, stated):
+    first = {"datetime": "2024-05-01T05:30:00Z", "frequency": CENTRE}
+    write_sigmf(tmp_path / "A", field(second), [first])
+    write_sigmf(
+        tmp_path / "B", field(second + lost / RATE * (second >= 0.25)), [first, {"sample_start": RATE // 4} | stated]
+    )
+    assert_received(read_recordings(tmp_path), atol=2e-3)
+    assert_received(read_recordings(tmp_path), 0.05, 0.2)

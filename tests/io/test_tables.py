@@ -110,7 +110,7 @@ def test_times_lose_no_digit(save, heading, cell):
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
-        ("01/02/2024 05:30:00", "is not a time like"),
+        ("01/02/2024 05:30:00", "may have the day or the month first"),
         ("9999-01-01T00:00:00Z", "is not a time like"),
         ("49:28.5", "is not a time like"),
         ("2024-05-01T05:30:00Z\n2024-05-01T05:30:01", "line 3.*time zone"),
