@@ -187,7 +187,7 @@ def add_sensors(parser: argparse.ArgumentParser, required: bool) -> None:
     )
 
 
-def add_site(parser: argparse.ArgumentParser) -> None:
+def add_deployment(parser: argparse.ArgumentParser) -> None:
     """The fields of ``tdoanet.pipeline.site.SiteOptions``, but for the device."""
     medium = parser.add_argument_group("medium (default: a speed or temperature column, and the errors typical of it)")
     speed = medium.add_mutually_exclusive_group()
@@ -210,11 +210,16 @@ def add_site(parser: argparse.ArgumentParser) -> None:
         help="a box that holds the source, in the sensors' coordinates: XMIN YMIN [ZMIN] XMAX YMAX [ZMAX], "
         "or SOUTH WEST [LOW] NORTH EAST [HIGH]",
     )
+    add("--room", type=finite, nargs="+", metavar="V", help="like --bounds, for a box whose faces reflect the sound")
     add("--dims", type=int, choices=(2, 3), help="2 ignores the sensors' heights")
     add("--crs", metavar="CODE", help="the map projection of eastings and northings, as in EPSG:32612")
     add("--clock-std", type=error, metavar="S", help="the error of the sensors' clocks")
     add("--position-std", type=error, metavar="M", help="the error of each sensor's position")
     add("--survey-std", type=error, metavar="M", help="the error that all their positions share")
+
+
+def add_site(parser: argparse.ArgumentParser) -> None:
+    add_deployment(parser)
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw a map: .png, .pdf, .svg or .html")
 
 

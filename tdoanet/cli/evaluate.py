@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-from tdoanet.cli.commands import count
+from tdoanet.cli.commands import add_deployment, count, positive
 
 log = logging.getLogger(__name__)
 
@@ -15,20 +15,27 @@ PAPERS = ("delays", "solvers")
 SAMPLES = 1000  # pairs a set: the bare study then takes under a minute
 # The studies that each option belongs to.
 OWNERS = {
-    "checkpoint": ("delays", "rooms"),
+    "checkpoint": ("delays", "rooms", "positions"),
     "sweep": ("delays",),
     "samples": ("delays",),
-    "data": ("rooms",),
-    "windows": ("rooms",),
+    "data": ("rooms", "positions"),
+    "windows": ("rooms", "positions"),
+    **dict.fromkeys(
+        ["method", "predictions", "truth", "sensors", "sources", "knows", "seed", "within", "within_degrees"],
+        ("positions",),
+    ),
 }
+POSITION_WINDOWS, WITHIN, WITHIN_DEGREES = 200, 0.3, 10.0
+MOST_TALKERS = 4  # that fit a metre apart in the smallest simulated room
 
 
 def main(argv: Sequence[str]) -> None:
     options = _parser().parse_args(argv)
     studies = (options.study,) if options.study else PAPERS
-    for name, owners in OWNERS.items():
+    for name, owners in (OWNERS | dict.fromkeys(_site_flags(options), ("positions",))).items():
         if getattr(options, name) is not None and not set(owners) & set(studies):
-            raise ValueError(f"--{name} belongs to the study {' or '.join(owners)}. Name that study, or leave it out.")
+            flag = name.replace("_", "-")
+            raise ValueError(f"--{flag} belongs to the study {' or '.join(owners)}. Name that study, or leave it out.")
 
     import torch  # only now, so that help and usage errors come at once
 
@@ -55,7 +62,46 @@ def _rooms(options: argparse.Namespace) -> dict[str, object]:
     return {"data": Path(data), "checkpoints": options.checkpoint or [], "windows": options.windows}
 
 
-SETTINGS = {"delays": _delays, "solvers": lambda _: {}, "rooms": _rooms}
+def _positions(options: argparse.Namespace) -> dict[str, object]:
+    from tdoanet.evaluation.position_sets import recorded_cases, simulated_cases
+    from tdoanet.io.truth import read_places
+    from tdoanet.networks.positions import SPEED
+    from tdoanet.pipeline.site import SiteOptions, required
+
+    site = SiteOptions(**{name: getattr(options, name) for name in _site_flags(options)})
+    others = (
+        ["sources", "knows", "seed", "data", "windows"] if options.truth else ["predictions", *_site_flags(options)]
+    )
+    if given := [name.replace("_", "-") for name in others if getattr(options, name) is not None]:
+        what, remedy = ("simulated rooms", "leave out --truth") if options.truth else ("recordings", "add --truth")
+        raise ValueError(f"--{given[0]} is for {what}. Leave it out, or {remedy}.")
+    survey, predictions = site.survey(options.sensors), []
+    if options.truth:
+        survey = required(survey)
+        speed = site.stated_speed or survey.speed or SPEED
+        truth, *predictions = (
+            read_places(path, survey, required=not index)
+            for index, path in enumerate([options.truth, *(options.predictions or [])])
+        )
+        cases = recorded_cases(truth, survey, lambda recordings: site.of_recordings(recordings, speed), speed)
+    else:
+        windows, knows = options.windows or POSITION_WINDOWS, options.knows or "bounds"
+        cases = simulated_cases(windows, options.sources or 1, knows, options.data, survey, options.seed or 0)
+    return {
+        "cases": cases,
+        "methods": [*(options.method or []), *(options.checkpoint or [])],
+        "predictions": predictions,
+        "within": options.within or WITHIN,
+        "within_degrees": options.within_degrees or WITHIN_DEGREES,
+    }
+
+
+def _site_flags(options: argparse.Namespace) -> list[str]:
+    add_deployment(site := argparse.ArgumentParser())
+    return [name for name in vars(site.parse_args([])) if getattr(options, name) is not None]
+
+
+SETTINGS = {"delays": _delays, "solvers": lambda _: {}, "rooms": _rooms, "positions": _positions}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -70,6 +116,27 @@ def _parser() -> argparse.ArgumentParser:
     add("--import", dest="modules", action="append", default=[], metavar="MODULE", help="holds your network's class")
     add("--sweep", type=Path, metavar="RUN", help="delays: also evaluate MLPA to MLPD of this checkpoints/RUN folder")
     add("--samples", type=count, metavar="N", help=f"delays: pairs a set (default: {SAMPLES}; the paper: 400000)")
-    add("--data", type=Path, metavar="FOLDER", help="rooms: the sounds and room responses (default: $TDOANET_DATA)")
-    add("--windows", type=count, metavar="N", help="rooms: windows a set")
+    add("--data", type=Path, metavar="FOLDER", help="public sounds and responses (rooms: $TDOANET_DATA)")
+    add("--windows", type=count, metavar="N", help=f"windows a set (positions: {POSITION_WINDOWS})")
+    add = parser.add_argument_group("positions").add_argument
+    add(
+        "--method",
+        action="append",
+        metavar="M",
+        help="an estimator, a checkpoint, or a pattern for several seeds' checkpoints; may be repeated",
+    )
+    add("--predictions", action="append", type=Path, metavar="RESULT", help="another tool's table; may be repeated")
+    add("--truth", type=Path, metavar="TABLE", help="recordings and their sources' places (default: simulated rooms)")
+    add("--sensors", type=Path, metavar="TABLE", help="of the recordings, or to place in the simulated rooms")
+    add("--within", type=positive, metavar="M", help=f"a larger error is a miss (default: {WITHIN})")
+    add(
+        "--within-degrees",
+        type=positive,
+        metavar="D",
+        help=f"likewise for true directions (default: {WITHIN_DEGREES:g})",
+    )
+    add("--sources", type=int, choices=range(1, MOST_TALKERS + 1), help="in each simulated window (default: 1)")
+    add("--knows", choices=("nothing", "bounds", "room", "wrong-room"), help="of a simulated room (default: bounds)")
+    add("--seed", type=count, metavar="N", help="chooses other simulated rooms")
+    add_deployment(parser)
     return parser

@@ -3,7 +3,7 @@
 import math
 import warnings
 from dataclasses import dataclass, replace
-from functools import cache, reduce
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +12,10 @@ from torch import Tensor
 from tdoanet import dsp
 from tdoanet.estimators import gcc
 from tdoanet.estimators.response import Amended, Job, Peak, Response
-from tdoanet.networks import DelayNetwork, load
+from tdoanet.networks import DelayNetwork
 from tdoanet.networks.base import LONGEST, like_weights
-from tdoanet.networks.contract import as_network, evaluating, unwrap
+from tdoanet.networks.checkpoint import shipped
+from tdoanet.networks.contract import as_delay_network, evaluating
 
 PEAK_RADIUS = 4  # steps that always belong to a peak: 0.25 ms, or 9 cm in air, for audio
 HILL_RADIUS = 24  # steps that may, for as long as the probability stays above HILL_FOOT of the summit's
@@ -113,12 +114,12 @@ class Probability:
 
 
 def run_shipped(job: Job) -> Response:
-    return _both_bands(job, _shipped(job.signals.device, job.signals.dtype.to_real()))
+    return _both_bands(job, shipped("general", job.signals.device, job.signals.dtype.to_real()))
 
 
 def run_model(job: Job, model: torch.nn.Module) -> Response:
     """Answer with a ``DelayNetwork``, compiled or not. It runs where its weights are, in evaluation mode."""
-    with evaluating(as_network(model)):
+    with evaluating(as_delay_network(model)):
         return _both_bands(job, model)  # type: ignore[arg-type]
 
 
@@ -130,14 +131,8 @@ def is_readable(job: Job) -> bool:
 
 def shipped_step(job: Job) -> float:
     """The job's samples from one of the shipped network's lags to the next."""
-    model = _shipped(job.signals.device, job.signals.dtype.to_real())
+    model = shipped("general", job.signals.device, job.signals.dtype.to_real())
     return model.lag_step(job.sample_rate, job.signals.shape[-1], job.band)
-
-
-@cache
-@torch.inference_mode(False)  # cached weights must also serve later calls that need gradients
-def _shipped(device: torch.device, dtype: torch.dtype) -> DelayNetwork:
-    return load("general").to(device, dtype)
 
 
 def _both_bands(job: Job, model: DelayNetwork) -> Response:
@@ -203,7 +198,7 @@ def read(job: Job, model: DelayNetwork) -> Probability:
         limits = (limits / step).to(weights.device, torch.promote_types(weights.dtype, torch.float32))
         parts = signals.to(weights), pairs.to(weights.device), limits
         # Through its class, so that a compiled wrapper is what the method calls.
-        return type(unwrap(model)).lag_odds(model, *parts, reach, step, job.band)
+        return type(as_delay_network(model)).lag_odds(model, *parts, reach, step, job.band)
 
     budget = CPU_LOAD * torch.get_num_threads() if weights.is_cpu else 4 * MEMORY_LOAD
     rows = max(1, int(budget / load_of(job.pairs)))

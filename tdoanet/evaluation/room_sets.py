@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 SPEED = 343.0  # m/s, as in pyroomacoustics
 WINDOWS_A_ROOM = 10
+FACES = ("west", "east", "south", "north", "floor", "ceiling")
 SILENCE = 1e-2  # of a clip's mean power: a window with less of the dry sound in it is dropped
 MEASURED_DELAY, MEASURED_LIMIT = 200, 250  # samples
 COMMON_NOISE = -10  # dB against the source
@@ -136,19 +137,30 @@ def _simulated(
     reverberation: float,
     samples: int,
 ) -> WindowSet:
+    source = random.uniform(0.1, box - 0.1)
+    ranges = np.linalg.norm(sensors - source, axis=-1)
+    delay, limit = (ranges[0] - ranges[1]) / SPEED, np.linalg.norm(sensors[0] - sensors[1]) / SPEED
+    (responses,) = shoebox_responses(box, sensors, source[None], reverberation)
+    return _windows(random, sounds, list(responses), samples, delay, limit, reverberation)
+
+
+def shoebox_responses(
+    box: np.ndarray, sensors: np.ndarray, sources: np.ndarray, reverberation: float, uneven: np.ndarray | None = None
+) -> list[np.ndarray]:
+    """Each source's ``(sensors, taps)``, by pyroomacoustics. ``uneven`` multiplies each face's absorption."""
     try:
         import pyroomacoustics
     except ImportError:
-        raise ValueError("The rooms study simulates with pyroomacoustics. Run: pip install pyroomacoustics") from None
+        raise ValueError("This study simulates with pyroomacoustics. Run: pip install pyroomacoustics") from None
     absorption, order = pyroomacoustics.inverse_sabine(reverberation, box)
-    room = pyroomacoustics.ShoeBox(box, fs=RATE, materials=pyroomacoustics.Material(absorption), max_order=order)
-    source = random.uniform(0.1, box - 0.1)
-    room.add_source(source)
-    room.add_microphone_array(sensors.T)
+    shares = (absorption * (np.ones(len(FACES)) if uneven is None else uneven)).clip(max=1).tolist()
+    materials = pyroomacoustics.make_materials(**dict(zip(FACES, shares, strict=True)))
+    room = pyroomacoustics.ShoeBox(box, fs=RATE, materials=materials, max_order=order).add_microphone_array(sensors.T)
+    for source in sources:
+        room.add_source(source)
     room.compute_rir()
-    ranges = np.linalg.norm(sensors - source, axis=-1)
-    delay, limit = (ranges[0] - ranges[1]) / SPEED, np.linalg.norm(sensors[0] - sensors[1]) / SPEED
-    return _windows(random, sounds, [channel[0] for channel in room.rir], samples, delay, limit, reverberation)
+    taps = max(len(response) for own in room.rir for response in own)
+    return [np.stack([np.pad(one, (0, taps - len(one))) for one in own]) for own in zip(*room.rir, strict=True)]
 
 
 def _measured(random: np.random.Generator, sounds: Sounds, responses: list[np.ndarray], samples: int) -> WindowSet:

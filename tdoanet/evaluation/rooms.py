@@ -10,10 +10,12 @@ from tqdm import tqdm
 
 from tdoanet.dsp import central_lags
 from tdoanet.estimators import METHODS, estimate_delays
+from tdoanet.evaluation.intervals import Bootstrap
 from tdoanet.evaluation.report import print_table, write_csv
-from tdoanet.evaluation.room_sets import WindowSet, window_sets
+from tdoanet.evaluation.room_sets import WINDOWS_A_ROOM, WindowSet, window_sets
 from tdoanet.networks import load
 from tdoanet.networks.base import NEAR
+from tdoanet.networks.contract import as_delay_network
 from tdoanet.plots import save_figure
 from tdoanet.plots.studies import plot_accuracy
 
@@ -43,7 +45,9 @@ def run(
 ) -> None:
     """Print the share of answers within 10 cm and their calibration; write ``rooms.csv`` and ``rooms.png``."""
     methods: dict[str, Any] = {name: name for name in METHODS}
-    methods |= {f"./{path}" if path in METHODS else path: load(path).to(device) for path in checkpoints}
+    methods |= {
+        f"./{path}" if path in METHODS else path: as_delay_network(load(path)).to(device) for path in checkpoints
+    }
     rows, calibration = [], []
     for name, window_set in tqdm(window_sets(data, windows or WINDOWS), "sets", leave=False, disable=None):
         answers = {BASELINE: plain_phat(window_set)} | {
@@ -97,16 +101,18 @@ def _shares(windows: WindowSet, answers: dict[str, Answers]) -> Iterator[dict[st
         if len(distinct := np.unique(values)) > 1:
             groups += [(name, str(value), values == value) for value in distinct]
     for name, value, chosen in groups:
+        bootstrap = Bootstrap(np.flatnonzero(chosen) // WINDOWS_A_ROOM)
         for method, found in answers.items():
-            lead = 100.0 * found.hits[chosen] - 100.0 * answers[BASELINE].hits[chosen]
+            share = bootstrap.share(found.hits[chosen])
+            lead = share.minus(bootstrap.share(answers[BASELINE].hits[chosen]))
             yield {
                 "slice": name,
                 "value": value,
                 "method": method,
-                "windows": len(lead),
-                "within_10_cm": 100 * found.hits[chosen].mean(),
-                "lead": lead.mean(),
-                "lead_error": lead.std() / np.sqrt(len(lead)),
+                "windows": int(chosen.sum()),
+                "within_10_cm": 100 * share.value,
+                "lead": 100 * lead.value,
+                "lead_error": 100 * lead.draws.std(),
             }
 
 

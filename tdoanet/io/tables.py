@@ -39,12 +39,20 @@ Column = str | int
 MAX_SECONDS = 10**11
 UNIX_NANOSECONDS = (5 * 10**17, 5 * 10**18)
 SERIAL_ROUNDING = TICKS // 2000  # by which a whole second may fall short, as days with eight places
+NAMED_FAULTS = 20
 # How a spreadsheet saves a whole number of twelve digits or more.
 _SHORTENED = r"^\d[.,]\d{1,5}E\+1[1-9]$"
 
 
 class MissingColumn(ValueError):
     """A table lacks a column that its reader needs."""
+
+
+def raise_all(faults: Sequence[str]) -> None:
+    """Name a table's faulty rows in one error, if there are any."""
+    if faults:
+        more = [f"... and {len(faults) - NAMED_FAULTS} more."] * (len(faults) > NAMED_FAULTS)
+        raise ValueError("\n".join([*faults[:NAMED_FAULTS], *more]))
 
 
 def as_paths(given: FilePath | Iterable[FilePath] | None) -> list[Path]:

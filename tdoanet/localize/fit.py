@@ -17,15 +17,16 @@ from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.measurement import PRESENT, Measurement
 from tdoanet.model import Deployment
 from tdoanet.solvers import Fix, Reason, Status, solve
-from tdoanet.solvers.covariance import is_vertical, spanning
+from tdoanet.solvers.covariance import angle_errors, is_vertical, spanning
 from tdoanet.solvers.fix import FixRows, decide, has_position, status_of
-from tdoanet.solvers.noise import DECISIVE, RISK
+from tdoanet.solvers.noise import DECISIVE, ELLIPSE_SCALE, RISK
 from tdoanet.solvers.normalisation import WIDTH
 
 IMPRECISE = 0.1  # of the array's size or the range: a standard deviation at which two far-apart places fit
 HANDHELD = 0.3  # m: an array this small seldom has a source among its sensors
 UNRELATED = 0.3  # of the time to cross the array: the residual of an arrival that has nothing to do with the others
 MISTIMED = 0.01  # the probability that a synchronised sensor hears the sound clearly, but at the wrong time
+RANKED_ERROR = 0.08  # m along each axis, of a place that the echo network chose
 MISSED = 0.3  # the probability that a working sensor does not hear it
 
 
@@ -62,26 +63,27 @@ def fit_arrivals(measured: Measurement, geometry: Geometry, at_once: Tensor, had
         checked = one_sound | (is_low & deployment.ground.scale.isfinite())
         fix, grounded = _on_the_ground(fix, times, std, geometry, ~is_low)
 
+    fix, by_echoes = _by_echoes(fix, measured, geometry, ~(no_signal | wired))
     second, other_peaks = grounded | (fix.reason == Reason.SECOND_POSITION.value), measured.other_probability > RISK
     if deployment.dims == 3:
         offset = (fix.alternative.where(second[:, None], measured.second_mode) - fix.position).detach().T
         vertical = (second ^ other_peaks) & is_vertical(offset / (geometry.size / WIDTH))
         fix = replace(fix, covariance=fix.covariance + spanning(offset, vertical).permute(2, 0, 1))
         second, other_peaks = second & ~vertical, other_peaks & ~vertical
-    imprecise, further = _imprecise(fix, stated)
+    is_vague, further = imprecise(fix, stated)
     chance_fit = _chance_fit(fix, measured, std, stated, one_sound)
     reason = decide(
         fix.reason * (fix.reason != Reason.SECOND_POSITION.value),
-        imprecise=imprecise,
+        imprecise=is_vague,
         unchecked=(fix.spare == 0) & ~checked,
         second_position=second,
         other_peaks=other_peaks,
-        chance_fit=chance_fit,
+        chance_fit=chance_fit & ~by_echoes,
         common_mode=wired | (at_once & (geometry.size < HANDHELD) & has_position(fix.status)),
         no_signal=no_signal,
     )
     status = status_of(reason)
-    alternative = measured.second_mode.where(other_peaks[:, None], further.where(imprecise[:, None], math.nan))
+    alternative = measured.second_mode.where(other_peaks[:, None], further.where(is_vague[:, None], math.nan))
     alternative = fix.alternative.where(fix.alternative.isfinite(), alternative)
     return replace(
         Located(**fix.tensors, arrivals=times.detach().where(fix.inliers, math.nan), std=std.detach(), node_std=shared),
@@ -121,6 +123,28 @@ def _on_the_ground(fix: Fix, times: Tensor, std: Tensor, geometry: Geometry, off
     return replaced(fix, rows, grounded, chosen[rows]), chosen
 
 
+def _by_echoes(fix: Fix, measured: Measurement, geometry: Geometry, is_sound: Tensor) -> tuple[Fix, Tensor]:
+    """Echoes can show a place whose direct sound is too faint to time. It stands, though the arrivals dispute it."""
+    is_near = (fix.position - measured.position).norm(dim=-1) < RANKED_ERROR * ELLIPSE_SCALE
+    chosen = is_sound & (measured.ranked > 0.5) & ~is_near
+    if not len(rows := chosen.nonzero()[:, 0]):
+        return fix, chosen
+    heading, own = measured.position - geometry.centre, fix.covariance.new_ones(len(chosen), 1, 1)
+    covariance = RANKED_ERROR**2 * own * torch.eye(heading.shape[1], device=own.device)
+    azimuth_std, elevation_std = angle_errors(heading.T, covariance.permute(1, 2, 0))
+    ranked = replace(
+        fix,
+        position=measured.position,
+        covariance=covariance,
+        direction=functional.normalize(heading, dim=-1),
+        alternative=fix.position,
+        reason=torch.full_like(fix.reason, Reason.OTHER_PEAKS.value),
+        azimuth_std=azimuth_std,
+        elevation_std=elevation_std,
+    )
+    return replaced(fix, rows, ranked.map(lambda field: field[rows]), chosen[rows]), chosen
+
+
 def _above_the_plane(fix: Fix, times: Tensor, std: Tensor, geometry: Geometry) -> Fix:
     """Sensors with no heights still hear sources above and below their plane. Those are fitted in three dimensions.
 
@@ -148,7 +172,7 @@ def replaced(fix: Fixes, rows: Tensor, other: Fixes, chosen: Tensor) -> Fixes:
     return fix.map(lambda old, new: old.index_copy(0, rows[chosen], new[chosen]), other)
 
 
-def _imprecise(fix: Fix, geometry: Geometry) -> tuple[Tensor, Tensor]:
+def imprecise(fix: Fix, geometry: Geometry) -> tuple[Tensor, Tensor]:
     """Whether a position is too loose on the map to stand for one place, and a point two deviations from it."""
     covariance, position = fix.covariance.detach().nan_to_num(0, 0, 0), fix.position.detach()
     variance, axis = covariance.diagonal(0, -2, -1)[:, :2].max(-1)

@@ -22,6 +22,8 @@ SCALE = 0.7  # puts the outermost sensors about half-way to the ball's edge
 EDGE = 0.998  # of the ball: 175 array sizes away, where every wavefront is flat
 FIRST_CELLS = {2: 16, 3: 8}  # along each axis, before the first halving; after the last, a cell covers about one bin
 BEAMS = (128, 256, 256, 64, 16)  # cells halved at each level: most at first, when scores say least
+WIDE_BEAMS = (*BEAMS[:3], 512)  # likewise for a list of places, each of which then follows its best half
+FLANK = 5  # half sides: a cell this near to a better one is part of its peak
 OUTSIDE = 1e3  # score lost by a cell beyond the bounds
 POINTS = 4096  # of a map, scored at once
 APART = 4.0  # tolerances between the delays of two positions that count as different answers
@@ -64,41 +66,77 @@ class _Level(NamedTuple):
     log_volume: float
 
 
-def grid_search(likelihoods: Likelihoods, geometry: Geometry) -> Maximum:
-    batch, free = likelihoods.density.shape[0], geometry.unknowns - 1
-    parents, corners = _first_cells(free, likelihoods.density.device)
-    parents, half = parents.expand(batch, -1, -1), 1 / FIRST_CELLS[free]
-    box, delay_bins = _box(geometry), DelayBins(likelihoods, geometry)
-    ground = geometry.deployment.ground
-    ground = ground if ground is not None and ground.scale.isfinite().any() else None
-    # N sensors have only N - 1 free delays, so their N (N - 1) / 2 likelihoods overstate the case.
-    overcount = max(1.0, len(geometry.pairs) / (geometry.sensors.shape[1] - 1))
+class _Halving:
+    """Scores the halves of cells."""
 
-    levels = []
-    for beam in (*BEAMS, 1):
-        half /= 2
-        cells = torch.add(parents.unsqueeze(2), corners, alpha=half)  # (batch, free, children, parents)
-        points, excluded = _unfold(cells, half, box)
-        bins = delay_bins(points).unflatten(-1, cells.shape[2:])
+    def __init__(self, likelihoods: Likelihoods, geometry: Geometry) -> None:
+        self.likelihoods, self.geometry, self.free = likelihoods, geometry, geometry.unknowns - 1
+        first, self.corners = _first_cells(self.free, likelihoods.density.device)
+        self.first = first.expand(likelihoods.density.shape[0], -1, -1)
+        self.box, self.delay_bins, ground = _box(geometry), DelayBins(likelihoods, geometry), geometry.deployment.ground
+        self.ground = ground if ground is not None and ground.scale.isfinite().any() else None
+        # N sensors have only N - 1 free delays, so their N (N - 1) / 2 likelihoods overstate the case.
+        self.overcount = max(1.0, len(geometry.pairs) / (geometry.sensors.shape[1] - 1))
+
+    def half(self, depth: int) -> float:
+        """Half the side of a cell of this level."""
+        return 0.5 ** (depth + 1) / FIRST_CELLS[self.free]
+
+    def __call__(self, parents: Tensor, depth: int) -> tuple[Tensor, _Level]:
+        """The ``(batch, free, cells)`` children of such ``parents``, in the ball, and their level."""
+        half, geometry = self.half(depth), self.geometry
+        cells = torch.add(parents.unsqueeze(2), self.corners, alpha=half)  # (batch, free, children, parents)
+        points, excluded = _unfold(cells, half, self.box)
+        bins = self.delay_bins(points).unflatten(-1, cells.shape[2:])
         widths = _spread(bins)
-        scores = cell_scores(likelihoods, bins, widths).sub_(excluded, alpha=OUTSIDE)
-        if ground is not None:
+        scores = cell_scores(self.likelihoods, bins, widths).sub_(excluded, alpha=OUTSIDE)
+        if self.ground is not None:
             heights = geometry.centre[:, 2:] + geometry.size[:, None] * points[:, 2]
-            scores += overcount * ground.log_prior(heights, half * geometry.size).float()
-        best = scores.topk(beam, sorted=False).indices
-        if beam > 1:
-            scores.scatter_(1, best, -math.inf)
-            parents = _at(cells.flatten(2), best)
-        levels.append(_Level(points, bins, widths, scores, free * math.log(half)))
+            scores += self.overcount * self.ground.log_prior(heights, half * geometry.size).float()
+        return cells.flatten(2), _Level(points, bins, widths, scores, self.free * math.log(half))
 
+    def metres(self, points: Tensor) -> Tensor:
+        """``(batch, some, dims)`` from a level's points."""
+        return (self.geometry.centre[..., None] + self.geometry.size[:, None, None] * points).mT
+
+
+def best_places(likelihoods: Likelihoods, geometry: Geometry, count: int) -> tuple[Tensor, Tensor]:
+    """The ``(batch, count, dims)`` highest local maxima, and their scores. Where there are fewer, some repeat."""
+    halve = _Halving(likelihoods, geometry)
+    parents = halve.first
+    for depth, beam in enumerate(WIDE_BEAMS):
+        cells, level = halve(parents, depth)
+        scores, best = level.scores.topk(beam)
+        parents = _at(cells, best)
+    is_flank = (torch.cdist(parents.mT, parents.mT) < FLANK * halve.half(depth)).tril_(-1).any(-1)
+    parents = _at(parents, (scores - OUTSIDE * is_flank).topk(count).indices)
+    for depth in range(len(WIDE_BEAMS), len(BEAMS) + 1):
+        cells, level = halve(parents, depth)
+        scores, child = level.scores.unflatten(1, (-1, count)).max(1)
+        parents = _at(cells, best := child * count + torch.arange(count, device=child.device))
+    return halve.metres(_at(level.points, best)), scores
+
+
+def grid_search(likelihoods: Likelihoods, geometry: Geometry) -> Maximum:
+    halve, levels = _Halving(likelihoods, geometry), []
+    parents = halve.first
+    for depth, beam in enumerate((*BEAMS, 1)):
+        cells, level = halve(parents, depth)
+        best = level.scores.topk(beam, sorted=False).indices
+        if beam > 1:
+            level.scores.scatter_(1, best, -math.inf)
+            parents = _at(cells, best)
+        levels.append(level)
+
+    points, bins = level[:2]
     middle, reach = _peaks(likelihoods, _at(bins.flatten(2), best))
     apart = torch.cat([(level.bins - middle).abs_().sub_(level.widths + reach).amax(1) for level in levels], -1)
     scores = torch.cat([level.scores.view_as(level.bins[:, 0]) for level in levels], -1).flatten(1)
     volumes = torch.cat([torch.full_like(level.bins[:1, 0], level.log_volume) for level in levels], -1).flatten(1)
-    shares = torch.add(volumes, scores, alpha=overcount**-0.5).softmax(1) * apart.flatten(1).gt_(0)
-    places = torch.cat([level.points.unflatten(-1, (corners.shape[1], -1)) for level in levels], -1).flatten(2)
+    shares = torch.add(volumes, scores, alpha=halve.overcount**-0.5).softmax(1) * apart.flatten(1).gt_(0)
+    places = torch.cat([level.points.unflatten(-1, (halve.corners.shape[1], -1)) for level in levels], -1).flatten(2)
     found = torch.cat([_at(points, best), _at(places, shares.argmax(1, keepdim=True))], -1)
-    position, second_mode = (geometry.centre[..., None] + geometry.size[:, None, None] * found).unbind(-1)
+    position, second_mode = halve.metres(found).unbind(1)
     log_odds = dsp.log_sum_exp(scores + volumes) + likelihoods.strength.sum(1)
     return Maximum(position, log_odds, second_mode, shares.sum(1))
 
@@ -165,14 +203,24 @@ def _unfold(cells: Tensor, half: float, box: Tensor | None) -> tuple[Tensor, Ten
 
 
 def score_points(points: Tensor, likelihoods: Likelihoods, geometry: Geometry) -> Tensor:
-    """One window's scores ``(...)`` for a grid ``(..., dims)``, each point covering the step to its neighbours."""
-    points = (points - geometry.centre[0]) / geometry.size
-    steps = [torch.gradient(points, dim=axis)[0] for axis in range(points.ndim - 1) if points.shape[axis] > 1]
-    scores, delay_bins = [], DelayBins(likelihoods, geometry)
-    for centres, *sides in zip(
-        *(grid.flatten(0, -2).T[None].split(POINTS, -1) for grid in (points, *steps)), strict=True
-    ):
-        bins = delay_bins(centres)
-        widths = sum(((delay_bins(centres + side) - bins).abs() for side in sides), torch.zeros_like(bins))
-        scores.append(cell_scores(likelihoods, bins, widths))
-    return torch.cat(scores, 1).view(points.shape[:-1])
+    """One window's scores ``(...)`` for a grid ``(..., dims)``, each point covering the step to its neighbours.
+
+    It is `cell_scores` with a cell's edges anywhere between two bins, so that it has a gradient in them.
+    """
+    steps = [torch.gradient(points.detach(), dim=axis)[0] for axis in range(points.ndim - 1) if points.shape[axis] > 1]
+    matrix, totals, scores = BINS / 2 / likelihoods.reach.T * geometry.incidence, likelihoods.totals[0], []
+
+    def bins_of(some: Tensor) -> Tensor:
+        return (matrix @ geometry.deployment.arrivals(some).T + BINS / 2).float()
+
+    def total(edges: Tensor) -> Tensor:
+        below = edges.detach().long().clamp_(max=BINS - 1)
+        return totals.gather(-1, below).lerp(totals[:, 1:].gather(-1, below), edges - below)
+
+    for centres, *sides in zip(*(grid.flatten(0, -2).split(POINTS) for grid in (points, *steps)), strict=True):
+        bins = bins_of(centres)
+        widths = sum(((bins_of(centres + side) - bins).abs() for side in sides), torch.zeros_like(bins))
+        half = widths.detach().clamp(min=1) / 2
+        first, last = (bins - half).clamp(0, BINS - 1), (bins + half).clamp(1, BINS)
+        scores.append(((total(last) - total(first)) / (last - first)).log().sum(0))
+    return torch.cat(scores).view(points.shape[:-1])

@@ -46,6 +46,10 @@ class Likelihoods:
         """The running sum of ``density``, from 0."""
         return functional.pad(self.density.cumsum(-1), (1, 0))
 
+    def __getitem__(self, rows: Tensor) -> "Likelihoods":
+        fields = self.reach, self.tolerance, self.density, self.strength
+        return Likelihoods(self.ratios[rows], self.step, *(values[rows] for values in fields))
+
     def at(self, delays: Tensor) -> Tensor:
         """The log-likelihood of ``(batch, pairs)`` delays."""
         bins = ((delays / self.reach + 1) * (BINS / 2)).long().clamp(0, BINS - 1)
@@ -57,16 +61,16 @@ def tempered(evidence: Tensor, limits: Tensor) -> Tensor:
 
     What all lags have in common says only that the channels are related, so peaks are measured from their median.
     """
-    evidence, reach = evidence.detach().float(), evidence.shape[-1] // 2
+    evidence, reach = evidence.float(), evidence.shape[-1] // 2
     probes = (limits.clamp(max=reach)[..., None] * torch.linspace(-1, 1, PROBES).to(limits)).long() + reach
     common = evidence.gather(-1, probes).median(-1, keepdim=True).values.clamp(min=0)
-    return _softened(evidence - common).mul_(_softened(common) / CHANCE_RATIO)
+    return _softened(evidence - common) * (_softened(common) / CHANCE_RATIO)
 
 
 def _softened(evidence: Tensor) -> Tensor:
     """``exp``, but growing as a fourth power at most, and only in proportion once a peak is beyond doubt."""
     root = evidence.clamp(0, GREATEST_EVIDENCE).div_(4).add_(1)
-    return evidence.clamp(max=0).exp_().mul_(root.clamp(max=1 + CERTAIN / 4).pow_(3).mul_(root))
+    return evidence.clamp(max=0).exp_() * root.clamp(max=1 + CERTAIN / 4).pow_(3).mul_(root)
 
 
 def pair_likelihoods(likelihood: Tensor, step: float, geometry: Geometry) -> Likelihoods:

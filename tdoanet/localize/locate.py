@@ -14,9 +14,11 @@ from tdoanet.localize.conditioning import condition_channels, is_at_once
 from tdoanet.localize.fit import Located, fit_arrivals, is_beyond_chance, replaced
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.grid_search import score_points
+from tdoanet.localize.learned import by_network, network_map
 from tdoanet.localize.measurement import Estimator, Measurement, checked_size, measure_sources
 from tdoanet.localize.parts import joined_likelihoods
 from tdoanet.model import Deployment, Knowledge
+from tdoanet.networks.contract import reads_positions
 from tdoanet.solvers import Fix, solve
 
 MOST_SOURCES = 32
@@ -41,12 +43,13 @@ def locate(
         signals: ``(..., sensors, samples)``, all starting at the same instant.
         sample_rate: in hertz.
         sensors: ``(..., sensors, 2 or 3)`` metres, in any Cartesian frame with ``z`` up, or a `Deployment`.
-        method: the delay estimator, as in `estimate_delays`. ``"auto"`` tries several, the cheapest first.
+        method: a delay estimator, as in `estimate_delays`, or a `PositionNetwork`. ``"auto"`` tries several, the
+            cheapest first.
         band: ``(low, high)`` in hertz.
         centre_frequency, max_offset: for IQ, as in `estimate_delays`.
         sources: how many to find. It adds an axis after the batch's, strongest source first.
         known: the ``speed`` in metres a second, and anything else of a `Deployment`: ``height``, ``bounds``,
-            ``position_std``, ``clock_std``, ``offsets``, ``speed_std``, ``wind`` and so on.
+            ``room``, ``position_std``, ``clock_std``, ``offsets``, ``speed_std``, ``wind`` and so on.
 
     Returns:
         A `Fix` whose ``residuals``, ``inliers`` and ``rejected`` have one entry for each sensor. Its ``time`` counts
@@ -98,6 +101,8 @@ def likelihood_map(
 
     ``points`` is ``(..., dims)``, and the result ``(...)``. Neighbours along each axis of ``points`` are taken as
     neighbours in space: each point stands for its whole cell, so no peak falls between them. 0 is no evidence.
+    A `PositionNetwork` gives its own logits at the points. The map has gradients in the signals, the sensors, the
+    speed, the points and a model's weights.
 
     >>> from tdoanet.simulation.scene import simulate_scene
     >>> scene = simulate_scene()
@@ -112,7 +117,6 @@ def likelihood_map(
     return map_window(signals, estimator, Deployment.of(sensors, **known), points)
 
 
-@torch.no_grad()
 def map_window(signals: Array, estimator: Estimator, deployment: Deployment, points: Array) -> Tensor:
     signals, geometry, batch = _windows(as_signals(signals), estimator.sample_rate, deployment)
     points, dims = as_tensor(points, "points").to(geometry.sensors), geometry.deployment.dims
@@ -123,9 +127,13 @@ def map_window(signals: Array, estimator: Estimator, deployment: Deployment, poi
         )
     signals = condition_channels(signals, estimator.sample_rate, geometry)[0]
     signals, geometry, _ = _aligned(signals, estimator.sample_rate, geometry)
+    if reads_positions(estimator.method):
+        return network_map(signals, estimator, geometry, points)
     if estimator.method == "auto" and geometry.outdoors and not signals.is_complex():
-        estimator = estimator.using("onset" if measure_sources(signals, estimator, geometry, 1).onset else "scot")
-    return score_points(points, *joined_likelihoods(estimator.parts(signals, geometry), geometry))
+        with torch.no_grad():
+            estimator = estimator.using("onset" if measure_sources(signals, estimator, geometry, 1).onset else "scot")
+    parts = replace(estimator, differentiable=True).parts(signals, geometry)
+    return score_points(points, *joined_likelihoods(parts, geometry))
 
 
 def _windows(signals: Tensor, sample_rate: float, deployment: Deployment) -> tuple[Tensor, Geometry, tuple[int, ...]]:
@@ -177,9 +185,15 @@ def _locate(signals: Tensor, estimator: Estimator, geometry: Geometry, count: in
     fix = fit_arrivals(
         measured, geometry[window] if count > 1 else geometry, is_at_once(recorded, estimator.sample_rate), had_wire
     )
-    first, sensor = fix.arrivals.nan_to_num(torch.inf).min(-1)
+    fix, arrivals = replace(fix, arrivals=recorded.where(fix.inliers, torch.nan)), fix.arrivals
+    if estimator.is_learned:
+        fix, expected = by_network(fix, signals, estimator, geometry)
+        # The plain arrivals count from their own origin, which becomes the emission's.
+        shift = fix.arrivals - expected - (torch.zeros_like(recorded[::count]) + moved)[window]
+        fix, arrivals = replace(fix, arrivals=fix.arrivals - shift.nanmean(1, keepdim=True)), expected
+    first, sensor = arrivals.nan_to_num(torch.inf).min(-1)
     later = _loudest(signals.detach()[window, sensor], estimator) - first
-    return replace(fix, time=fix.time + later, arrivals=recorded.where(fix.inliers, torch.nan) + later[:, None])
+    return replace(fix, time=fix.time + later, arrivals=fix.arrivals + later[:, None])
 
 
 def _loudest(channels: Tensor, estimator: Estimator) -> Tensor:

@@ -142,7 +142,8 @@ class Locator:
         window = Window(0, start, end, first, stop, sensors, band, speed=float(call.speed))
         deployment = self._deployment([window]).unbounded()
         signals = read_windows([window], self.audio).to(deployment.sensors.device)
-        return map_window(signals, replace(self.estimator, band=band), deployment, points).cpu().numpy()
+        with torch.no_grad():
+            return map_window(signals, replace(self.estimator, band=band), deployment, points).cpu().numpy()
 
     def travel(self, sensors: tuple[int, ...]) -> float:
         """The seconds by which a sound may reach one of these sensors, or of those that serve it, before another."""

@@ -17,10 +17,14 @@ from tdoanet.estimators.onset import onset_envelopes
 from tdoanet.inputs import Band
 from tdoanet.localize.association import Association
 from tdoanet.localize.directions import separate
+from tdoanet.localize.echoes import Echoes, hears_echoes
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.grid_search import APART, grid_search
 from tdoanet.localize.likelihood import Likelihoods, pair_likelihoods, tempered
 from tdoanet.localize.parts import Part, hear_parts, joined_arrivals, joined_likelihoods
+from tdoanet.networks.checkpoint import shipped
+from tdoanet.networks.contract import reads_positions
+from tdoanet.networks.echoes import EchoNetwork
 from tdoanet.solvers.noise import RISK
 from tdoanet.spectrogram import ONSET_FRAME, SLOW_ONSET
 
@@ -47,6 +51,21 @@ class Estimator:
     band: Band
     centre_frequency: float | None = None
     max_offset: float | None = None
+    differentiable: bool = False  # whether likelihoods keep their gradients
+
+    @property
+    def ranks_echoes(self) -> bool:
+        return self.method == "echoes" or isinstance(getattr(self.method, "_orig_mod", self.method), EchoNetwork)
+
+    @property
+    def is_learned(self) -> bool:
+        """Whether the method is a position network that needs the search of `tdoanet.localize.learned`."""
+        return reads_positions(self.method) and not self.ranks_echoes
+
+    @property
+    def model(self) -> torch.nn.Module:
+        assert isinstance(self.method, torch.nn.Module)
+        return self.method
 
     def using(self, method: str) -> "Estimator":
         return replace(self, method=method)
@@ -55,7 +74,7 @@ class Estimator:
         return estimate_delays(
             signals,
             self.sample_rate,
-            method=self.method,
+            method="neural" if self.ranks_echoes else "scot" if self.is_learned else self.method,
             max_delay=limits,
             band=self.band,
             response=True,
@@ -70,7 +89,8 @@ class Estimator:
         assert delays.evidence is not None
         assert delays.lags is not None
         step = float(delays.lags[1] - delays.lags[0])
-        return delays, pair_likelihoods(tempered(delays.evidence, geometry.limits / step), step, geometry)
+        evidence = delays.evidence if self.differentiable else delays.evidence.detach()
+        return delays, pair_likelihoods(tempered(evidence, geometry.limits / step), step, geometry)
 
     def parts(self, signals: Tensor, geometry: Geometry) -> list[Part]:
         """Onsets are too coarse for a node, and the network is too slow for the lags between nodes."""
@@ -101,32 +121,47 @@ class Measurement(NamedTuple):
     onset: Tensor  # whether onsets gave the answer
     echo_std: Tensor  # (..., sensors) seconds: the error of each arrival if its peak is not the direct path's
     node_std: Tensor  # likewise, what the arrivals of a group have in common
+    ranked: Tensor  # the echo network's probability of ``position``, or 0 if it was not asked
 
 
 def measure(signals: Tensor, estimator: Estimator, geometry: Geometry, sources: int) -> Measurement:
     """The sources in ``(batch, sensors, samples)``, one after another, each with the peaks of those before it gone."""
     parts, found = estimator.parts(signals, geometry), list[Measurement]()
     onset = torch.full((len(signals),), estimator.method == "onset", device=signals.device)
+    echoes = _echoes(signals, estimator, geometry)
     for source in range(sources):
         taken = [earlier.times.detach() for earlier in found]
         if source == 1 and estimator.method == "auto":  # the network attends to one source
             parts = estimator.using("scot").parts(signals, geometry)
+        if source == 1 and echoes:
+            parts = [parts[0]._replace(likelihoods=echoes.of_every_source(parts[0].likelihoods))]
         if taken:
             parts = [part.without(taken[-1]) for part in parts]
         maximum = grid_search(*joined_likelihoods(parts, geometry))
+        ranked = torch.zeros_like(maximum.other_probability)
+        if echoes:
+            maximum, ranked = echoes.chosen(maximum, parts[0].likelihoods)
         each = [_associated(part, maximum.position, estimator, signals.is_complex()) for part in parts]
         arrivals, shared = joined_arrivals(parts, each, geometry, maximum.position)
         # An echo has as sharp an onset as the direct sound.
         between = (ECHO_ERROR * (1 - each[-1].clarity * ~onset) * parts[-1].geometry.path_error)[:, None]
-        echoes = between.expand_as(shared)
+        echo_std = between.expand_as(shared)
         for part, own in zip(parts[:-1], each, strict=False):
             size = ECHO_ERROR * (1 - own.clarity) * part.geometry.path_error
-            echoes = echoes.scatter(1, part.sensors, size[:, None].expand_as(own.std))
+            echo_std = echo_std.scatter(1, part.sensors, size[:, None].expand_as(own.std))
         for earlier in taken:  # what is left of a source's peaks is no new source
             again = torch.stack([_is_same(part, arrivals.times, earlier) for part in parts]).all(0)
             arrivals = arrivals._replace(times=arrivals.times.masked_fill(again[:, None], math.nan))
-        found.append(Measurement(*maximum, *arrivals, onset, echoes, shared.hypot(between * (shared > 0))))
+            ranked = ranked * ~again
+        found.append(Measurement(*maximum, *arrivals, onset, echo_std, shared.hypot(between * (shared > 0)), ranked))
     return Measurement(*(torch.stack(field, 1) for field in zip(*found, strict=True)))
+
+
+def _echoes(signals: Tensor, estimator: Estimator, geometry: Geometry) -> Echoes | None:
+    if not (estimator.ranks_echoes and hears_echoes(signals, estimator.sample_rate, estimator.band, geometry).all()):
+        return None
+    network = shipped("echoes", signals.device, torch.float32) if estimator.method == "echoes" else estimator.method
+    return Echoes(network, signals, estimator.sample_rate, estimator.band, geometry)  # type: ignore[arg-type]
 
 
 def _associated(part: Part, position: Tensor, estimator: Estimator, is_iq: bool) -> Association:
@@ -190,6 +225,9 @@ def _several(signals: Tensor, estimator: Estimator, geometry: Geometry, sources:
 def _best_estimator(signals: Tensor, estimator: Estimator, geometry: Geometry, sources: int) -> Measurement:
     if estimator.method != "auto" or signals.is_complex():
         return measure(signals, estimator, geometry, sources)
+    is_room = hears_echoes(signals, estimator.sample_rate, estimator.band, geometry) & ~geometry.outdoors
+    if sources > 1 and is_room.all():  # no cheaper estimator finds a second source among echoes
+        return measure(signals, estimator.using("echoes"), geometry, sources)
     best = measure(signals, estimator.using("scot"), geometry, sources)
     # Among echoes few pairs are sure of their peaks alone, but all of them together may still leave only one place.
     unanimous = (best.other_probability[:, 0] < SETTLED_DOUBT) & (best.times[:, 0].isfinite() == best.live[:, 0]).all(
@@ -202,17 +240,19 @@ def _best_estimator(signals: Tensor, estimator: Estimator, geometry: Geometry, s
     # Outdoors the waveforms may not cohere, and the network is slow over so many lags, so onsets come first, and the
     # network runs only where there is a source. Indoors, onsets are for what the waveforms could not place.
     is_narrow = geometry.crossing < NETWORK_CROSSING
-    for turn, method in enumerate(("onset", "auto", "onset")):
+    for turn, method in enumerate(("onset", "echoes", "auto", "onset")):
         is_present = best.log_odds[:, 0] > PRESENT
-        suited = geometry.outdoors if method == "onset" else ~geometry.outdoors | (is_present & is_narrow)
-        if turn == 2:
+        suited = geometry.outdoors if method == "onset" else is_room
+        if method == "auto":
+            suited = ~is_room & (~geometry.outdoors | (is_present & is_narrow))
+        elif method == "onset" and turn:
             is_placed = is_present & (best.times[:, 0].isfinite().sum(1) >= min(geometry.unknowns, signals.shape[1]))
             trusted, suited = trusted & is_placed, _has_first_arrivals(signals, estimator, geometry, ~is_placed)
         rows = (suited & ~(trusted & (best.other_probability[:, 0] < RISK))).nonzero()[:, 0]
         if len(rows):
             other = measure(signals[rows], estimator.using(method), geometry[rows], sources)
             margin = geometry.tolerance[rows] + ONSET_FRAME * (method == "onset")
-            both = _better(Measurement(*(field[rows] for field in best)), other, margin)
+            both = _better(Measurement(*(field[rows] for field in best)), other, margin, method == "echoes")
             best = Measurement(*(old.index_copy(0, rows, new) for old, new in zip(best, both, strict=True)))
             trusted = trusted.index_fill(0, rows, True)
     return best
@@ -227,13 +267,16 @@ def _has_first_arrivals(signals: Tensor, estimator: Estimator, geometry: Geometr
     return chosen.masked_scatter(chosen, envelopes.amax(-1).median(-1).values > SLOW_ONSET)
 
 
-def _better(first: Measurement, second: Measurement, margin: Tensor) -> Measurement:
-    """The answer with the stronger evidence or, of two sure ones that agree, the more precise."""
+def _better(first: Measurement, second: Measurement, margin: Tensor, is_wiser: bool) -> Measurement:
+    """The answer with the stronger evidence or, of two sure ones that agree, the more precise.
+
+    A ``second`` that ``is_wiser`` also wins where both are in doubt.
+    """
     agreed = alike(first.times[:, 0], second.times[:, 0], margin)
     doubts = first.other_probability[:, 0], second.other_probability[:, 0]
     counts = first.times[:, 0].isfinite().sum(-1), second.times[:, 0].isfinite().sum(-1)
     # Waveforms that do not cohere still point somewhere, so against onsets it is the odds of a source that count.
-    surer = doubts[1] < doubts[0].clamp(min=RISK)
+    surer = (doubts[1] < doubts[0].clamp(min=RISK)) | (is_wiser & (doubts[0] > RISK))
     stronger = (second.log_odds[:, 0] > first.log_odds[:, 0]).where(second.onset[:, 0], surer)
     same = agreed & (torch.maximum(*doubts) < RISK) & (counts[0] == counts[1])
     wins = (_typical_std(second) < _typical_std(first)).where(same, stronger)

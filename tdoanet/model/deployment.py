@@ -37,6 +37,7 @@ class Knowledge(TypedDict, total=False):
     path_std: Array | None
     height: Array | None
     bounds: tuple[Array, Array] | Array | None
+    room: tuple[Array, Array] | Array | None
     on_ground: bool
     earth: Array | None
     nodes: Array | None
@@ -69,6 +70,7 @@ class Deployment:
         path_std: ``(...)``, the error of each path's length from bending and detours, as a share of that length.
         height: ``(...)``, the source's known z.
         low, high: ``(..., dims)``, the corners of the ``bounds`` that hold the source.
+        room: ``(..., 2, 3)``, the lowest and the highest corner of a box whose faces reflect.
         earth: ``(..., 2)``, the latitude in degrees and the height of the origin, if x, y and z are east, north and up
             there on the curved Earth. ``height`` is then that of a level surface, over the origin.
         along_ground: whether paths follow that curve, as they do between sensors that were given no heights.
@@ -110,14 +112,16 @@ class Deployment:
     along_ground: bool = False
     of_bearings: bool = False
     resolution: float = 0.0
+    room: Tensor | None = None
 
     @classmethod
     def of(cls, sensors: "Array | Deployment", **known: Unpack[Knowledge]) -> "Deployment":
         """Check what is known. Given a deployment in place of the sensors, it returns that with these changes.
 
-        ``bounds`` is ``(low_corner, high_corner)``, and its sides may be infinite. ``on_ground`` says that z is height
-        on a map, which puts a floor below a wide network unless ``height`` or ``bounds`` give one. ``speed_factor``
-        multiplies the speed: it is how `pool_noise` hands over one that it has measured.
+        ``bounds`` is ``(low_corner, high_corner)``, and its sides may be infinite. ``room`` is written alike: it holds
+        the source too, and says that its faces reflect. ``on_ground`` says that z is height on a map, which puts a
+        floor below a wide network unless ``height`` or ``bounds`` give one. ``speed_factor`` multiplies the speed: it
+        is how `pool_noise` hands over one that it has measured.
         """
         if unknown := known.keys() - Knowledge.__annotations__:
             raise TypeError(f"Unknown argument {unknown.pop()!r}. Choose from: {', '.join(Knowledge.__annotations__)}.")
@@ -127,7 +131,9 @@ class Deployment:
         on_ground, factor = given.pop("on_ground", False), given.pop("speed_factor", None)
         others: dict[str, Any] = {name: given.pop(name) for name in ("clocks", "paths", "weather") if name in given}
         if "bounds" in given:
-            given["low"], given["high"] = _corners(given.pop("bounds"))
+            given["low"], given["high"] = _corners(given.pop("bounds"), "bounds")
+        if "room" in given:
+            given = _within_room(given)
         if "weather" in others and others["weather"].speed:  # the lowest allows for the longest delays
             given["speed"] = others["weather"].speed.values.min()
         starts = others.get("paths")
@@ -195,7 +201,7 @@ class Deployment:
     @cached_property
     def batch(self) -> tuple[int, ...]:
         """The shape to which the leading axes broadcast."""
-        sizes = {"sensors": self.count, "dims": self.dims, "two": 2}
+        sizes = {"sensors": self.count, "dims": self.dims, "two": 2, "three": 3}
         return batch_shape(
             self.tensors, {name: tuple(sizes[axis] for axis in _OWN_AXES[name]) for name in self.tensors}
         )
@@ -395,7 +401,7 @@ class Deployment:
 
     def unbounded(self) -> "Deployment":
         """For sources anywhere."""
-        return replace(self, low=None, high=None, height=None)
+        return replace(self, low=None, high=None, height=None, room=None)
 
     def _in_slots(self, ids: Tensor) -> "Deployment":
         def gathered(values: Tensor) -> Tensor:
@@ -427,6 +433,7 @@ _OWN_AXES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(["nodes", "recorders", "heading_std", "node_std"], ("sensors",)),
     **dict.fromkeys(["low", "high"], ("dims",)),
     **dict.fromkeys(["wind", "earth"], ("two",)),
+    "room": ("two", "three"),
 }
 _OTHER_FIELDS = "clocks", "paths", "weather", "along_ground", "of_bearings", "resolution"
 _ERROR_UNITS = {
@@ -438,14 +445,27 @@ _ERROR_UNITS = {
 }
 
 
-def _corners(bounds: Any) -> tuple[Any, Any]:
+def _corners(bounds: Any, name: str) -> tuple[Any, Any]:
     try:
         low, high = bounds
     except (TypeError, ValueError):
         low = high = None
     if low is None or high is None:
-        raise ValueError(f"bounds must be (low_corner, high_corner), with inf for an open side, got {bounds!r:.80}.")
+        raise ValueError(f"{name} must be (low_corner, high_corner), with inf for an open side, got {bounds!r:.80}.")
     return low, high
+
+
+def _within_room(given: dict[str, Any]) -> dict[str, Any]:
+    """With the bounds cut to the ``room``. Its faces count only in three dimensions."""
+    low, high = (as_real(corner, "room").double() for corner in _corners(given.pop("room"), "room"))
+    ends = (as_real(given.get(name, end), "bounds") for name, end in (("low", low), ("high", high)))
+    corners = [corner.to(low) for corner in (low, high, *ends)]
+    if len({corner.shape[-1:] for corner in corners}) > 1:
+        raise ValueError("The corners of room, and of any bounds, must each have as many coordinates as a sensor.")
+    low, high, lowest, highest = torch.broadcast_tensors(*corners)
+    require(low < high, low, "The first corner of room", "below the second on every axis")
+    faces = {"room": torch.stack([low, high], -2)} if low.shape[-1:] == (3,) else {}
+    return given | faces | {"low": low.maximum(lowest), "high": high.minimum(highest)}
 
 
 def _check(deployment: Deployment) -> None:
@@ -465,7 +485,9 @@ def _check(deployment: Deployment) -> None:
     ):
         if name in tensors and tensors[name].shape[-1:] != (size,):
             got = tuple(tensors[name].shape)
-            raise ValueError(f"{label or 'Each corner of bounds'} must have {size} coordinates, got the shape {got}.")
+            raise ValueError(
+                f"{label or 'Each corner of bounds or room'} must have {size} coordinates, got the shape {got}."
+            )
     for name, each in (("clock", deployment.clocks), ("path", deployment.paths)):
         if each is not None and len(each) != shape[-2]:
             raise ValueError(f"{name}s must hold one {name} for each of {shape[-2]} sensors, got {len(each)}.")

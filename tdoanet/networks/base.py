@@ -2,11 +2,12 @@
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import torch
 import torch.nn.functional as F
@@ -22,9 +23,22 @@ IMPOSSIBLE = -1e4  # the log odds of a lag past the limit; finite, so that its p
 HALF_PRECISION = (torch.float16, torch.bfloat16)  # torch.fft takes neither on a CPU, and few lengths on a GPU
 PRECISION_REMEDY = "Convert it with model.float(), and train it with trainer.precision 32 or bf16-mixed."
 
-# Signals (batch, 2, samples), true delays (batch,) in samples, then whatever else the network and its data agree on.
+# For a delay network: signals (batch, 2, samples), true delays (batch,) in samples, then whatever else it and its data
+# agree on. For a position network, see `PositionNetwork.loss_terms`.
 Batch = Sequence[Tensor]
 Band = tuple[float, float] | None  # cycles a sample
+
+
+class Errors(Protocol):
+    """What training needs of any network's answers to a labelled batch."""
+
+    @property
+    def errors(self) -> Tensor:
+        """``(batch,)``, absolute."""
+
+    @property
+    def metrics(self) -> dict[str, Tensor]:
+        """Further ``(batch,)`` values, whose means are logged."""
 
 
 @dataclass(frozen=True)
@@ -40,12 +54,11 @@ class Assessment:
     metrics: dict[str, Tensor] = field(default_factory=dict)  # further (batch,) values, whose means are logged
 
 
-class DelayNetwork(nn.Module):
-    """A delay estimator that ``train.py`` can train, ``tdoanet.load`` can rebuild and ``estimate_delays`` can run.
+class Network(nn.Module):
+    """What ``train.py`` can train and ``tdoanet.load`` can rebuild: a `DelayNetwork` or a `PositionNetwork`.
 
-    A subclass needs ``valid_input``, and a ``forward`` that maps ``(batch, 2, samples)`` to logits over the lags
-    ``-max_lag`` to ``max_lag``. Its constructor's arguments are kept as ``settings``, so they must be plain values:
-    numbers, strings, ``None``, and lists or tuples of those.
+    Its constructor's arguments are kept as ``settings``, so they must be plain values: numbers, strings, ``None``, and
+    lists or tuples of those.
     """
 
     settings: dict[str, Any]
@@ -64,18 +77,43 @@ class DelayNetwork(nn.Module):
         self.settings |= {name: value for name, value in settings.items() if name in self.settings}
 
     def valid_input(self) -> dict[str, Any]:
-        """The input that this network is valid for, in plain values. Its checkpoints state it.
+        """The input that this network is valid for, in plain values. Its checkpoints state it."""
+        raise NotImplementedError
 
-        ``sample_rate`` in hertz and ``max_lag`` in samples are needed. ``samples`` fixes the window's length. Each
-        channel comes with zero mean and unit power, unless ``level`` is ``"recorded"``.
+    def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
+        """Named scalars, already weighted. Training minimises their sum and logs each."""
+        raise NotImplementedError
+
+    def assess(self, batch: Batch) -> Errors:
+        """Answer a validation or test batch."""
+        raise NotImplementedError
+
+    def at_level(self, signals: Tensor) -> Tensor:
+        """``signals`` as ``forward`` gets them, in training and in use."""
+        if self.valid_input().get("level") == "recorded":
+            return signals
+        signals = signals - signals.mean(-1, keepdim=True)
+        return signals * (signals.square().mean(-1, keepdim=True) + 1e-20).rsqrt()
+
+
+class DelayNetwork(Network):
+    """A delay estimator that ``estimate_delays`` can run.
+
+    A subclass needs ``valid_input``, and a ``forward`` that maps ``(batch, 2, samples)`` to logits over the lags
+    ``-max_lag`` to ``max_lag``.
+    """
+
+    def valid_input(self) -> dict[str, Any]:
+        """``sample_rate`` in hertz and ``max_lag`` in samples are needed. ``samples`` fixes the window's length.
+
+        Each channel comes with zero mean and unit power, unless ``level`` is ``"recorded"``.
         """
         raise ValueError(f"{type(self).__name__} needs a method valid_input() that gives sample_rate and max_lag.")
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
-        """Named scalars, already weighted. Training minimises their sum and logs each.
+        """By default, the cross-entropy against a narrow Gaussian at the true delay.
 
-        By default, the cross-entropy against a narrow Gaussian at the true delay. Every second pair is swapped, so
-        that data with delays of one sign teach both.
+        Every second pair is swapped, so that data with delays of one sign teach both.
         """
         signals, delays = batch[:2]
         swapped = torch.arange(len(signals), device=signals.device) % 2 == 1
@@ -84,7 +122,6 @@ class DelayNetwork(nn.Module):
         return {"cross_entropy": F.cross_entropy(logits, target)}
 
     def assess(self, batch: Batch) -> Assessment:
-        """Answer a validation or test batch."""
         signals, delays = batch[:2]
         lags, logits, target = self._logits_and_targets(signals, delays)
         errors = (lags[logits.argmax(-1)] - delays).abs()
@@ -125,34 +162,19 @@ class DelayNetwork(nn.Module):
             signals = resample(signals, round(signals.shape[-1] / step), band)
         samples, max_lag = signals.shape[-1], facts["max_lag"]
         length = facts.get("samples") or min(max(samples, max_lag + 1), max(LONGEST, 4 * max_lag))
-        signals = F.pad(signals, (0, max(0, length - samples)))
         # Windows overlap by the longest delay, so that a short sound is whole in one.
-        spare = signals.shape[-1] - length
-        count = math.ceil(spare / max(length / 2, length - max_lag)) + 1
-        starts = [round(spare * index / max(1, count - 1)) for index in range(count)]
-        windows = (signals[..., start : start + length][:, pairs].flatten(0, 1) for start in starts)
+        windows = windows_of(signals, length, max_lag)
         # Over the root of their number, so that windows of noise add up to no more than one of them does.
-        logits = sum(_logits(self, window) for window in windows) / count**0.5
+        logits = sum(_logits(self, window[:, pairs].flatten(0, 1)) for window in windows) / len(windows) ** 0.5
         ratios = logits - logits.topk(max_lag + 1).values[:, -1:]
         return within_limits(ratios.to(signals.dtype).view(*limits.shape, -1, 1), limits, reach)
-
-    def at_level(self, signals: Tensor) -> Tensor:
-        """``signals`` as ``forward`` gets them, in training and in use."""
-        if self.valid_input().get("level") == "recorded":
-            return signals
-        signals = signals - signals.mean(-1, keepdim=True)
-        return signals * (signals.square().mean(-1, keepdim=True) + 1e-20).rsqrt()
 
     def checked(self, logits: Any, batch: int) -> Tensor:
         """What ``forward`` gave, if it has the promised shape. Minus infinity becomes ``IMPOSSIBLE``."""
         shape = (batch, 2 * self.valid_input()["max_lag"] + 1)
-        if not (isinstance(logits, Tensor) and logits.is_floating_point() and logits.shape == shape):
-            got = f"{logits.dtype} of shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits)
-            raise ValueError(
-                f"{type(self).__name__}.forward must give real logits over the lags -max_lag to max_lag, of shape "
-                f"(batch, 2 * max_lag + 1) = {shape}, got {got}."
-            )
-        return logits.where(~logits.isneginf(), IMPOSSIBLE)
+        return checked_logits(
+            self, logits, shape, "over the lags -max_lag to max_lag, of shape (batch, 2 * max_lag + 1)"
+        )
 
     def _logits_and_targets(self, signals: Tensor, delays: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Lags, logits and targets. A delay that is NaN or past ``max_lag`` has a target of zeros, and so no loss."""
@@ -169,12 +191,34 @@ class DelayNetwork(nn.Module):
 
 def _logits(network: DelayNetwork, signals: Tensor) -> Tensor:
     """``forward``'s answer, checked. It is no method, since a compiled wrapper's methods skip the compiled code."""
-    try:
+    with full_precision_advised(signals):
         return network.checked(network(network.at_level(signals)), signals.shape[0])
+
+
+@contextmanager
+def full_precision_advised(signals: Tensor) -> Iterator[None]:
+    """Say what to do if a network fails on these signals, and they are of half precision."""
+    try:
+        yield
     except RuntimeError as error:
         if signals.dtype in HALF_PRECISION:
             raise ValueError(f"The network failed in {signals.dtype}: {error}. {PRECISION_REMEDY}") from error
         raise
+
+
+def checked_logits(network: Network, logits: Any, shape: tuple[int, ...], meaning: str) -> Tensor:
+    if not (isinstance(logits, Tensor) and logits.is_floating_point() and logits.shape == shape):
+        got = f"{logits.dtype} of shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits)
+        raise ValueError(f"{type(network).__name__}.forward must give real logits {meaning} = {shape}, got {got}.")
+    return logits.where(~logits.isneginf(), IMPOSSIBLE)
+
+
+def windows_of(signals: Tensor, length: int, overlap: int) -> list[Tensor]:
+    """Stretches of exactly ``length`` samples that cover the signals, which are padded with zeros if shorter."""
+    signals = F.pad(signals, (0, max(0, length - signals.shape[-1])))
+    spare = signals.shape[-1] - length
+    count = math.ceil(spare / max(length / 2, length - overlap)) + 1
+    return [signals.narrow(-1, round(spare * index / max(1, count - 1)), length) for index in range(count)]
 
 
 def within_limits(ratios: Tensor, limits: Tensor, reach: int, beyond: float = 0.0) -> Tensor:

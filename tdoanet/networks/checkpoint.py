@@ -9,6 +9,7 @@ import io
 import os
 import zipfile
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -16,15 +17,16 @@ from typing import Any
 import torch
 
 from tdoanet.atomic import reading, replacing
-from tdoanet.networks.base import DelayNetwork
+from tdoanet.networks.base import Network
 from tdoanet.networks.contract import check_saving, unwrap
 
 FORMAT = 1
-SHIPPED = ("chirp_mlp", "chirp_tuned", "general", "general_v1")
+SHIPPED = ("chirp_mlp", "chirp_tuned", "echoes", "general", "general_v1")
 # Checkpoints hold these names, so a class may move, but its name must stay.
 ARCHITECTURES = {
     "mlp": "tdoanet.networks.mlp.ChirpMLP",
     "filter_bank": "tdoanet.networks.filter_bank.ChirpFilterBank",
+    "echoes": "tdoanet.networks.echoes.EchoNetwork",
     "general": "tdoanet.networks.general.GeneralNetwork",
 }
 
@@ -35,7 +37,7 @@ def shipped_folder(name: str) -> Path:
     return package / name if (package / name).is_dir() else package.parent / name
 
 
-def load(checkpoint: str | os.PathLike[str]) -> DelayNetwork:
+def load(checkpoint: str | os.PathLike[str]) -> Network:
     """Open a shipped model by name, or any checkpoint that training wrote, on the CPU and in evaluation mode.
 
     The weights are frozen, so that estimates build no graph; ``model.requires_grad_()`` makes them trainable.
@@ -45,8 +47,8 @@ def load(checkpoint: str | os.PathLike[str]) -> DelayNetwork:
     """
     if not isinstance(checkpoint, str | os.PathLike):
         raise ValueError(f"checkpoint must be a path or one of {', '.join(SHIPPED)}, got {checkpoint!r:.80}.")
-    shipped = str(checkpoint) in SHIPPED
-    path = shipped_folder("checkpoints") / f"{checkpoint}.ckpt" if shipped else Path(checkpoint).expanduser()
+    is_shipped = str(checkpoint) in SHIPPED
+    path = shipped_folder("checkpoints") / f"{checkpoint}.ckpt" if is_shipped else Path(checkpoint).expanduser()
     entry = read(path)["tdoanet"]
     architecture = _architecture(entry.get("architecture"), path)
     try:
@@ -63,14 +65,21 @@ def load(checkpoint: str | os.PathLike[str]) -> DelayNetwork:
     return network.eval().requires_grad_(False)
 
 
-def save(network: DelayNetwork, path: str | os.PathLike[str]) -> None:
+@cache
+@torch.inference_mode(False)  # cached weights must also serve later calls that need gradients
+def shipped(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+    """A shipped model for the toolkit's own use, loaded once."""
+    return load(name).to(device, dtype)
+
+
+def save(network: Network, path: str | os.PathLike[str]) -> None:
     """Write ``network`` alone, without a run's optimizer state: the form in which models are shipped."""
     network = unwrap(network)
     check_saving(network)
     write({"tdoanet": describe(network)}, Path(path))
 
 
-def describe(network: DelayNetwork) -> dict[str, Any]:
+def describe(network: Network) -> dict[str, Any]:
     """The ``"tdoanet"`` entry of a checkpoint."""
     names = {path: name for name, path in ARCHITECTURES.items()}
     own = class_path(type(network))
@@ -125,11 +134,11 @@ def read(path: Path) -> dict[str, Any]:
     return contents
 
 
-def _architecture(name: Any, path: Path) -> type[DelayNetwork]:
+def _architecture(name: Any, path: Path) -> type[Network]:
     if name in ARCHITECTURES:
         return resolve_name(ARCHITECTURES[name])
     # A file must not be able to choose what is imported, so a user's own class has to be there already.
-    for subclass in reversed(list(_subclasses(DelayNetwork))):  # a class that was defined again counts as it is now
+    for subclass in reversed(list(_subclasses(Network))):  # a class that was defined again counts as it is now
         if class_path(subclass) == name:
             return subclass
     raise ValueError(
@@ -138,7 +147,7 @@ def _architecture(name: Any, path: Path) -> type[DelayNetwork]:
     )
 
 
-def _subclasses(parent: Any) -> Iterator[type[DelayNetwork]]:
+def _subclasses(parent: Any) -> Iterator[type[Network]]:
     for child in parent.__subclasses__():
         yield child
         yield from _subclasses(child)

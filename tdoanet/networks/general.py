@@ -6,7 +6,7 @@ correlations of the masked channels, and a small head along the lags.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -52,7 +52,7 @@ class GeneralNetwork(DelayNetwork):
 
     def __init__(self, channels: int = 32, head_channels: int = 32, odd_part: bool = False) -> None:
         super().__init__()
-        self.long = View(12 * UNIT, 3 * UNIT, channels, [(1, 1), (2, 1), (4, 3)], weigh_bins=True)
+        self.long = long_view(channels)
         self.short = View(2 * UNIT, UNIT, channels, [(1, 1), (1, 2), (2, 5)], weigh_bins=False)
         self.head = Head(self.long.outputs + self.short.outputs, head_channels, odd_part)
 
@@ -86,19 +86,9 @@ class GeneralNetwork(DelayNetwork):
         Returns:
             ``(batch, pairs, lags, 2)``: for like and for opposite polarity, each with its prior.
         """
-        if signals.dtype in HALF_PRECISION:
-            raise ValueError(f"The general network's FFTs cannot run in {signals.dtype}. {PRECISION_REMEDY}")
         reach, stretch = max_lag + Head.MARGIN, unit / UNIT
         views = self.long, self.short
-        sums: list[CrossSpectra] = []
-        segments = dsp.segments(signals, round(max(LONGEST, 4 * reach) * stretch), round(reach * stretch))
-        for segment in segments.unbind(-2):
-            length = segment.shape[-1]
-            segment = (segment - segment.mean(-1, keepdim=True)) * dsp.taper(
-                length, min(EDGE * stretch, length / 8), segment
-            )
-            more = [view(segment, pairs, bands, unit, reach) for view in views]
-            sums = [CrossSpectra(*map(torch.add, *both)) for both in zip(sums, more, strict=True)] if sums else more
+        sums = summed_spectra(views, signals, pairs, bands, unit, reach)
         samples, rows = signals.shape[-1] / stretch, limits.flatten().to(sums[0].energy.dtype)
         if self.training or not signals.is_cpu or torch.compiler.is_compiling():  # these may not look at the limits
             odds = self._odds(sums, rows, reach, samples)
@@ -144,6 +134,27 @@ class GeneralNetwork(DelayNetwork):
         lags = torch.arange(-max_lag - 1, max_lag + 2, dtype=signals.dtype, device=signals.device)
         bump = -((lags - delays.view(-1, 1)) / TARGET_WIDTH).square() / 2
         return lags, odds, bump.masked_fill(odds[..., 0] == IMPOSSIBLE, -math.inf).softmax(-1).nan_to_num()
+
+
+def summed_spectra(
+    views: Sequence[View], signals: Tensor, pairs: Tensor, bands: Tensor, unit: int, reach: int
+) -> list[CrossSpectra]:
+    """Each view's cross-spectra, summed over stretches of the length that it was trained on."""
+    if signals.dtype in HALF_PRECISION:
+        raise ValueError(f"This network's FFTs cannot run in {signals.dtype}. {PRECISION_REMEDY}")
+    sums: list[CrossSpectra] = []
+    stretch = unit / UNIT
+    for segment in dsp.segments(signals, round(max(LONGEST, 4 * reach) * stretch), round(reach * stretch)).unbind(-2):
+        length = segment.shape[-1]
+        taper = dsp.taper(length, min(EDGE * stretch, length / 8), segment)
+        tapered = (segment - segment.mean(-1, keepdim=True)) * taper
+        more = [view(tapered, pairs, bands, unit, reach) for view in views]
+        sums = [CrossSpectra(*map(torch.add, *both)) for both in zip(sums, more, strict=True)] if sums else more
+    return sums
+
+
+def long_view(channels: int) -> View:
+    return View(12 * UNIT, 3 * UNIT, channels, [(1, 1), (2, 1), (4, 3)], weigh_bins=True)
 
 
 def _order(correlations: Tensor, limits: Tensor) -> Tensor:

@@ -45,6 +45,7 @@ class SiteOptions:
     survey_std: float | None = None
     height: float | None = None
     bounds: Sequence[float] | None = None
+    room: Sequence[float] | None = None
     dims: int | None = None
     crs: str | None = None
     column: Mapping[str, str] | Sequence[str] | None = None
@@ -154,7 +155,11 @@ class SiteOptions:
         positions, middle = positions[..., :dims], positions[..., :dims].mean(-2)
         bounds, height = None, None if self.height is None else self.height * frame.scales[2]
         if self.bounds is not None:
-            bounds = frame.box(_corners(self.bounds, frame, dims, self.height) * frame.scales[:dims])
+            bounds = frame.box(_corners("--bounds", self.bounds, frame, dims, self.height) * frame.scales[:dims])
+        room = None
+        if self.room is not None:
+            _corners("--room", self.room, frame, dims, self.height)
+            room = frame.box(_corners("--room", self.room, frame, dims, None) * frame.scales[:dims])
         if dims == 3 and frame.is_depth and self.height is None and not is_above_ground(speed).any():
             bounds = _below(frame.level(middle, 0.0), bounds)
 
@@ -183,10 +188,11 @@ class SiteOptions:
             height=None if height is None else frame.level(0 * middle, height),
             earth=earth,
             bounds=bounds,
+            room=room,
             on_ground=frame.is_map,
             **_node_knowledge(table, rows),
         )
-        if deployment.low is not None and (bounds is None or np.isinf(bounds[0, ..., -1]).all()):
+        if deployment.low is not None and room is None and (bounds is None or np.isinf(bounds[0, ..., -1]).all()):
             fall = (deployment.sensors[..., -1].amin(-1) - deployment.low[..., -1]).median()
             if fall.isfinite():
                 log.info(
@@ -268,11 +274,11 @@ def _below(surface: np.ndarray, bounds: np.ndarray | None) -> np.ndarray | None:
     return bounds
 
 
-def _corners(values: Sequence[float], frame: Frame, dims: int, height: float | None) -> np.ndarray:
+def _corners(flag: str, values: Sequence[float], frame: Frame, dims: int, height: float | None) -> np.ndarray:
     axes = frame.axes[:dims]
     if len(values) not in (4, 2 * dims):
         raise ValueError(
-            f"--bounds got {len(values)} numbers. Give the lowest {', '.join(axes)}, then the highest"
+            f"{flag} got {len(values)} numbers. Give the lowest {', '.join(axes)}, then the highest"
             f"{'; the heights may be left out' if dims == 3 else ''}."
         )
     corners = np.tile([[-np.inf], [np.inf]], dims)
@@ -280,12 +286,12 @@ def _corners(values: Sequence[float], frame: Frame, dims: int, height: float | N
     for axis, low, high in zip(axes, *corners, strict=True):
         if low >= high:
             raise ValueError(
-                f"--bounds has {axis} from {low:g} to {high:g}. Give the lowest {', '.join(axes)}, then the highest."
+                f"{flag} has {axis} from {low:g} to {high:g}. Give the lowest {', '.join(axes)}, then the highest."
             )
     if axes[0] == "latitude" and np.abs(corners[:, 0]).max() > 90:
-        raise ValueError(f"--bounds has latitudes from {corners[0, 0]:g} to {corners[1, 0]:g}. Put latitude first.")
+        raise ValueError(f"{flag} has latitudes from {corners[0, 0]:g} to {corners[1, 0]:g}. Put latitude first.")
     if height is not None:
         if not corners[0, 2] <= height <= corners[1, 2]:
-            raise ValueError(f"--height {height:g} lies outside --bounds. Change one of them.")
+            raise ValueError(f"--height {height:g} lies outside {flag}. Change one of them.")
         corners[:, 2] = -np.inf, np.inf
     return corners

@@ -48,6 +48,21 @@ def plot_signals(signals: Tensor, delays: Sequence[int], titles: Sequence[str]) 
     return figure
 
 
+def plot_position_maps(logits: Tensor, boxes: Tensor, sensors: Tensor, sources: Tensor) -> Figure:
+    """A panel for each of ``(examples, x, y)`` logits, which span ``(examples, 2, 3)`` corners."""
+    figure = new_figure(3.8 * len(logits), 3.6)
+    for axes, values, box, own, true in zip(
+        figure.subplots(1, len(logits), squeeze=False)[0], logits, boxes, sensors, sources, strict=True
+    ):
+        image = axes.imshow((values - values.max()).T, origin="lower", extent=box[:, :2].T.flatten().tolist())
+        axes.scatter(*own[:, :2].T, marker="^", color="white", edgecolors="black", label="sensors")
+        axes.scatter(*true[:, :2].T, s=160, facecolors="none", edgecolors=COLOURS[1], linewidths=2, label="sources")
+        axes.set(xlabel="x (m)", ylabel="y (m)")
+        figure.colorbar(image, label="logit, less the highest", shrink=0.8)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2)
+    return figure
+
+
 def plot_responses(lags: Tensor, responses: Mapping[str, Tensor], target: Tensor, titles: Sequence[str] = ()) -> Figure:
     """A row for each method and a column for each example. Responses and target are ``(examples, lags)``."""
     figure = new_figure(3.2 * len(target), 1.4 + 1.05 * len(responses))

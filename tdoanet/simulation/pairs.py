@@ -73,7 +73,7 @@ def random_scenes(
     spectra = paths.spectra[:, :1].where(alike[..., None], paths.spectra)
 
     frequencies = torch.fft.rfftfreq(size, device=draws.device)
-    source = torch.fft.rfft(_excerpts(draws, clips, scenes, size, samples)) * _source_band(draws, scenes, frequencies)
+    source = torch.fft.rfft(excerpts(draws, clips, scenes, size, samples)) * _source_band(draws, scenes, frequencies)
     angle = -2 * math.pi * frequencies * arrivals[..., None]
     # Unlike sensors differ in phase as well as in gain.
     mismatch = draws.chance(0.4, scenes, 1, 1) * draws.uniform(0, 1, scenes, 1, 1)
@@ -88,7 +88,7 @@ def random_scenes(
     signals = signals + others * overlap * draws.log_uniform(0.1, 0.75, scenes, 1, 1)
     apart = draws.chance(0.025, scenes, sensors) & (strangers and scenes > 2)
     signals = (signals.roll(2, 0) * draws.chance(0.6, scenes, sensors, 1)).where(apart[..., None], signals)
-    noise = _noise(draws, scenes, sensors, samples)
+    noise = sensor_noise(draws, scenes, sensors, samples)
     if outdoors:  # the farther sensor hears the source more faintly
         noise = noise * (paths.arrivals / paths.arrivals.mean(-1, keepdim=True) * 1.8)[..., None]
     signals = signals + noise
@@ -106,7 +106,7 @@ def random_scenes(
     )
 
 
-def _excerpts(draws: Draws, clips: Tensor, count: int, size: int, samples: int) -> Tensor:
+def excerpts(draws: Draws, clips: Tensor, count: int, size: int, samples: int) -> Tensor:
     """Stretches of ``size`` samples whose last ``samples``, which the sensors will record, are rarely silent."""
     rows = draws.integers(len(clips), count)
     windows = clips.unfold(-1, size, 1)
@@ -129,7 +129,7 @@ def _source_band(draws: Draws, scenes: int, frequencies: Tensor) -> Tensor:
     )
 
 
-def _noise(draws: Draws, scenes: int, sensors: int, samples: int) -> Tensor:
+def sensor_noise(draws: Draws, scenes: int, sensors: int, samples: int) -> Tensor:
     """Each sensor's own noise, white or coloured, mostly 5 dB above to 35 dB below a signal of unit power."""
     noise = _coloured(draws, draws.normal(scenes, sensors, samples), 0.45)
     snr = draws.uniform(-5, 35, scenes, 1, 1).where(

@@ -32,8 +32,19 @@ class Paths(NamedTuple):
 
 def random_paths(draws: Draws, scenes: int, sensors: int, size: int, aperture: Tensor | None) -> Paths:
     """Transfer functions for an FFT of ``size``. Sensors lie within ``aperture`` metres of each other, or anywhere."""
-    box = torch.cat([draws.log_uniform(3, 11, scenes, 2), draws.uniform(2.3, 4, scenes, 1)], -1)
+    box = random_boxes(draws, scenes)
     source = box * draws.uniform(0.03, 0.97, scenes, 3)
+    return room_paths(draws, box, source, random_sensors(draws, box, sensors, aperture), size)
+
+
+def random_boxes(draws: Draws, scenes: int) -> Tensor:
+    """The ``(scenes, 3)`` sides of rooms, in metres."""
+    return torch.cat([draws.log_uniform(3, 11, scenes, 2), draws.uniform(2.3, 4, scenes, 1)], -1)
+
+
+def random_sensors(draws: Draws, box: Tensor, sensors: int, aperture: Tensor | None) -> Tensor:
+    """``(scenes, sensors, 3)`` metres from a corner of each room."""
+    scenes = len(box)
     positions = box[:, None] * draws.uniform(0.05, 0.95, scenes, sensors, 3)
     if aperture is not None:
         # Most compact arrays are level, and some have their sensors all round a circle or a sphere.
@@ -42,6 +53,12 @@ def random_paths(draws: Draws, scenes: int, sensors: int, size: int, aperture: T
         offsets = F.normalize(offsets, dim=-1) * aperture.view(-1, 1, 1) / 2
         centre = box * draws.uniform(0.2, 0.8, scenes, 3)
         positions = (centre[:, None] + offsets).clamp(0.02 * box[:, None], 0.98 * box[:, None])
+    return positions
+
+
+def room_paths(draws: Draws, box: Tensor, source: Tensor, positions: Tensor, size: int) -> Paths:
+    """From one ``(scenes, 3)`` source. Equal draws give equal walls, wherever it is. The direct sound has gain 1."""
+    scenes, sensors, _ = positions.shape
     direct = (positions - source[:, None]).norm(dim=-1).clamp(min=0.05)
 
     volume = box.prod(-1, keepdim=True)

@@ -14,6 +14,7 @@ from torch import Tensor
 from tdoanet.networks.base import RATE
 from tdoanet.simulation.draws import Draws
 
+CLIP = 32_768  # samples: the longest window, with the echoes that lead up to it
 HOP = 64  # samples between updates of a filter
 BINS = 257  # of a filter's response, from 0 Hz to RATE / 2
 NEPERS = math.log(10) / 20  # in a decibel

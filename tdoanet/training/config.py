@@ -11,9 +11,10 @@ from typing import Any
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 from lightning import LightningDataModule, Trainer
+from lightning.pytorch.loggers import Logger
 
 from tdoanet.io.delimited import decode
-from tdoanet.networks import DelayNetwork, import_networks, load
+from tdoanet.networks import Network, PositionNetwork, import_networks, load
 from tdoanet.networks.checkpoint import class_path, shipped_folder
 from tdoanet.training.module import OptimizerSettings
 from tdoanet.training.saving import CONFIG, LAST
@@ -22,6 +23,7 @@ from tdoanet.training.sweep import SweepSettings
 MAX_CONFIG_BYTES = 10**6
 DEFAULT_NETWORK = {"class_path": "tdoanet.networks.ChirpMLP"}
 DEFAULT_DATA = {"class_path": "tdoanet.training.ChirpDataModule"}
+POSITION_DATA = "tdoanet.training.arrays.ArrayDataModule"
 TRAINER_DEFAULTS = {
     "max_epochs": 10,
     "devices": 1,  # more processes mean a larger batch, so they are the user's choice
@@ -34,7 +36,7 @@ TRAINER_DEFAULTS = {
 def build_parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="tdoanet train",
-        description="Train a delay network. Later configs and flags override earlier ones.",
+        description="Train a delay or position network. Later configs and flags override earlier ones.",
         epilog="--import MODULE: import this module, of the working folder, if --weights holds your own network.",
         exit_on_error=False,
     )
@@ -45,14 +47,19 @@ def build_parser() -> ArgumentParser:
     parser.add_argument("--weights", type=str | None, help="Start from this checkpoint's or shipped model's weights.")
     parser.add_argument("--monitor", type=str, default="error_mean", help="The best epoch has the lowest of this.")
     parser.add_argument("--compile", type=bool, default=False, help="Use torch.compile: CUDA graphs on a GPU.")
-    parser.add_subclass_arguments(DelayNetwork, "network", default=DEFAULT_NETWORK)
+    parser.add_subclass_arguments(Network, "network", default=DEFAULT_NETWORK)
     parser.add_subclass_arguments(LightningDataModule, "data", default=DEFAULT_DATA)
     parser.add_class_arguments(OptimizerSettings, "optimizer")
     parser.add_argument("--sweep", type=SweepSettings | None, help="Train a net for each set and learning rate.")
     parser.add_class_arguments(
         Trainer, "trainer", skip={"enable_checkpointing", "logger", "plugins", "precision"}, instantiate=False
     )
-    parser.add_argument("--trainer.logger", type=bool, default=True, help="Whether to log to TensorBoard.")
+    parser.add_argument(
+        "--trainer.logger",
+        type=bool | Logger | list[Logger],
+        default=True,
+        help="Whether to log to TensorBoard, or Lightning loggers to use as well.",
+    )
     parser.add_argument(
         "--trainer.precision", type=int | str | None, help="Lightning's, or auto: bf16-mixed where that is fast."
     )
@@ -73,6 +80,7 @@ def parse(parser: ArgumentParser, argv: Sequence[str]) -> Namespace:
             sources.append(find_config(arguments[index + 1]))
             arguments[index + 1] = read_config(sources[-1])
     try:
+        arguments = [*_default_data(parser, arguments), *arguments]
         config = parser.parse_args(arguments)
         if config.resume is not None:
             folder = run_folder(config.resume)
@@ -91,7 +99,24 @@ def parse(parser: ArgumentParser, argv: Sequence[str]) -> Namespace:
     return config
 
 
-def _with_network_of(trained: DelayNetwork, parser: ArgumentParser, arguments: list[str]) -> Namespace:
+def _default_data(parser: ArgumentParser, arguments: list[str]) -> list[str]:
+    """Flags that give a position network whole arrays, unless later ones name other data."""
+    deciding = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for flag in ("--network", "--weights", "--resume"):
+        deciding.add_argument(flag, default=argparse.SUPPRESS)
+    deciding.add_argument("--config", action="append", default=[])
+    flags, settings = deciding.parse_known_args(arguments)[0], dict[str, Any]()
+    for layer in (*map(yaml.safe_load, flags.config), vars(flags)):
+        settings |= layer
+    network = yaml.safe_load(given) if isinstance(given := settings.get("network"), str) else given
+    if name := network.get("class_path") if isinstance(network, dict) else network:
+        kind = resolve_name(parser.parse_args(["--network", name]).network.class_path)
+    else:
+        kind = type(load(settings["weights"])) if settings.get("weights") else object
+    return ["--data", POSITION_DATA] * (issubclass(kind, PositionNetwork) and not settings.get("resume"))
+
+
+def _with_network_of(trained: Network, parser: ArgumentParser, arguments: list[str]) -> Namespace:
     network = {"class_path": class_path(type(trained)), "init_args": trained.settings}
     config = parser.parse_args(["--network", json.dumps(network), *arguments])
     if resolve_name(config.network.class_path) is type(trained):

@@ -13,6 +13,7 @@ from tqdm import trange
 
 from tdoanet.estimators import estimate_delays
 from tdoanet.io import Table, read_audio, read_table
+from tdoanet.io.tables import NAMED_FAULTS, raise_all
 from tdoanet.io.units import SECONDS
 from tdoanet.networks.base import NEAR
 
@@ -28,7 +29,6 @@ ROLES = {
 }
 MAX_SAMPLES = 4 * 3600 * 16_000  # of labelled pairs, which are held in 2 GB
 CHECKED_SECONDS = 2  # of each row, compared with the shipped estimator
-NAMED_FAULTS = 20
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,7 @@ def read_labels(path: Path, window: int, max_delay: float | None, rate: int) -> 
         if (samples := samples + outcome.signals.shape[-1]) > MAX_SAMPLES:
             hours = MAX_SAMPLES / rate / 3600
             raise ValueError(f"{path} labels more than {hours:.2g} hours of pairs. Use fewer rows, or start and end.")
-    if faults:
-        more = [f"... and {len(faults) - NAMED_FAULTS} more."] * (len(faults) > NAMED_FAULTS)
-        raise ValueError("\n".join([*faults[:NAMED_FAULTS], *more]))
+    raise_all(faults)
     _compare_with_estimates(table, pairs, limit, rate)
     return pairs, float(limit)
 

@@ -7,21 +7,26 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from lightning import LightningModule
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
 from torch import Tensor
 from torch.optim.lr_scheduler import OneCycleLR
 from torch.utils.tensorboard import SummaryWriter
 
 from tdoanet.dsp import cross_correlate
 from tdoanet.evaluation.report import Tally, q_kl
-from tdoanet.networks import Assessment, Batch, DelayNetwork, checkpoint
+from tdoanet.networks import Assessment, Batch, Network, PositionNetwork, checkpoint
+from tdoanet.networks.base import Errors
 from tdoanet.networks.contract import is_plain
-from tdoanet.plots.studies import plot_responses
+from tdoanet.networks.positions import scorer, whole_arrays
+from tdoanet.networks.posterior import surroundings
+from tdoanet.plots.studies import plot_position_maps, plot_responses
 from tdoanet.training.muon import MuonAdamW
 
 PICTURED_EXAMPLES = 3
+MAP_SIDE = 64  # points
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ class OptimizerSettings:
 
 
 class MonitoredModule(LightningModule):
-    """Sums validation and test figures over batches and processes, and writes them to TensorBoard."""
+    """Sums validation and test figures over batches and processes, and writes them to every logger."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -63,17 +68,20 @@ class MonitoredModule(LightningModule):
     @property
     def board(self) -> SummaryWriter | None:
         """TensorBoard's writer, in the one process that has it."""
-        writes = isinstance(self.logger, TensorBoardLogger) and self.trainer.is_global_zero
-        return self.logger.experiment if writes and not self.trainer.sanity_checking else None  # type: ignore[union-attr]
+        boards = (logger.experiment for logger in self._writers if isinstance(logger, TensorBoardLogger))
+        return next(boards, None)
+
+    @property
+    def _writers(self) -> list[Logger]:
+        return self.loggers if self.trainer.is_global_zero and not self.trainer.sanity_checking else []  # type: ignore[return-value]
 
     @property
     def is_logging_step(self) -> bool:
         return self.global_step % self.trainer.log_every_n_steps == 0  # type: ignore[attr-defined]
 
-    def log_losses(self, board: SummaryWriter, terms: dict[str, Tensor]) -> None:
-        values = {name: value.item() for name, value in terms.items()}
-        for name, value in {**values, "total": sum(values.values())}.items():
-            board.add_scalar(f"loss/{name}", value, self.global_step)
+    def log_scalars(self, values: dict[str, float]) -> None:
+        for logger in self._writers:
+            logger.log_metrics(values, self.global_step)
 
     def close_tally(self) -> None:
         tally, self.tally = self.tally, Tally()
@@ -85,18 +93,16 @@ class TrainingModule(MonitoredModule):
     """Minimises the sum of a network's loss terms, and logs what the network says of validation batches.
 
     Args:
-        network: Any delay network.
+        network: Any delay or position network.
         optimizer: The optimizer and its schedule.
         compile: Run the loss through ``torch.compile``, which on CUDA replays it as a graph.
     """
 
-    def __init__(
-        self, network: DelayNetwork, optimizer: OptimizerSettings | None = None, compile: bool = False
-    ) -> None:
+    def __init__(self, network: Network, optimizer: OptimizerSettings | None = None, compile: bool = False) -> None:
         super().__init__()
         self.network, self.settings = network.train().requires_grad_(), optimizer or OptimizerSettings()
         self.loss_terms = torch.compile(network.loss_terms, mode="reduce-overhead") if compile else network.loss_terms
-        self._sets_level = is_plain(network) and {"sample_rate", "max_lag"} <= network.valid_input().keys()
+        self.unit = "m" if isinstance(network, PositionNetwork) else "samples"
         self._random_state: Tensor | None = None
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
@@ -123,29 +129,33 @@ class TrainingModule(MonitoredModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        terms = self.loss_terms(self._at_level(batch))
+        terms = self.loss_terms(at_level(self.network, batch))
         first, *others = terms.values()
         loss = sum(others, first)
         if self.is_logging_step:
             self._stop_if_diverged()
-            if board := self.board:
-                self.log_losses(board, terms)
-                board.add_scalar(
-                    "optimizer/learning_rate", self.trainer.optimizers[0].param_groups[0]["lr"], self.global_step
-                )
+            rate = self.trainer.optimizers[0].param_groups[0]["lr"]
+            self.log_scalars(losses_by_name(terms) | {"optimizer/learning_rate": rate})
         return loss
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        assessment = self.network.assess(self._at_level(batch))
+        assessment = self.network.assess(at_level(self.network, batch))
         self._count(assessment)
-        if batch_idx == 0 and (board := self.board):
-            board.add_image("validation/response", _picture(assessment), self.global_step, dataformats="HWC")
-            if assessment.activity is not None and assessment.activity.isfinite().all():
-                board.add_histogram("validation/hidden_activities", assessment.activity.float(), self.global_step)
+        if batch_idx or not (board := self.board):
+            return
+        if not isinstance(assessment, Assessment):
+            board.add_image("validation/maps", _pixels(_maps(self.network, batch)), self.global_step, dataformats="HWC")
+            return
+        board.add_image("validation/response", _pixels(_responses(assessment)), self.global_step, dataformats="HWC")
+        if assessment.activity is not None and assessment.activity.isfinite().all():
+            board.add_histogram("validation/hidden_activities", assessment.activity.float(), self.global_step)
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
-        assessment = self.network.assess(self._at_level(batch))
-        self._count(assessment, xcorr_error_mean=_correlation_errors(batch, assessment))
+        assessment = self.network.assess(at_level(self.network, batch))
+        if isinstance(assessment, Assessment):
+            self._count(assessment, xcorr_error_mean=_correlation_errors(batch, assessment))
+        else:
+            self._count(assessment)
 
     def on_validation_epoch_end(self) -> None:
         self._log_figures("validation")
@@ -167,23 +177,19 @@ class TrainingModule(MonitoredModule):
         if self._random_state is not None:
             torch.set_rng_state(self._random_state)
 
-    def _at_level(self, batch: Batch) -> Batch:
-        """A network with a loss of its own must also learn on the level that ``estimate_delays`` will give it."""
-        return (self.network.at_level(batch[0]), *batch[1:]) if self._sets_level else batch
-
-    def _count(self, assessment: Assessment, **others: Tensor) -> None:
-        others |= {"q_kl": q_kl(assessment.response, assessment.target), **assessment.metrics}
-        if assessment.activity is not None:
-            others["hidden_activity"] = assessment.activity.float().mean().expand(len(assessment.errors))
-        self.tally.add(assessment.errors, others)
+    def _count(self, assessment: Errors, **others: Tensor) -> None:
+        if isinstance(assessment, Assessment):
+            others["q_kl"] = q_kl(assessment.response, assessment.target)
+            if assessment.activity is not None:
+                others["hidden_activity"] = assessment.activity.float().mean().expand(len(assessment.errors))
+        self.tally.add(assessment.errors, others | assessment.metrics)
 
     def _log_figures(self, split: str) -> None:
         self.close_tally()
         for name, value in self.figures.items():
             # For callbacks and the progress bar. The figures already cover every process.
             self.log(f"{split}/{name}", value, logger=False, prog_bar=name == "error_mean", sync_dist=True)
-            if board := self.board:
-                board.add_scalar(f"{split}/{name}", value, self.global_step)
+        self.log_scalars({f"{split}/{name}": value.item() for name, value in self.figures.items()})
 
     def _stop_if_diverged(self) -> None:
         # The weights, unlike the loss, are the same in every process, so all of them stop together.
@@ -209,8 +215,33 @@ def _correlation_errors(batch: Batch, assessment: Assessment) -> Tensor:
     return (lags[correlation.argmax(-1)] - delays).abs()
 
 
-def _picture(assessment: Assessment) -> np.ndarray:
+def at_level(network: Network, batch: Batch) -> Batch:
+    """A delay network with a loss of its own must also learn on the level that ``estimate_delays`` will give it."""
+    sets_level = is_plain(network) and {"sample_rate", "max_lag"} <= network.valid_input().keys()
+    return (network.at_level(batch[0]), *batch[1:]) if sets_level else batch
+
+
+def losses_by_name(terms: dict[str, Tensor]) -> dict[str, float]:
+    values = {f"loss/{name}": value.item() for name, value in terms.items()}
+    return values | {"loss/total": sum(values.values())}
+
+
+def _responses(assessment: Assessment) -> Figure:
     response, target = (part[:PICTURED_EXAMPLES].float().cpu() for part in (assessment.response, assessment.target))
-    canvas = FigureCanvasAgg(plot_responses(assessment.lags.cpu(), {"response": response}, target))
+    return plot_responses(assessment.lags.cpu(), {"response": response}, target)
+
+
+def _maps(network: Network, batch: Batch) -> Figure:
+    """The logits on the level plane through each of some scenes' first source."""
+    signals, sensors, sources, room = (part[:PICTURED_EXAMPLES] for part in whole_arrays(batch))
+    box, side = surroundings(sensors, room).clone(), torch.linspace(0, 1, MAP_SIDE).to(sensors)
+    box[..., 2] = sources[:, :1, 2]
+    grid = box[:, :1] + (box[:, 1:] - box[:, :1]) * torch.cartesian_prod(side, side, side[:1])
+    logits = scorer(network, signals, sensors, room)(grid).unflatten(1, (MAP_SIDE, MAP_SIDE))
+    return plot_position_maps(*(part.float().cpu() for part in (logits, box, sensors, sources)))
+
+
+def _pixels(figure: Figure) -> np.ndarray:
+    canvas = FigureCanvasAgg(figure)
     canvas.draw()
     return np.asarray(canvas.buffer_rgba())[..., :3]

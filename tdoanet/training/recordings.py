@@ -1,5 +1,6 @@
 """Training data from a user's multichannel recordings with known delays."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,17 @@ from tdoanet.training.stream import StreamDataModule
 
 SPLITS = ("validation", "test", *["train"] * 6)  # recordings are dealt out in this order, round and round
 MOVED = 0.8  # the share of training windows whose delay is changed
+
+
+def dealt(keys: Sequence[object], origin: object) -> list[str]:
+    """The split of each stretch of recording. Those with the same key stay together."""
+    splits = {key: SPLITS[index % len(SPLITS)] for index, key in enumerate(dict.fromkeys(keys))}
+    if len(splits) < 3:
+        raise ValueError(
+            f"{origin} labels only {len(splits)} stretches of recording. "
+            "Give at least 3, with start and end if need be: two are kept for validation and the test."
+        )
+    return [splits[key] for key in keys]
 
 
 class RecordingDataModule(StreamDataModule):
@@ -76,15 +88,14 @@ class RecordingDataModule(StreamDataModule):
         # Whole files are held out where there are enough of them, so that the test tells of new recordings.
         by_file = len({pair.file for pair in pairs}) >= 3
         keys = [(pair.file, 0 if by_file else pair.start) for pair in pairs]
-        splits = {key: SPLITS[index % len(SPLITS)] for index, key in enumerate(dict.fromkeys(keys))}
-        if len(splits) < 3:
-            raise ValueError(
-                f"{self.labels} labels only {len(splits)} stretches of recording. "
-                "Give at least 3, with start and end if need be: two are kept for validation and the test."
-            )
+        splits = dealt(keys, self.labels)
         self.pairs = {
-            split: [pair for pair, key in zip(pairs, keys, strict=True) if splits[key] == split] for split in SPLITS
+            split: [pair for pair, own in zip(pairs, splits, strict=True) if own == split] for split in SPLITS
         }
+
+    def groups(self, split: str) -> list[list[object]]:
+        pairs = [self._pair(Draws(stream_key(self.seed, split, index)), split) for index in range(self.sizes[split])]
+        return [[pair.file for pair in pairs], [f"{pair.file} {pair.start}" for pair in pairs]]
 
     def generate(self, split: str, indices: Tensor) -> Batch:
         windows, delays = zip(*(self._window(split, index) for index in indices.tolist()), strict=True)
@@ -98,9 +109,12 @@ class RecordingDataModule(StreamDataModule):
         )
         return tuple(part.to(indices.device) for part in batch)
 
+    def _pair(self, draws: Draws, split: str) -> LabelledPair:
+        return self.pairs[split][int(draws.integers(len(self.pairs[split])))]
+
     def _window(self, split: str, index: int) -> tuple[Tensor, float]:
         draws = Draws(stream_key(self.seed, split, index))
-        pair: LabelledPair = self.pairs[split][int(draws.integers(len(self.pairs[split])))]
+        pair = self._pair(draws, split)
         spare, shift = pair.signals.shape[-1] - self.window, 0
         if split == "train" and draws.chance(MOVED):
             shift = max(-spare, min(spare, int(draws.uniform(-self.limit, self.limit) - pair.delay)))

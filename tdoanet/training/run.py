@@ -3,6 +3,8 @@
 import logging
 import sys
 from contextlib import redirect_stdout
+from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,15 +13,17 @@ from lightning import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import TQDMProgressBar
 
 from tdoanet.evaluation.report import print_table
-from tdoanet.networks import ChirpMLP, DelayNetwork, load
+from tdoanet.networks import SHIPPED, ChirpMLP, DelayNetwork, Network, load
 from tdoanet.networks.contract import check_forward, check_saving
 from tdoanet.networks.general_layers import HAS_BFLOAT16
+from tdoanet.networks.positions import MISS
 from tdoanet.training.chirps import ChirpDataModule
 from tdoanet.training.config import run_folder
 from tdoanet.training.module import Diverged, OptimizerSettings, TrainingModule
 from tdoanet.training.saving import BEST, LAST, AtomicCheckpoints, RunFolder
 from tdoanet.training.stream import StreamDataModule
 from tdoanet.training.sweep import SweepDataModule, SweepModule
+from tdoanet.training.verdict import verdict
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +37,12 @@ def train(parser: ArgumentParser, config: Namespace) -> None:
     network, resumed = built.network, run_folder(config.resume) if config.resume else None
     if config.weights and not resumed:
         _adopt(network, config.weights)
+    start = _starting_network(network, config.weights, bool(resumed))
     _check_network(network)
     if isinstance(built.data, StreamDataModule):
         built.data.fit_to(network.valid_input())
     saved = parser.dump(config.clone().update(None, "resume"))
-    run = RunFolder(config.name, saved, config.monitor, resumed, logs=config.trainer.logger)
+    run = RunFolder(config.name, saved, config.monitor, resumed, logs=built.trainer.logger)
     trainer = _trainer(built.trainer.as_dict(), run)
     if built.sweep is None:
         threads = torch.get_num_threads()
@@ -45,6 +50,8 @@ def train(parser: ArgumentParser, config: Namespace) -> None:
         torch.set_num_threads(1 if type(network) is ChirpMLP and work < SMALL_STEP else threads)
         try:
             _train_one(trainer, run, TrainingModule(network, built.optimizer, config.compile), built.data)
+            if start is not None and trainer.is_global_zero and (said := verdict(start, network, built.data)):
+                print(said)
         finally:
             torch.set_num_threads(threads)
     else:
@@ -59,7 +66,10 @@ def _train_one(trainer: Trainer, run: RunFolder, module: TrainingModule, data: L
     _fit(trainer, run, module, data)
     with redirect_stdout(sys.stderr):
         trainer.test(module, datamodule=data, ckpt_path=run.folder / BEST, verbose=False)
-    if trainer.is_global_zero and module.figures:
+    if trainer.is_global_zero and module.unit == "m" and module.figures:
+        missed = f"; over {MISS:g} m: {module.figures['miss']:.1%}" if "miss" in module.figures else ""
+        print(f"Mean test error: {module.figures['error_mean']:.2f} m{missed}")
+    elif trainer.is_global_zero and module.figures:
         ours, theirs = module.figures["error_mean"], module.figures["xcorr_error_mean"]
         print(f"Mean test error: {ours:.2f} samples; cross-correlation: {theirs:.2f} samples")
 
@@ -87,7 +97,7 @@ def _fit(trainer: Trainer, run: RunFolder, module: LightningModule, data: Lightn
         raise KeyboardInterrupt from error
 
 
-def _check_sweep(network: DelayNetwork, data: object, optimizer: OptimizerSettings, trainer: Trainer) -> None:
+def _check_sweep(network: Network, data: object, optimizer: OptimizerSettings, trainer: Trainer) -> None:
     plain = (optimizer.method, optimizer.schedule, trainer.precision) == ("sgd", "constant", "32-true")
     validates = trainer.limit_val_batches and trainer.check_val_every_n_epoch == 1
     if not (type(network) is ChirpMLP and type(data) is ChirpDataModule and plain and validates):
@@ -97,7 +107,7 @@ def _check_sweep(network: DelayNetwork, data: object, optimizer: OptimizerSettin
         )
 
 
-def _check_network(network: DelayNetwork) -> None:
+def _check_network(network: Network) -> None:
     """Say how a network breaks its contract. One with its own loss and assessment can be trained all the same."""
     check_saving(network)
     if not any(weights.is_floating_point() for weights in network.parameters()):
@@ -105,14 +115,19 @@ def _check_network(network: DelayNetwork) -> None:
     try:
         check_forward(network)
     except ValueError as error:
-        if type(network).loss_terms is DelayNetwork.loss_terms or type(network).assess is DelayNetwork.assess:
+        is_own = (
+            type(network).loss_terms is not DelayNetwork.loss_terms and type(network).assess is not DelayNetwork.assess
+        )
+        if not (is_own and isinstance(network, DelayNetwork)):
             raise
         log.warning(f"{error} It will train, but estimate_delays will refuse it.")
 
 
-def _adopt(network: DelayNetwork, weights: str) -> None:
+def _adopt(network: Network, weights: str) -> None:
     trained = load(weights)
     given, own = trained.state_dict(), network.state_dict()
+    if isinstance(trained, DelayNetwork) != isinstance(network, DelayNetwork):  # the two kinds can share a front end
+        given = {name: values for name, values in given.items() if name in own} or given
     if any(name not in own or own[name].shape != values.shape for name, values in given.items()):
         raise ValueError(
             f"The weights {weights!r} belong to a {type(trained).__name__} with {trained.settings}, "
@@ -120,6 +135,16 @@ def _adopt(network: DelayNetwork, weights: str) -> None:
         )
     if added := network.load_state_dict(given, strict=False).missing_keys:
         log.info(f"{weights} lacks these weights, which start afresh: {', '.join(added)}")
+
+
+def _starting_network(network: Network, weights: str | None, resumed: bool) -> Network | None:
+    """What a run that goes on from ``weights`` is compared with, unless those are gone."""
+    if not weights or (resumed and weights not in SHIPPED and not Path(weights).is_file()):
+        return None
+    start = deepcopy(network)
+    if resumed:
+        _adopt(start, weights)
+    return start
 
 
 def _trainer(options: dict[str, Any], run: RunFolder) -> Trainer:

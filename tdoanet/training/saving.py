@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch.utils.tensorboard.summary import hparams
 
@@ -41,7 +41,9 @@ class RunFolder(Callback):
 
     folder: Path
 
-    def __init__(self, name: str, config: str, monitor: str, resumed: Path | None, logs: bool) -> None:
+    def __init__(
+        self, name: str, config: str, monitor: str, resumed: Path | None, logs: bool | Logger | list[Logger]
+    ) -> None:
         self.name, self.config, self.monitor, self.resumed, self.logs = name, config, monitor, resumed, logs
         self.best = math.inf
         self._batches_done = 0
@@ -54,7 +56,8 @@ class RunFolder(Callback):
         claimed = self.resumed or (self._claim(root) if trainer.is_global_zero else Path())
         self.folder = trainer.strategy.broadcast(claimed)
         if self.logs:
-            trainer.logger = TensorBoardLogger(root / "runs", "", self.folder.name, default_hp_metric=False)
+            others = self.logs if isinstance(self.logs, list) else [self.logs] if isinstance(self.logs, Logger) else []
+            trainer.loggers = [TensorBoardLogger(root / "runs", "", self.folder.name, default_hp_metric=False), *others]
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if not trainer.is_global_zero:
@@ -62,10 +65,12 @@ class RunFolder(Callback):
         log.info(f"Training on {trainer.strategy.root_device}, saving to {self.folder}")
         with replacing(self.folder / CONFIG) as partial:
             partial.write_text(self.config, encoding="utf-8")
+        settings = dict(_flatten(yaml.safe_load(self.config)))
         if isinstance(trainer.logger, TensorBoardLogger):
             # With a run's start alone, TensorBoard takes its columns from all the runs, not just from the first.
-            _, start, _ = hparams(dict(_flatten(yaml.safe_load(self.config))), {})
-            trainer.logger.experiment.file_writer.add_summary(start)
+            trainer.logger.experiment.file_writer.add_summary(hparams(settings, {})[1])
+        for logger in trainer.loggers[1:]:
+            logger.log_hyperparams(settings)
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -77,7 +82,9 @@ class RunFolder(Callback):
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.is_global_zero:
             error = trainer.callback_metrics.get("validation/error_mean")
-            validation = "" if error is None else f": mean validation error {error:.2f} samples"
+            validation = (
+                "" if error is None else f": mean validation error {error:.2f} {getattr(module, 'unit', 'samples')}"
+            )
             log.info(f"Epoch {trainer.current_epoch + 1}, step {trainer.global_step}{validation}")
         score = self._score(trainer)
         if score < self.best or self.best == math.inf:

@@ -13,10 +13,9 @@ from tdoanet.networks import Batch
 from tdoanet.networks.base import LONGEST, resample
 from tdoanet.simulation.draws import Draws, stream_key
 from tdoanet.simulation.pairs import random_scenes
-from tdoanet.simulation.sources import RATE, synthesize, unit_power
+from tdoanet.simulation.sources import CLIP, RATE, synthesize, unit_power
 from tdoanet.training.stream import StreamDataModule
 
-CLIP = 32_768  # samples: the longest window, with the echoes that lead up to it
 MAX_CLIPS = 16_384  # of a user's sounds: nine hours, in 2 GB
 # What a batch may be: its share of the batches, the arrays' layout, their sensors, and the window's samples.
 BATCHES = (
@@ -68,11 +67,7 @@ class SceneDataModule(StreamDataModule):
         num_workers: int = 0,
     ) -> None:
         super().__init__(batch_size, samples, validation_samples, test_samples, seed, num_workers, fresh=True)
-        if clips < 4:
-            raise ValueError(f"clips must be at least 4, got {clips}.")
-        self.clips = clips
-        self._recorded = None if sounds is None else _read_sounds(Path(sounds))
-        self._banks: dict[str, tuple[int, tuple[Tensor, Tensor]]] = {}
+        self.bank = SoundBank(sounds, clips, seed, outdoors=True)
         self.fit_to({})
 
     def fit_to(self, valid_input: dict[str, Any]) -> None:
@@ -98,7 +93,7 @@ class SceneDataModule(StreamDataModule):
                 samples *= 2
             count = max(1, min(len(indices), round(len(indices) * (2048 / samples) ** 0.85)))
         length = self._window or round(samples * self._ratio)
-        clips = self._bank(split, first // self.sizes[split], indices.device)[layout == "woodland"]
+        clips = self.bank.clips(split, first // self.sizes[split], indices.device, layout == "woodland")
         max_lag = self._max_lag * samples / length
         scenes = random_scenes(draws, clips, count, sensors if arrays else 2, samples, layout, arrays, max_lag)
         signals, delays, limits, polarities, bands = scenes
@@ -107,17 +102,29 @@ class SceneDataModule(StreamDataModule):
             signals, delays, limits, bands = resample(signals, length), delays * ratio, limits * ratio, bands / ratio
         return scenes if arrays else (signals, delays[:, 0], limits[:, 0], polarities[:, 0], bands)
 
-    def _bank(self, split: str, epoch: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The clips to play indoors, and outdoors."""
+
+class SoundBank:
+    """The clips that scenes play: a folder's, or else ``count`` synthetic ones for each epoch."""
+
+    def __init__(self, sounds: str | None, count: int, seed: int, outdoors: bool = False) -> None:
+        if count < 4:
+            raise ValueError(f"clips must be at least 4, got {count}.")
+        self.count, self.seed, self.outdoors = count, seed, outdoors
+        self.recorded = None if sounds is None else _read_sounds(Path(sounds))
+        self._banks: dict[str, tuple[int, list[Tensor]]] = {}
+
+    def clips(self, split: str, epoch: int, device: torch.device, outdoors: bool = False) -> Tensor:
+        """``(clips, CLIP)`` at 16 kHz."""
         if split not in self._banks or self._banks[split][0] != epoch:
-            if self._recorded is None:
+            if self.recorded is None:
                 draws = Draws(stream_key(self.seed, f"{split} sounds", epoch), device)
-                count = self.clips if split == "train" else self.clips // 4
-                indoors, outdoors = synthesize(draws, count, CLIP), synthesize(draws, -(-count // 4), CLIP, True)
+                count = self.count if split == "train" else self.count // 4
+                kinds = [synthesize(draws, count, CLIP)]
+                kinds += [synthesize(draws, -(-count // 4), CLIP, True)] if self.outdoors else []
             else:
-                indoors = outdoors = self._recorded[split != "train"].to(device)
-            self._banks[split] = epoch, (indoors, outdoors)
-        return self._banks[split][1]
+                kinds = [self.recorded[split != "train"].to(device)] * 2
+            self._banks[split] = epoch, kinds
+        return self._banks[split][1][outdoors].to(device)
 
 
 def _read_sounds(folder: Path) -> tuple[Tensor, Tensor]:

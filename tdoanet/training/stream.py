@@ -60,6 +60,10 @@ class StreamDataModule(LightningDataModule, ABC):
     def fit_to(self, valid_input: dict[str, Any]) -> None:
         """Make later batches suit a network's ``valid_input()``. A run calls this before it starts."""
 
+    def groups(self, split: str) -> list[list[object]]:
+        """Ways in which a split's samples share their origin, the coarsest first. Each has a key for every sample."""
+        return []
+
     def batches_at_once(self, device: torch.device) -> int:
         """How many batches one call of ``generate`` makes. More than one spreads the cost of small operations."""
         return 1

@@ -15,7 +15,7 @@ from tdoanet.evaluation.report import write_csv
 from tdoanet.networks import Batch, ChirpMLP, checkpoint
 from tdoanet.simulation.chirps import PAPER_SETS, chirp_pairs
 from tdoanet.training.chirps import ChirpDataModule
-from tdoanet.training.module import Diverged, MonitoredModule, OptimizerSettings
+from tdoanet.training.module import Diverged, MonitoredModule, OptimizerSettings, losses_by_name
 from tdoanet.training.stack import MLPStack, StackedSGD
 
 TABLE = "sweep.csv"
@@ -146,4 +146,5 @@ class SweepModule(MonitoredModule):
     def _log_losses(self, batch: Batch) -> None:
         for net, board in self._boards.items():
             terms = self.stack.member(*net).loss_terms([part[:, net[0]] for part in batch])
-            self.log_losses(board, terms)
+            for name, value in losses_by_name(terms).items():
+                board.add_scalar(name, value, self.global_step)
