@@ -159,6 +159,15 @@ def estimate_delays(
     return _with_response(delays, responses, [peak.valid.shape for peak in peaks], sample_rate) if response else delays
 
 
+def delays_of(response: Response, pairs: Tensor, alive: Tensor, sample_rate: float) -> Delays:
+    """From a response that was made elsewhere, with none of the tests of its peaks. ``alive`` is ``(batch, pairs)``."""
+    best = Peak(*(field.where(alive, dead) for field, dead in zip(response.best(), DEAD, strict=True)))
+    delays = Delays(
+        best.delay / sample_rate, best.std / sample_rate, best.confidence, best.polarity.long(), best.valid, pairs
+    )
+    return _with_response(delays, [response], [alive.shape], sample_rate)
+
+
 def _judged(
     job: Job, response: Response, alive: Tensor | None, tuning: Tuning | None, onsets: bool, strict: bool
 ) -> tuple[Peak, Tensor | None]:

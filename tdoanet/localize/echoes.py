@@ -1,89 +1,111 @@
-"""The echo network's part in the search: it chooses among the places in doubt, and shows the weaker sources."""
+"""The echo network's part in the search: its correlations propose places, and it chooses among those in doubt."""
 
 import math
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from tdoanet.estimators.checks import condition, relative_band
+from tdoanet.estimators.estimate import delays_of
+from tdoanet.estimators.neural import Probability
 from tdoanet.inputs import Band
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.grid_search import Maximum, best_places
 from tdoanet.localize.likelihood import Likelihoods, pair_likelihoods, tempered
-from tdoanet.networks.base import RATE, like_weights
-from tdoanet.networks.echoes import CANDIDATES, FACE_ERROR, LAG, REACH, EchoNetwork, contrast
+from tdoanet.localize.parts import Part
+from tdoanet.networks.base import RATE, like_weights, resample, within_limits
+from tdoanet.networks.echoes import CANDIDATES, FACE_ERROR, REACH, EchoNetwork, contrast
 from tdoanet.networks.general import LEAST_BAND
-from tdoanet.networks.positions import MISS, SPEED, as_heard
-from tdoanet.solvers.noise import RISK
+from tdoanet.networks.positions import MISS, SPEED
 
-SIZES = (1.0, REACH * LAG)  # m: a narrower array hears an echo as one more direction, and a wider one outruns the lags
+LEAST_CROSSING = 1 / SPEED  # s: an array under a metre wide hears an echo as just one more direction
 SENSORS = (5, 16)  # Fewer leave no pair to spare, and more leave no doubt that is worth their pairs' cost.
-UNLISTED = 0.04  # of the search's doubt: the share for places that are not among the candidates
+NO_DOUBT = 1e-3  # the probability of other places, below which the network never overrules the search
+UNLISTED = 0.06  # of the search's doubt: the share for places that are not among the candidates
 
 
 def hears_echoes(signals: Tensor, sample_rate: float, band: Band, geometry: Geometry) -> Tensor:
-    """Which windows are like those that the network learnt from: sound in a room, at well surveyed microphones."""
-    deployment, top = geometry.deployment, min(band[1] if band else math.inf, sample_rate / 2)
-    if signals.is_complex() or deployment.dims == 2 or geometry.groups is not None:
+    """Which windows are like those that the network learnt from: audible sound at well surveyed microphones."""
+    deployment, (low, high) = geometry.deployment, relative_band(band, sample_rate, signals.is_complex()) or (0, 0.5)
+    is_audible = high * sample_rate >= LEAST_BAND * RATE and low * sample_rate <= (0.5 - LEAST_BAND) * RATE
+    is_usual = is_audible and not signals.is_complex() and signals.shape[-1] / sample_rate > REACH / RATE
+    if not (is_usual and deployment.dims == 3 and SENSORS[0] <= deployment.count <= SENSORS[1] and not geometry.groups):
         return torch.zeros_like(geometry.outdoors)
-    ratio = geometry.speed / SPEED * RATE  # the recording's hertz at one cycle a sample of the network
-    is_heard = (top >= LEAST_BAND * ratio) & ((band[0] if band else 0) < ratio / 2 - LEAST_BAND * ratio)
-    is_heard &= signals.shape[-1] * ratio / sample_rate > REACH
-    is_sized = (geometry.size > SIZES[0]) & (geometry.size < SIZES[1]) & (SENSORS[0] <= deployment.count <= SENSORS[1])
-    return is_heard & is_sized & (geometry.stated_error * geometry.speed < FACE_ERROR)
+    is_sized = (geometry.crossing > LEAST_CROSSING) & (geometry.limits.amax(1) < REACH / RATE)
+    return is_sized & (geometry.stated_error < FACE_ERROR / SPEED)
 
 
+@dataclass(frozen=True)
 class Echoes:
-    """The network's correlations of ``(batch, sensors, samples)``, each window's made when it is first needed."""
+    """The network's hearing of some windows."""
 
-    def __init__(
-        self, network: EchoNetwork, signals: Tensor, sample_rate: float, band: Band, geometry: Geometry
-    ) -> None:
-        self.network, self.geometry, self.signals = network, geometry, signals.detach()
-        self.sample_rate, self.band = sample_rate, relative_band(band, sample_rate, False)
-        self._correlations: dict[int, Tensor] = {}
+    network: EchoNetwork
+    correlations: Tensor  # (batch, pairs, outputs, lags)
+    alive: Tensor  # (batch, pairs)
+    sample_rate: float  # Hz, of the recording
+    scale: float  # its samples from one lag to the next
+    geometry: Geometry
 
-    def correlations(self, row: int) -> Tensor:
-        if row not in self._correlations:
-            signals = condition(self.signals[row : row + 1])[0]
-            heard = as_heard(signals, self.sample_rate, float(self.geometry.speed[row]), RATE)
-            low, high = (edge * signals.shape[-1] / heard.shape[-1] for edge in self.band or (0, 0.5))
-            heard = heard.to(like_weights(self.network))
-            self._correlations[row] = self.network.correlations(heard, (low, min(high, 0.5)))
-        return self._correlations[row]
+    @classmethod
+    def of(cls, network: EchoNetwork, signals: Tensor, sample_rate: float, band: Band, geometry: Geometry) -> Self:
+        signals, alive = condition(signals)
+        alive = torch.ones_like(signals[..., 0], dtype=torch.bool) if alive is None else alive
+        samples = round(signals.shape[-1] * RATE / sample_rate)
+        heard, scale = signals if sample_rate == RATE else resample(signals, samples), signals.shape[-1] / samples
+        low, high = (min(edge * scale, 0.5) for edge in relative_band(band, sample_rate, False) or (0, 0.5))
+        # One window's work fits a CPU's cache.
+        windows = heard.to(like_weights(network)).split(1 if heard.is_cpu else len(heard))
+        correlations = torch.cat([network.correlations(some, (low, high)) for some in windows])
+        return cls(network, correlations, alive[:, geometry.pairs].all(-1), sample_rate, scale, geometry)
+
+    def __getitem__(self, rows: Tensor) -> Self:
+        return replace(self, correlations=self.correlations[rows], alive=self.alive[rows], geometry=self.geometry[rows])
+
+    def part(self) -> Part:
+        """The pairs by these correlations alone. Unlike the general network's, they keep the weaker sources' peaks."""
+        geometry, limits = self.geometry, self.geometry.limits * self.sample_rate
+        nats = contrast(self.correlations).to(limits.device).relu().square()[..., None] / 2
+        reach, step = math.ceil(limits.max() / self.scale), 1 / self.sample_rate
+        odds = within_limits(nats, (limits / self.scale).to(nats), reach)
+        response = Probability(odds, limits, math.ceil(limits.max()), self.scale)
+        delays = delays_of(response, geometry.pairs, self.alive, self.sample_rate)
+        assert delays.evidence is not None
+        # Echoes inflate the spread that the peaks are measured in, so a search does better with twice their nats.
+        # Whether there is a source at all is still judged by the plain ones.
+        plain, sharp = (
+            pair_likelihoods(tempered(factor * delays.evidence.detach(), limits), step, geometry) for factor in (1, 2)
+        )
+        sensors = torch.arange(geometry.deployment.count, device=limits.device).expand(len(limits), -1)
+        return Part(sensors, geometry, delays, replace(sharp, strength=plain.strength))
 
     @torch.no_grad()
     def chosen(self, maximum: Maximum, likelihoods: Likelihoods) -> tuple[Maximum, Tensor]:
         """The search's ``maximum``, ranked again against its rivals in the windows where it has any.
 
-        Also returns the probability that the network gives its choice there, and 0 elsewhere.
+        Also returns the probability that the network gives its choice there, and NaN elsewhere.
         """
-        rows, trust = (maximum.other_probability > RISK).nonzero()[:, 0], torch.zeros_like(maximum.other_probability)
+        rows = (maximum.other_probability > NO_DOUBT).nonzero()[:, 0]
+        ranked = torch.full_like(maximum.other_probability, math.nan)
         if not len(rows):
-            return maximum, trust
-        geometry = self.geometry[rows]
+            return maximum, ranked
+        geometry, weights = self.geometry[rows], like_weights(self.network)
         places, scores = best_places(likelihoods[rows], geometry, CANDIDATES)
-        centre, room, weights = geometry.centre[:, None], geometry.deployment.room, like_weights(self.network)
-        sensors, points = ((each - centre).to(weights) for each in (geometry.sensors, places))
-        rooms = [None] * len(rows) if room is None else (room.detach() - centre).to(weights).split(1)
-        each = zip(rows.tolist(), sensors.split(1), points.split(1), rooms, strict=True)
-        logits = torch.cat([self.network.rank(self.correlations(row), *known) for row, *known in each])  # type: ignore[arg-type]
+        # At another speed, the network is shown the array that has the same delays at its own.
+        centre, stretch = geometry.centre[:, None], (SPEED / geometry.speed)[:, None, None]
+        known = [geometry.sensors, places, *([] if geometry.deployment.room is None else [geometry.deployment.room])]
+        inputs = (
+            self.correlations[rows.to(weights.device)],
+            *(((each - centre) * stretch).to(weights) for each in known),
+        )
+        windows = zip(*(each.split(1 if weights.is_cpu else len(rows)) for each in inputs), strict=True)
+        logits = torch.cat([self.network.rank(*some) for some in windows])
         shares = (logits + self.network.search_weight * scores.to(weights)).to(scores).softmax(1)
         position = places.take_along_dim(shares.argmax(1)[:, None, None], 1)
-        others = shares * ((places - position).norm(dim=-1) > MISS)
+        others = shares * ((places - position).norm(dim=-1) * stretch[..., 0] > MISS)
         second = places.take_along_dim(others.argmax(1)[:, None, None], 1)
         doubt = (others.sum(1) + UNLISTED * maximum.other_probability[rows]).clamp(max=1)
-        ranked = position[:, 0], maximum.log_odds[rows], second[:, 0], doubt
-        merged = Maximum(*(old.index_copy(0, rows, new) for old, new in zip(maximum, ranked, strict=True)))
-        return merged, trust.index_copy(0, rows, 1 - doubt)
-
-    @torch.no_grad()
-    def of_every_source(self, likelihoods: Likelihoods) -> Likelihoods:
-        """In place of the general network's ``likelihoods``, which attend to the strongest source alone."""
-        ratios, geometry = likelihoods.ratios, self.geometry
-        heights = torch.cat([contrast(self.correlations(row)) for row in range(len(ratios))]).to(ratios)
-        seconds = (torch.arange(ratios.shape[-1], device=ratios.device) - ratios.shape[-1] // 2) * likelihoods.step
-        index = (seconds * geometry.speed[:, None, None] / LAG).round().long().clamp(-REACH, REACH) + REACH
-        evidence = heights.take_along_dim(index, -1).relu().square()
-        evidence = evidence.masked_fill(seconds.abs() > likelihoods.reach[..., None], -math.inf)
-        return pair_likelihoods(tempered(evidence, geometry.limits / likelihoods.step), likelihoods.step, geometry)
+        found = position[:, 0], maximum.log_odds[rows], second[:, 0], doubt
+        merged = Maximum(*(old.index_copy(0, rows, new) for old, new in zip(maximum, found, strict=True)))
+        return merged, ranked.index_copy(0, rows, 1 - others.sum(1))

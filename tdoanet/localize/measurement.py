@@ -23,7 +23,7 @@ from tdoanet.localize.grid_search import APART, grid_search
 from tdoanet.localize.likelihood import Likelihoods, pair_likelihoods, tempered
 from tdoanet.localize.parts import Part, hear_parts, joined_arrivals, joined_likelihoods
 from tdoanet.networks.checkpoint import shipped
-from tdoanet.networks.contract import reads_positions
+from tdoanet.networks.contract import evaluating, reads_positions
 from tdoanet.networks.echoes import EchoNetwork
 from tdoanet.solvers.noise import RISK
 from tdoanet.spectrogram import ONSET_FRAME, SLOW_ONSET
@@ -121,24 +121,31 @@ class Measurement(NamedTuple):
     onset: Tensor  # whether onsets gave the answer
     echo_std: Tensor  # (..., sensors) seconds: the error of each arrival if its peak is not the direct path's
     node_std: Tensor  # likewise, what the arrivals of a group have in common
-    ranked: Tensor  # the echo network's probability of ``position``, or 0 if it was not asked
+    ranked: Tensor  # the echo network's probability of ``position``, or NaN if it was not asked
 
 
-def measure(signals: Tensor, estimator: Estimator, geometry: Geometry, sources: int) -> Measurement:
-    """The sources in ``(batch, sensors, samples)``, one after another, each with the peaks of those before it gone."""
-    parts, found = estimator.parts(signals, geometry), list[Measurement]()
+def measure(
+    signals: Tensor,
+    estimator: Estimator,
+    geometry: Geometry,
+    sources: int,
+    echoes: Echoes | None = None,
+    parts: list[Part] | None = None,
+) -> Measurement:
+    """The sources in ``(batch, sensors, samples)``, one after another, each with the peaks of those before it gone.
+
+    ``echoes`` choose among places in doubt, and ``parts`` stand in for the estimator's.
+    """
+    parts, found = parts or estimator.parts(signals, geometry), list[Measurement]()
     onset = torch.full((len(signals),), estimator.method == "onset", device=signals.device)
-    echoes = _echoes(signals, estimator, geometry)
     for source in range(sources):
         taken = [earlier.times.detach() for earlier in found]
         if source == 1 and estimator.method == "auto":  # the network attends to one source
             parts = estimator.using("scot").parts(signals, geometry)
-        if source == 1 and echoes:
-            parts = [parts[0]._replace(likelihoods=echoes.of_every_source(parts[0].likelihoods))]
         if taken:
             parts = [part.without(taken[-1]) for part in parts]
         maximum = grid_search(*joined_likelihoods(parts, geometry))
-        ranked = torch.zeros_like(maximum.other_probability)
+        ranked = torch.full_like(maximum.other_probability, math.nan)
         if echoes:
             maximum, ranked = echoes.chosen(maximum, parts[0].likelihoods)
         each = [_associated(part, maximum.position, estimator, signals.is_complex()) for part in parts]
@@ -157,11 +164,26 @@ def measure(signals: Tensor, estimator: Estimator, geometry: Geometry, sources: 
     return Measurement(*(torch.stack(field, 1) for field in zip(*found, strict=True)))
 
 
-def _echoes(signals: Tensor, estimator: Estimator, geometry: Geometry) -> Echoes | None:
+def _measure_with(signals: Tensor, estimator: Estimator, geometry: Geometry, sources: int) -> Measurement:
+    """`measure`, with the echo network if that is the method. The general one then hears what it leaves in doubt."""
     if not (estimator.ranks_echoes and hears_echoes(signals, estimator.sample_rate, estimator.band, geometry).all()):
-        return None
+        return measure(signals, estimator, geometry, sources)
     network = shipped("echoes", signals.device, torch.float32) if estimator.method == "echoes" else estimator.method
-    return Echoes(network, signals, estimator.sample_rate, estimator.band, geometry)  # type: ignore[arg-type]
+    with evaluating(network):  # type: ignore[arg-type]
+        echoes = Echoes.of(network, signals, estimator.sample_rate, estimator.band, geometry)  # type: ignore[arg-type]
+    first = measure(signals, estimator, geometry, sources, echoes, [echoes.part()])
+    is_settled = _is_heard_by_all(first) & ~(first.ranked[:, 0] < 1 - SETTLED_DOUBT) & (first.log_odds[:, 0] > PRESENT)
+    if sources > 1 or not len(rows := (~is_settled).nonzero()[:, 0]):  # the general network attends to one source
+        return first
+    return _with_rows(first, rows, measure(signals[rows], estimator, geometry[rows], 1, echoes[rows]))
+
+
+def _is_heard_by_all(measured: Measurement) -> Tensor:
+    return (measured.times[:, 0].isfinite() == measured.live[:, 0]).all(-1)
+
+
+def _with_rows(measured: Measurement, rows: Tensor, others: Measurement) -> Measurement:
+    return Measurement(*(old.index_copy(0, rows, new) for old, new in zip(measured, others, strict=True)))
 
 
 def _associated(part: Part, position: Tensor, estimator: Estimator, is_iq: bool) -> Association:
@@ -224,15 +246,13 @@ def _several(signals: Tensor, estimator: Estimator, geometry: Geometry, sources:
 
 def _best_estimator(signals: Tensor, estimator: Estimator, geometry: Geometry, sources: int) -> Measurement:
     if estimator.method != "auto" or signals.is_complex():
-        return measure(signals, estimator, geometry, sources)
-    is_room = hears_echoes(signals, estimator.sample_rate, estimator.band, geometry) & ~geometry.outdoors
+        return _measure_with(signals, estimator, geometry, sources)
+    is_room = hears_echoes(signals, estimator.sample_rate, estimator.band, geometry)
     if sources > 1 and is_room.all():  # no cheaper estimator finds a second source among echoes
-        return measure(signals, estimator.using("echoes"), geometry, sources)
+        return _measure_with(signals, estimator.using("echoes"), geometry, sources)
     best = measure(signals, estimator.using("scot"), geometry, sources)
     # Among echoes few pairs are sure of their peaks alone, but all of them together may still leave only one place.
-    unanimous = (best.other_probability[:, 0] < SETTLED_DOUBT) & (best.times[:, 0].isfinite() == best.live[:, 0]).all(
-        -1
-    )
+    unanimous = (best.other_probability[:, 0] < SETTLED_DOUBT) & _is_heard_by_all(best)
     clear = (best.clarity[:, 0] > DIRECT_CONFIDENCE) | (
         unanimous & ~geometry.outdoors & ~estimator.is_compact(geometry)
     )
@@ -250,10 +270,10 @@ def _best_estimator(signals: Tensor, estimator: Estimator, geometry: Geometry, s
             trusted, suited = trusted & is_placed, _has_first_arrivals(signals, estimator, geometry, ~is_placed)
         rows = (suited & ~(trusted & (best.other_probability[:, 0] < RISK))).nonzero()[:, 0]
         if len(rows):
-            other = measure(signals[rows], estimator.using(method), geometry[rows], sources)
+            other = _measure_with(signals[rows], estimator.using(method), geometry[rows], sources)
             margin = geometry.tolerance[rows] + ONSET_FRAME * (method == "onset")
             both = _better(Measurement(*(field[rows] for field in best)), other, margin, method == "echoes")
-            best = Measurement(*(old.index_copy(0, rows, new) for old, new in zip(best, both, strict=True)))
+            best = _with_rows(best, rows, both)
             trusted = trusted.index_fill(0, rows, True)
     return best
 

@@ -76,7 +76,7 @@ class EchoNetwork(PositionNetwork):
             values = self.long.correlations(sums, REACH, max(1, signals.shape[-1] / LONGEST))
         return values.unflatten(0, (-1, len(pairs)))
 
-    def rank(self, correlations: Tensor, sensors: Tensor, points: Tensor, room: Tensor | None) -> Tensor:
+    def rank(self, correlations: Tensor, sensors: Tensor, points: Tensor, room: Tensor | None = None) -> Tensor:
         """``forward``, from its `correlations`."""
         first, second = all_pairs(sensors.shape[1], sensors.device).T
         direct, single, double = self._evidence(correlations)
