@@ -147,7 +147,7 @@ def measure(
         maximum = grid_search(*joined_likelihoods(parts, geometry))
         ranked = torch.full_like(maximum.other_probability, math.nan)
         if echoes:
-            maximum, ranked = echoes.chosen(maximum, parts[0].likelihoods)
+            maximum, ranked = echoes.chosen(maximum, parts[0].likelihoods, sources > 1)
         each = [_associated(part, maximum.position, estimator, signals.is_complex()) for part in parts]
         arrivals, shared = joined_arrivals(parts, each, geometry, maximum.position)
         # An echo has as sharp an onset as the direct sound.
@@ -172,14 +172,15 @@ def _measure_with(signals: Tensor, estimator: Estimator, geometry: Geometry, sou
     with evaluating(network):  # type: ignore[arg-type]
         echoes = Echoes.of(network, signals, estimator.sample_rate, estimator.band, geometry)  # type: ignore[arg-type]
     first = measure(signals, estimator, geometry, sources, echoes, [echoes.part()])
-    is_settled = _is_heard_by_all(first) & ~(first.ranked[:, 0] < 1 - SETTLED_DOUBT) & (first.log_odds[:, 0] > PRESENT)
+    is_settled = (_deaf(first) <= 1) & ~(first.ranked[:, 0] < 1 - SETTLED_DOUBT) & (first.log_odds[:, 0] > PRESENT)
     if sources > 1 or not len(rows := (~is_settled).nonzero()[:, 0]):  # the general network attends to one source
         return first
     return _with_rows(first, rows, measure(signals[rows], estimator, geometry[rows], 1, echoes[rows]))
 
 
-def _is_heard_by_all(measured: Measurement) -> Tensor:
-    return (measured.times[:, 0].isfinite() == measured.live[:, 0]).all(-1)
+def _deaf(measured: Measurement) -> Tensor:
+    """How many working sensors did not hear the first source."""
+    return (measured.times[:, 0].isfinite() != measured.live[:, 0]).sum(-1)
 
 
 def _with_rows(measured: Measurement, rows: Tensor, others: Measurement) -> Measurement:
@@ -252,7 +253,7 @@ def _best_estimator(signals: Tensor, estimator: Estimator, geometry: Geometry, s
         return _measure_with(signals, estimator.using("echoes"), geometry, sources)
     best = measure(signals, estimator.using("scot"), geometry, sources)
     # Among echoes few pairs are sure of their peaks alone, but all of them together may still leave only one place.
-    unanimous = (best.other_probability[:, 0] < SETTLED_DOUBT) & _is_heard_by_all(best)
+    unanimous = (best.other_probability[:, 0] < SETTLED_DOUBT) & (_deaf(best) == 0)
     clear = (best.clarity[:, 0] > DIRECT_CONFIDENCE) | (
         unanimous & ~geometry.outdoors & ~estimator.is_compact(geometry)
     )
