@@ -101,7 +101,7 @@ def _trainings(name: str, device: torch.device) -> list[str | torch.nn.Module]:
         return [name]
     parts = [name] if Path(name).exists() else name.split(",")
     paths = [path for part in parts for path in (not Path(part).exists() and sorted(glob.glob(part))) or [part]]  # noqa: PTH207
-    if name not in SHIPPED and not Path(name).suffix and not Path(name).exists():
+    if any(path not in SHIPPED and not Path(path).suffix and not Path(path).exists() for path in paths):
         raise ValueError(f"Unknown --method {name!r}. Give a checkpoint's path, or one of: {', '.join(METHODS)}.")
     return [load(path).to(device) for path in paths]
 

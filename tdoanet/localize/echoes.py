@@ -18,7 +18,8 @@ from tdoanet.localize.parts import Part
 from tdoanet.networks.base import RATE, like_weights, resample, within_limits
 from tdoanet.networks.echoes import CANDIDATES, FACE_ERROR, REACH, EchoNetwork, contrast
 from tdoanet.networks.general import LEAST_BAND
-from tdoanet.networks.positions import MISS, SPEED
+from tdoanet.networks.positions import SPEED
+from tdoanet.networks.posterior import MISS
 
 LEAST_CROSSING = 1 / SPEED  # s: an array under a metre wide hears an echo as just one more direction
 SENSORS = (5, 16)  # Fewer leave no pair to spare, and more leave no doubt that is worth their pairs' cost.

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tdoanet.localize.geometry import Geometry
-from tdoanet.localize.measurement import PRESENT, Measurement
+from tdoanet.localize.measurement import IMPRECISE, PRESENT, Measurement
 from tdoanet.model import Deployment
 from tdoanet.solvers import Fix, Reason, Status, solve
 from tdoanet.solvers.covariance import angle_errors, is_vertical, spanning
@@ -22,7 +22,6 @@ from tdoanet.solvers.fix import FixRows, decide, has_position, status_of
 from tdoanet.solvers.noise import DECISIVE, ELLIPSE_SCALE, RISK
 from tdoanet.solvers.normalisation import WIDTH
 
-IMPRECISE = 0.1  # of the array's size or the range: a standard deviation at which two far-apart places fit
 HANDHELD = 0.3  # m: an array this small seldom has a source among its sensors
 UNRELATED = 0.3  # of the time to cross the array: the residual of an arrival that has nothing to do with the others
 MISTIMED = 0.01  # the probability that a synchronised sensor hears the sound clearly, but at the wrong time

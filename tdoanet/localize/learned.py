@@ -38,8 +38,10 @@ def network_map(signals: Tensor, estimator: Estimator, geometry: Geometry, point
 def by_network(plain: Located, signals: Tensor, estimator: Estimator, geometry: Geometry) -> tuple[Located, Tensor]:
     """Fixes in place of the ``plain`` ones, and the ``(rows, sensors)`` travel times that they imply."""
     count, dims = len(plain) // len(signals), geometry.deployment.dims
+    fixed = plain.position.detach().view(-1, count, dims)
     with torch.no_grad():
         hints = best_places(*joined_likelihoods(estimator.parts(signals, geometry), geometry), CHAINS)[0]
+        hints = torch.cat([hints, fixed.where(fixed.isfinite(), hints[:, :1])], 1)
     box, is_open = _region(geometry)
     network = as_network(estimator.model)
     assert isinstance(network, PositionNetwork)
@@ -53,13 +55,9 @@ def by_network(plain: Located, signals: Tensor, estimator: Estimator, geometry: 
     window = torch.arange(len(signals), device=signals.device).repeat_interleave(count)
     geometry, box, is_open = geometry[window], box[window], is_open[window]
     position, covariance = modes.position[:, :dims], modes.covariance[:, :dims, :dims]
-    if not position.isfinite().all():
-        raise ValueError(
-            f"{type(network).__name__}.forward gave NaN or infinity. Add a small number to what it divides by."
-        )
 
     # Whichever of the window's plain fixes is this source's lends it its arrivals and residuals.
-    gaps = (position[:, None] - plain.position.view(-1, count, dims)[window]).detach().norm(dim=-1)
+    gaps = (position[:, None] - fixed[window]).detach().norm(dim=-1)
     gap, nearest = gaps.nan_to_num(math.inf).min(1)
     first, plain = plain[window * count], plain[window * count + nearest]
     agrees = gap.square() < BASIN**2 * (covariance + plain.covariance).detach().diagonal(0, 1, 2).amax(1)
@@ -113,7 +111,15 @@ def _scorer(signals: Tensor, estimator: Estimator, geometry: Geometry) -> Scorer
     heard = as_heard(
         signals.nan_to_num(0, 0, 0), rate, float(geometry.speed), network.valid_input()["sample_rate"], band
     )
-    return scorer(estimator.model, heard, _in_three(deployment.sensors), deployment.room)
+    score = scorer(estimator.model, heard, _in_three(deployment.sensors), deployment.room)
+
+    def checked(points: Tensor) -> Tensor:
+        if not (logits := score(points)).isfinite().all():
+            name = type(network).__name__
+            raise ValueError(f"{name}.forward gave NaN or infinity. Add a small number to what it divides by.")
+        return logits
+
+    return checked
 
 
 def _region(geometry: Geometry) -> tuple[Tensor, Tensor]:

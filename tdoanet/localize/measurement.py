@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tdoanet.estimators import Delays, estimate_delays
 from tdoanet.estimators.common_mode import COMPACT
+from tdoanet.estimators.neural import LEAST_SAMPLES
 from tdoanet.estimators.onset import onset_envelopes
 from tdoanet.inputs import Band
 from tdoanet.localize.association import Association
@@ -29,6 +30,7 @@ from tdoanet.solvers.noise import RISK
 from tdoanet.spectrogram import ONSET_FRAME, SLOW_ONSET
 
 PRESENT = 5.0  # log odds of a source against unrelated channels, below which a window is empty
+IMPRECISE = 0.1  # of the array's size or the range: a standard deviation at which two far-apart places fit
 MOST_LAGS = 2**26  # over all pairs of one window: about 2 GB to search
 COMPACT_ERROR = 0.1  # samples: echoes that a compact array cannot resolve shift its peaks by this much
 # The least noise of a peak that may not be the direct path's is this share of the worst path error: a typical one.
@@ -263,7 +265,7 @@ def _best_estimator(signals: Tensor, estimator: Estimator, geometry: Geometry, s
     is_narrow = geometry.crossing < NETWORK_CROSSING
     for turn, method in enumerate(("onset", "echoes", "auto", "onset")):
         is_present = best.log_odds[:, 0] > PRESENT
-        suited = geometry.outdoors if method == "onset" else is_room
+        suited = is_room if method == "echoes" else geometry.outdoors
         if method == "auto":
             suited = ~is_room & (~geometry.outdoors | (is_present & is_narrow))
         elif method == "onset" and turn:
@@ -272,11 +274,26 @@ def _best_estimator(signals: Tensor, estimator: Estimator, geometry: Geometry, s
         rows = (suited & ~(trusted & (best.other_probability[:, 0] < RISK))).nonzero()[:, 0]
         if len(rows):
             other = _measure_with(signals[rows], estimator.using(method), geometry[rows], sources)
+            other = _unmixed(other, signals[rows], estimator, geometry[rows]) if method == "auto" else other
             margin = geometry.tolerance[rows] + ONSET_FRAME * (method == "onset")
             both = _better(Measurement(*(field[rows] for field in best)), other, margin, method == "echoes")
             best = _with_rows(best, rows, both)
             trusted = trusted.index_fill(0, rows, True)
     return best
+
+
+def _unmixed(mixed: Measurement, signals: Tensor, estimator: Estimator, geometry: Geometry) -> Measurement:
+    """By the network alone, where a compact array's pairs disagree too much to give a direction.
+
+    Echoes pull its plain peaks towards lag 0 and yet leave them coherent, so ``auto`` keeps some among the network's.
+    """
+    is_vague = estimator.is_compact(geometry) & (mixed.log_odds[:, 0] > PRESENT)
+    rows = (is_vague & (_typical_std(mixed) > IMPRECISE * geometry.crossing)).nonzero()[:, 0]
+    if not len(rows) or signals.shape[-1] < LEAST_SAMPLES:
+        return mixed
+    alone = measure(signals[rows], estimator.using("neural"), geometry[rows], mixed.times.shape[1])
+    wins = _typical_std(alone) < _typical_std(mixed)[rows]
+    return _with_rows(mixed, rows[wins], Measurement(*(field[wins] for field in alone)))
 
 
 def _has_first_arrivals(signals: Tensor, estimator: Estimator, geometry: Geometry, chosen: Tensor) -> Tensor:

@@ -485,9 +485,7 @@ def _check(deployment: Deployment) -> None:
     ):
         if name in tensors and tensors[name].shape[-1:] != (size,):
             got = tuple(tensors[name].shape)
-            raise ValueError(
-                f"{label or 'Each corner of bounds or room'} must have {size} coordinates, got the shape {got}."
-            )
+            raise ValueError(f"{label or 'Each corner of bounds'} must have {size} coordinates, got the shape {got}.")
     for name, each in (("clock", deployment.clocks), ("path", deployment.paths)):
         if each is not None and len(each) != shape[-2]:
             raise ValueError(f"{name}s must hold one {name} for each of {shape[-2]} sensors, got {len(each)}.")

@@ -20,7 +20,8 @@ from tdoanet.geometry import all_pairs
 from tdoanet.networks.base import IMPOSSIBLE, LONGEST, RATE, Band, Batch
 from tdoanet.networks.general import long_view, summed_spectra
 from tdoanet.networks.general_layers import UNIT
-from tdoanet.networks.positions import MISS, SPEED, PositionAssessment, PositionNetwork, open_room, whole_arrays
+from tdoanet.networks.positions import SPEED, PositionAssessment, PositionNetwork, open_room, whole_arrays
+from tdoanet.networks.posterior import MISS
 
 LAG = SPEED / RATE  # m of path
 REACH = 720  # lags either side of 0: 15 m
@@ -41,6 +42,8 @@ class EchoNetwork(PositionNetwork):
     Args:
         channels: Of the convolution that turns correlations into evidence.
     """
+
+    points_at_once = 2**10
 
     def __init__(self, channels: int = 12) -> None:
         super().__init__()

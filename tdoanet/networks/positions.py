@@ -18,15 +18,13 @@ from tdoanet.networks.base import (
     resample,
     windows_of,
 )
-from tdoanet.networks.posterior import Proposals, Scorer, find_modes, surroundings
+from tdoanet.networks.posterior import MISS, Proposals, Scorer, find_modes, surroundings
 
 SPEED = 343.0  # m/s at which every position network hears: other recordings are resampled to match
-MISS = 0.3  # m: a larger error is a miss
 RESOLUTION = 0.03  # m: the default target's standard deviation
 NEAR_POINTS, FAR_POINTS = 32, 384  # of the loss: round each source at each spread; in the room, and again round it
 SPREADS = (1, 3, 9, 27)  # resolutions
 ORIGIN_STEP = 200.0  # m. Coordinates lose whole multiples of this, so that float32 holds a map's to a millimetre
-POINTS_AT_ONCE = 2**14  # over the batch, in one call of forward
 LONGEST_INPUT = 2**23  # samples a channel, once resampled
 
 
@@ -45,6 +43,8 @@ class PositionNetwork(Network):
     samples)``, ``(batch, sensors, 3)`` and ``(batch, points, 3)``, in metres, and gives logits ``(batch, points)``:
     the log of the source's density there, up to a constant. A point's logit must not depend on the other points.
     """
+
+    points_at_once = 2**14  # over the batch, in one call of ``forward``
 
     def valid_input(self) -> dict[str, Any]:
         """``sample_rate`` in hertz is needed. ``samples`` and ``sensors`` fix the window's length and the channels.
@@ -138,7 +138,7 @@ def scorer(model: torch.nn.Module, signals: Tensor, sensors: Tensor, room: Tenso
 
     def score(points: Tensor) -> Tensor:
         logits = []
-        for some in (points - origin).to(weights).split(max(1, POINTS_AT_ONCE // len(points)), 1):
+        for some in (points - origin).to(weights).split(max(1, network.points_at_once // len(points)), 1):
             with full_precision_advised(weights):
                 each = [network.checked(model(one, places, some, *known), some) for one in windows]
             logits.append(torch.stack(each).sum(0))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+MISS = 0.3  # m: a larger error is a miss, and two places that are nearer count as one
 EVEN_POINTS = 4096  # a third of a metre apart in a large room
 CHAINS, STEP_POINTS, STEPS = 24, 24, 6
 NARROWEST = 0.25  # of the resolution: the last step's standard deviation
@@ -27,7 +28,7 @@ class Modes(NamedTuple):
 
     position: Tensor  # (..., 3)
     covariance: Tensor  # (..., 3, 3)
-    second_mode: Tensor  # (..., 3): the best point that belongs to no source
+    second_mode: Tensor  # (..., 3): the highest summit that belongs to no source
     other_probability: Tensor  # that of all such points, against this mode's
 
 
@@ -104,29 +105,44 @@ def find_modes(score: Scorer, box: Tensor, resolution: float, sources: int, hint
         moved = tried[-1].unflatten(1, (-1, STEP_POINTS)).take_along_dim(best[..., None, None], 2)[:, :, 0]
         heads, heights = moved.where((tops > heights)[..., None], heads), tops.maximum(heights)
     points, scores = torch.cat(tried, 1), torch.cat(logits, 1)
-    return _modes(points, scores, scores - proposals.log_density(points), resolution, sources)
+    return _modes(points, scores - proposals.log_density(points), heads, heights, resolution, sources)
 
 
-def _modes(points: Tensor, logits: Tensor, log_weights: Tensor, resolution: float, sources: int) -> Modes:
-    taken, found = torch.zeros_like(logits, dtype=torch.bool), []
+def _modes(
+    points: Tensor, log_weights: Tensor, heads: Tensor, heights: Tensor, resolution: float, sources: int
+) -> Modes:
+    """Each source starts from the highest of the chains' ``heads`` that lies clear of those before it."""
+    taken, found = torch.zeros_like(log_weights, dtype=torch.bool), []
     identity = torch.eye(3, dtype=points.dtype, device=points.device)
 
-    def best_left() -> Tensor:
-        return points.take_along_dim(logits.masked_fill(taken, -math.inf).argmax(1)[:, None, None], 1)
+    def highest() -> Tensor:
+        return heads.take_along_dim(heights.argmax(1)[:, None, None], 1)
+
+    def is_within(some: Tensor, mean: Tensor, covariance: Tensor) -> Tensor:
+        offsets, extent = some - mean.detach(), covariance.detach() + (resolution / 2) ** 2 * identity
+        return (offsets @ extent.inverse() * offsets).sum(-1) < BASIN**2
 
     def left_out(mask: Tensor) -> Tensor:
         return log_weights.masked_fill(mask, -math.inf).clamp(min=torch.finfo(points.dtype).min)
 
     for _ in range(sources):
-        mean, covariance = best_left(), (NARROWEST * resolution) ** 2 * identity
+        mean, covariance = highest(), (NARROWEST * resolution) ** 2 * identity
         for _ in range(BASIN_ROUNDS):
-            offsets, extent = points - mean.detach(), covariance.detach() + (resolution / 2) ** 2 * identity
-            basin = ((offsets @ extent.inverse() * offsets).sum(-1) < BASIN**2) & ~taken
+            basin = is_within(points, mean, covariance) & ~taken
             weights = left_out(~basin).softmax(1)[..., None]
             mean = (weights * points).sum(1, keepdim=True)
             covariance = (weights * (points - mean)).mT @ (points - mean)
         found.append((mean[:, 0], covariance, left_out(~basin).logsumexp(1)))
-        taken = taken | basin
+        # A sharp mode has ridges, on which some pairs still agree. Near it they are neither a source nor a rival.
+        taken = taken | basin | ((points - mean).norm(dim=-1) < MISS)
+        heights = heights.masked_fill(
+            is_within(heads, mean, covariance) | ((heads - mean).norm(dim=-1) < MISS), -math.inf
+        )
     position, covariance, mass = (torch.stack(field, 1) for field in zip(*found, strict=True))
     doubt = (left_out(taken).logsumexp(1, keepdim=True) - mass).detach().sigmoid()
-    return Modes(position, covariance, best_left().expand_as(position), doubt)
+    return Modes(
+        position,
+        covariance,
+        highest().expand_as(position),
+        doubt,
+    )

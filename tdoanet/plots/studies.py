@@ -54,7 +54,7 @@ def plot_position_maps(logits: Tensor, boxes: Tensor, sensors: Tensor, sources: 
     for axes, values, box, own, true in zip(
         figure.subplots(1, len(logits), squeeze=False)[0], logits, boxes, sensors, sources, strict=True
     ):
-        image = axes.imshow((values - values.max()).T, origin="lower", extent=box[:, :2].T.flatten().tolist())
+        image = axes.imshow((values - values.max()).T.numpy(), origin="lower", extent=box[:, :2].T.flatten().tolist())
         axes.scatter(*own[:, :2].T, marker="^", color="white", edgecolors="black", label="sensors")
         axes.scatter(*true[:, :2].T, s=160, facecolors="none", edgecolors=COLOURS[1], linewidths=2, label="sources")
         axes.set(xlabel="x (m)", ylabel="y (m)")

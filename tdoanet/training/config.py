@@ -178,7 +178,7 @@ class _StrictLoader(yaml.SafeLoader):
         for key, value in node.value:
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(None, None, f"{key.value!r} stands twice; join the two", key.start_mark)
-            if value.value == "":
+            if value.value == "" and not value.style:  # in quotes it is meant
                 raise yaml.MarkedYAMLError(
                     None, None, f"{key.value!r} has no value; give one or delete it", key.start_mark
                 )

@@ -16,7 +16,7 @@ from tdoanet.evaluation.report import print_table
 from tdoanet.networks import SHIPPED, ChirpMLP, DelayNetwork, Network, load
 from tdoanet.networks.contract import check_forward, check_saving
 from tdoanet.networks.general_layers import HAS_BFLOAT16
-from tdoanet.networks.positions import MISS
+from tdoanet.networks.posterior import MISS
 from tdoanet.training.chirps import ChirpDataModule
 from tdoanet.training.config import run_folder
 from tdoanet.training.module import Diverged, OptimizerSettings, TrainingModule

@@ -8,7 +8,8 @@ from tdoanet.evaluation.intervals import FEWEST_GROUPS, Bootstrap, widest_groups
 from tdoanet.networks import Network, PositionNetwork
 from tdoanet.networks.base import NEAR, like_weights
 from tdoanet.networks.contract import evaluating
-from tdoanet.networks.positions import MISS, SPEED
+from tdoanet.networks.positions import SPEED
+from tdoanet.networks.posterior import MISS
 from tdoanet.training.module import at_level
 from tdoanet.training.stream import StreamDataModule
 

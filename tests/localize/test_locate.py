@@ -1,12 +1,16 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
 import tdoanet
 from tdoanet import Status, locate
-from tdoanet.estimators import neural
+from tdoanet.evaluation.position_sets import heard, with_noise
+from tdoanet.evaluation.room_sets import read_sounds
+from tdoanet.io import read_audio, read_sensors
 from tdoanet.localize import likelihood_map
+from tdoanet.networks.general_layers import View
 
 RATE, SPEED = 16_000, 343.0
 SQUARE = 0.025 * torch.tensor([[1.0, 1, 0], [-1, 1, 0], [-1, -1, 0], [1, -1, 0]], dtype=torch.float64)
@@ -317,12 +321,12 @@ def test_a_mistake_gets_a_message_that_names_it(mistake, message):
 @pytest.mark.parametrize(("deaf", "asked"), [(False, False), (True, True)])
 def test_among_echoes_the_network_runs_unless_every_sensor_agrees(planted, record, monkeypatch, deaf, asked):
     sensors, sources = planted(1)
-    sound, read, calls = torch.randn(1, 1, 16_384), neural.read, []
+    sound, read, calls = torch.randn(1, 1, 16_384), View.forward, []
     echoes = sum(record(sensors, sources, late=0.002 + 0.004 * torch.rand(1, 8), sound=sound) for _ in range(6))
     signals = record(sensors, sources, sound=sound) + 0.85 * echoes
     if deaf:
         signals[0, 3] = torch.randn(signals.shape[-1])
-    monkeypatch.setattr(neural, "read", lambda *arguments: calls.append(1) or read(*arguments))
+    monkeypatch.setattr(View, "forward", lambda *arguments: calls.append(1) or read(*arguments))
     fix = locate(signals, RATE, sensors, speed=SPEED)
     assert bool(calls) == asked
     assert errors(fix, sources) < 0.02
@@ -341,3 +345,11 @@ def test_first_arrivals_place_a_clap_in_a_room_where_no_waveforms_cohere(bangs):
     fix = locate(bangs(corners, [(0.3, source)], 1.0), 8000, corners, speed=SPEED)
     assert fix.ok
     assert (fix.position - source).norm() < 0.3
+
+
+def test_speech_at_a_small_array_in_a_measured_room_always_has_a_direction(data):
+    folder, random = data / "room_responses" / "sphere", np.random.default_rng(1)
+    response, speech = read_audio(folder / "azimuth_000.flac")[0], read_sounds(data, "speech")[:10]
+    signals = np.stack([with_noise(random, heard(random, clip, response, 2 * RATE), 10) for _, clip in speech])
+    fix = locate(signals, RATE, read_sensors(folder / "sensors.csv").positions, speed=SPEED)
+    assert (fix.direction[:, 1].atan2(fix.direction[:, 0]).rad2deg().abs() < 10).all()
