@@ -19,7 +19,7 @@ def main(argv: Sequence[str]) -> None:
         "and `points`, and gives `logits`.",
     )
     add = parser.add_argument
-    add("model", metavar="MODEL", help="general, chirp_mlp, chirp_tuned, or a checkpoint's path")
+    add("model", metavar="MODEL", help="general, echoes, chirp_mlp, chirp_tuned, or a checkpoint's path")
     add("--samples", type=int, required=True, metavar="N", help="the window's length")
     add("--max-delay", type=float, metavar="S", help="a delay network's lag limit, in seconds")
     add("--sensors", type=int, metavar="N", help="a position network's channels (default: its own number, or 6)")
@@ -30,7 +30,8 @@ def main(argv: Sequence[str]) -> None:
     from tdoanet.estimators.export import export_onnx  # only now, so that help and usage errors come at once
     from tdoanet.networks import import_networks, load
 
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # its notices are about torchvision
+    for name in ("torch.onnx", "onnxscript"):  # their notices are about torchvision and their own optimizer
+        logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")  # torch's use of itself
     warnings.filterwarnings("ignore", message=".*The axis name: batch")  # the inputs share their batch axis
     with guarding(options.output):

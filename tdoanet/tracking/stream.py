@@ -14,6 +14,7 @@ from tdoanet.inputs import Array, Band, as_real, positive
 from tdoanet.localize.locate import checked_sources
 from tdoanet.localize.measurement import Estimator
 from tdoanet.model import Deployment, Knowledge
+from tdoanet.networks.contract import as_delay_network
 from tdoanet.solvers import EventTable
 from tdoanet.solvers.estimates import Estimates
 from tdoanet.tracking.associator import Found, SoundTrack
@@ -69,6 +70,8 @@ class Tracker:
             )
         # The network attends to one source, and a birth is about the others.
         estimator = Estimator(rate, "scot" if method == "auto" else method, band)
+        if estimator.is_learned:
+            as_delay_network(estimator.model)  # which refuses it
         estimator.delays(torch.zeros(2, SHORTEST_WINDOW), 0.0)  # which checks the method and the band
         self.deployment = deployment
         self._follower = Follower(deployment, estimator, window, checked_sources(sources, math.inf))

@@ -49,9 +49,7 @@ def train(parser: ArgumentParser, config: Namespace) -> None:
         work = sum(map(torch.numel, network.parameters())) * getattr(built.data, "batch_size", SMALL_STEP)
         torch.set_num_threads(1 if type(network) is ChirpMLP and work < SMALL_STEP else threads)
         try:
-            _train_one(trainer, run, TrainingModule(network, built.optimizer, config.compile), built.data)
-            if start is not None and trainer.is_global_zero and (said := verdict(start, network, built.data)):
-                print(said)
+            _train_one(trainer, run, TrainingModule(network, built.optimizer, config.compile), built.data, start)
         finally:
             torch.set_num_threads(threads)
     else:
@@ -62,10 +60,14 @@ def train(parser: ArgumentParser, config: Namespace) -> None:
         print(run.folder / BEST)
 
 
-def _train_one(trainer: Trainer, run: RunFolder, module: TrainingModule, data: LightningDataModule) -> None:
+def _train_one(
+    trainer: Trainer, run: RunFolder, module: TrainingModule, data: LightningDataModule, start: Network | None
+) -> None:
     _fit(trainer, run, module, data)
     with redirect_stdout(sys.stderr):
         trainer.test(module, datamodule=data, ckpt_path=run.folder / BEST, verbose=False)
+    if trainer.is_global_zero and start is not None and (said := verdict(start, module.network, data)):
+        print(said)
     if trainer.is_global_zero and module.unit == "m" and module.figures:
         missed = f"; over {MISS:g} m: {module.figures['miss']:.1%}" if "miss" in module.figures else ""
         print(f"Mean test error: {module.figures['error_mean']:.2f} m{missed}")

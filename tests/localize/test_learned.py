@@ -140,6 +140,8 @@ def test_misuse_names_its_remedy(planted, record, tmp_path):
     signals = record(sensors, sources)
     with pytest.raises(ValueError, match="PositionNetwork, which gives no delays"):
         tdoanet.estimate_delays(signals, RATE, method=Steered())
+    with pytest.raises(ValueError, match="PositionNetwork, which gives no delays"):
+        tdoanet.Tracker(sensors[0], RATE, speed=SPEED, method=Steered())
     with pytest.raises(ValueError, match="takes 4 sensors, got 6"):
         tdoanet.locate(signals, RATE, sensors, speed=SPEED, method=Steered({"sensors": 4}))
     for network in (Steered().half(), tdoanet.load("echoes").bfloat16()):

@@ -87,8 +87,8 @@ def test_each_route_runs_and_ends_with_a_verdict(site, train, flags):
         )
         < 0.01
     )
-    assert "with the starting weights" in train.lines[-3]
-    assert train.lines[-2].startswith("Fine-tuning did not help")
+    assert "with the starting weights" in train.lines[-4]
+    assert train.lines[-3].startswith("Fine-tuning did not help")
 
 
 def test_the_verdict_follows_the_misses(site):
@@ -112,7 +112,7 @@ def test_the_shipped_config_trains_the_ranker_alone_and_other_loggers_get_the_fi
     assert pl.read_csv("csv/lightning_logs/version_0/metrics.csv")["validation/miss"].count() == 1
     assert list(Path("runs/echoes-1").glob("events.*"))
     train(f"--resume {run} --trainer.max_epochs 2", small=False)
-    assert "Fine-tuning" in train.lines[-2]
+    assert "Fine-tuning" in train.lines[-3]
 
 
 def test_a_direction_teaches_the_delays_of_a_plane_wave(site):
