@@ -128,8 +128,8 @@ def _by_echoes(fix: Fix, measured: Measurement, geometry: Geometry, is_sound: Te
     chosen = is_sound & (measured.ranked > 0.5) & ~is_near
     if not len(rows := chosen.nonzero()[:, 0]):
         return fix, chosen
-    heading, own = measured.position - geometry.centre, fix.covariance.new_ones(len(chosen), 1, 1)
-    covariance = RANKED_ERROR**2 * own * torch.eye(heading.shape[1], device=own.device)
+    heading, offset = measured.position - geometry.centre, (fix.position.detach() - measured.position).nan_to_num()
+    covariance = spanning(offset.T, chosen).permute(2, 0, 1) + RANKED_ERROR**2 * torch.eye(3).to(offset)
     azimuth_std, elevation_std = angle_errors(heading.T, covariance.permute(1, 2, 0))
     ranked = replace(
         fix,

@@ -158,6 +158,8 @@ def measure(
         for part, own in zip(parts[:-1], each, strict=False):
             size = ECHO_ERROR * (1 - own.clarity) * part.geometry.path_error
             echo_std = echo_std.scatter(1, part.sensors, size[:, None].expand_as(own.std))
+        # A sensor that clearly hears a lone source at another time shows a fault, which no echo outweighs.
+        ranked = ranked.masked_fill(arrivals.mistimed.any(-1) & (sources == 1), 0)
         for earlier in taken:  # what is left of a source's peaks is no new source
             again = torch.stack([_is_same(part, arrivals.times, earlier) for part in parts]).all(0)
             arrivals = arrivals._replace(times=arrivals.times.masked_fill(again[:, None], math.nan))
@@ -252,7 +254,10 @@ def _best_estimator(signals: Tensor, estimator: Estimator, geometry: Geometry, s
         return _measure_with(signals, estimator, geometry, sources)
     is_room = hears_echoes(signals, estimator.sample_rate, estimator.band, geometry)
     if sources > 1 and is_room.all():  # no cheaper estimator finds a second source among echoes
-        return _measure_with(signals, estimator.using("echoes"), geometry, sources)
+        ranked = _measure_with(signals, estimator.using("echoes"), geometry, sources)
+        if (ranked.log_odds[:, 0] > PRESENT).all():
+            return ranked
+        is_room = ~is_room  # the sound, if any, lies above what that network hears
     best = measure(signals, estimator.using("scot"), geometry, sources)
     # Among echoes few pairs are sure of their peaks alone, but all of them together may still leave only one place.
     unanimous = (best.other_probability[:, 0] < SETTLED_DOUBT) & (_deaf(best) == 0)

@@ -100,3 +100,11 @@ def test_a_room_cuts_the_bounds_and_is_checked():
     for room, message in (([5, 4, 3], "room must be"), (([0, 0, 4], [5, 4, 3]), "first corner of room")):
         with pytest.raises(ValueError, match=message):
             tdoanet.Deployment.of(sensors, speed=SPEED, room=room)
+
+
+@pytest.mark.parametrize("noise", [0.05, 3.0])
+def test_two_sources_above_the_networks_band_are_still_found(planted, record, noise):
+    sensors, sources = planted(2, 6, size=18.0)
+    signals = record(sensors[0], sources, samples=32_768, noise=noise / 3, band=(3000, 7000)).sum(0)
+    fix = tdoanet.locate(signals, 6 * RATE, sensors[0] / 6, speed=SPEED, sources=2)
+    assert torch.cdist(sources / 6, fix.position).amin(1).max() < 0.01
