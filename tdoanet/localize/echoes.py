@@ -1,6 +1,7 @@
 """The echo network's part in the search: its correlations propose places, and it chooses among those in doubt."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -82,18 +83,19 @@ class Echoes:
         return Part(sensors, geometry, delays, replace(sharp, strength=plain.strength))
 
     @torch.no_grad()
-    def chosen(self, maximum: Maximum, likelihoods: Likelihoods, is_crowded: bool) -> tuple[Maximum, Tensor]:
-        """The search's ``maximum``, ranked again against its rivals in the windows where it has any.
+    def chosen(self, maximum: Maximum, proposers: Sequence[Likelihoods], is_hard: bool) -> tuple[Maximum, Tensor]:
+        """The search's ``maximum``, ranked again against the ``proposers``' best places in the windows in doubt.
 
-        Also returns the probability that the network gives its choice there, and NaN elsewhere. Several sources
-        make more false places, so in a window that ``is_crowded`` twice as many are ranked.
+        Also returns the probability that the network gives its choice there, and NaN elsewhere. Several sources or a
+        faint one make more false places, so where it ``is_hard`` twice as many are ranked.
         """
         rows = (maximum.other_probability > NO_DOUBT).nonzero()[:, 0]
         ranked = torch.full_like(maximum.other_probability, math.nan)
         if not len(rows):
             return maximum, ranked
         geometry, weights = self.geometry[rows], like_weights(self.network)
-        places, scores = best_places(likelihoods[rows], geometry, CANDIDATES * (1 + is_crowded))
+        proposed = (best_places(one[rows], geometry, CANDIDATES * (1 + is_hard)) for one in proposers)
+        places, scores = (torch.cat(field, 1) for field in zip(*proposed, strict=True))
         # At another speed, the network is shown the array that has the same delays at its own.
         centre, stretch = geometry.centre[:, None], (SPEED / geometry.speed)[:, None, None]
         known = [geometry.sensors, places, *([] if geometry.deployment.room is None else [geometry.deployment.room])]

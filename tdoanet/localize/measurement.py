@@ -136,8 +136,10 @@ def measure(
 ) -> Measurement:
     """The sources in ``(batch, sensors, samples)``, one after another, each with the peaks of those before it gone.
 
-    ``echoes`` choose among places in doubt, and ``parts`` stand in for the estimator's.
+    ``parts`` stand in for the estimator's. ``echoes`` choose among places in doubt, and propose their own beside the
+    estimator's.
     """
+    others = [echoes.part().likelihoods] if echoes and not parts else []
     parts, found = parts or estimator.parts(signals, geometry), list[Measurement]()
     onset = torch.full((len(signals),), estimator.method == "onset", device=signals.device)
     for source in range(sources):
@@ -149,7 +151,7 @@ def measure(
         maximum = grid_search(*joined_likelihoods(parts, geometry))
         ranked = torch.full_like(maximum.other_probability, math.nan)
         if echoes:
-            maximum, ranked = echoes.chosen(maximum, parts[0].likelihoods, sources > 1)
+            maximum, ranked = echoes.chosen(maximum, [parts[0].likelihoods, *others], sources > 1 or bool(others))
         each = [_associated(part, maximum.position, estimator, signals.is_complex()) for part in parts]
         arrivals, shared = joined_arrivals(parts, each, geometry, maximum.position)
         # An echo has as sharp an onset as the direct sound.
