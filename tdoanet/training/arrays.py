@@ -23,6 +23,7 @@ from tdoanet.training.scenes import SoundBank
 from tdoanet.training.stream import StreamDataModule
 
 WINDOW = 0.5  # s
+CLIPS = 384  # synthetic sounds, where the user gives none
 TRAINED_SENSORS = 4  # of an array, that a delay network learns from at once: more pairs teach little more
 
 
@@ -125,7 +126,7 @@ class ArrayDataModule(WholeArrayData):
         samples: int = 4_000,
         validation_samples: int = 96,
         test_samples: int = 96,
-        clips: int = 384,
+        clips: int = CLIPS,
         seed: int = 0,
         num_workers: int = 0,
     ) -> None:

@@ -25,7 +25,7 @@ from tdoanet.simulation.draws import Draws, stream_key
 from tdoanet.simulation.pairs import sensor_noise
 from tdoanet.simulation.sources import CLIP, NEPERS, unit_power
 from tdoanet.solvers import Status
-from tdoanet.training.arrays import WINDOW, WholeArrayData
+from tdoanet.training.arrays import CLIPS, WINDOW, WholeArrayData
 from tdoanet.training.recordings import SPLITS, dealt
 from tdoanet.training.scenes import SoundBank
 
@@ -50,12 +50,31 @@ class Labelled(NamedTuple):
 
 
 class LabelledData(WholeArrayData):
-    """Streams random windows of ``takes``. Whole groups are held out or, if those are under three, whole takes."""
+    """Streams random windows of ``takes``. Whole groups are held out or, if those are under three, whole takes.
+
+    Args:
+        batch_size: Windows a step.
+        samples: Windows an epoch.
+        validation_samples: Windows that judge each epoch.
+        test_samples: Windows that judge the best epoch at the end.
+        seed: Chooses the windows.
+    """
 
     moves_channels = True
 
-    def __init__(self, takes: Sequence[Labelled], origin: object, speed: float, window: float, **stream: int) -> None:
-        super().__init__(**stream, fresh=True)
+    def __init__(
+        self,
+        takes: Sequence[Labelled],
+        origin: object,
+        speed: float,
+        window: float,
+        batch_size: int = 4,
+        samples: int = 400,
+        validation_samples: int = 200,
+        test_samples: int = 400,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(batch_size, samples, validation_samples, test_samples, seed, fresh=True)
         self.window, self.speed = positive(window, "window", "seconds"), speed
         if len(counts := {len(take.sensors) for take in takes}) > 1:
             raise ValueError(
@@ -104,11 +123,6 @@ class TruthDataModule(LabelledData):
         sensors: The sensor table.
         speed: Metres a second; by default the sensor table's, or else 343.
         window: Seconds, unless the network fixes its samples.
-        batch_size: Windows a step.
-        samples: Windows an epoch.
-        validation_samples: Windows that judge each epoch.
-        test_samples: Windows that judge the best epoch at the end.
-        seed: Chooses the windows.
     """
 
     def __init__(
@@ -117,15 +131,11 @@ class TruthDataModule(LabelledData):
         sensors: str,
         speed: float | None = None,
         window: float = WINDOW,
-        batch_size: int = 4,
-        samples: int = 400,
-        validation_samples: int = 200,
-        test_samples: int = 400,
-        seed: int = 0,
+        **stream: Any,
     ) -> None:
         survey = read_sensors(sensors)
-        speed, sizes = _speed(speed, survey), _sizes(batch_size, samples, validation_samples, test_samples, seed)
-        super().__init__(_labelled(read_places(truth, survey), survey, speed), truth, speed, window, **sizes)
+        speed = _speed(speed, survey)
+        super().__init__(_labelled(read_places(truth, survey), survey, speed), truth, speed, window, **stream)
 
 
 class ResponseDataModule(LabelledData):
@@ -138,11 +148,6 @@ class ResponseDataModule(LabelledData):
         sensors: The sensor table for a table of responses; by default the ``sensors.csv`` beside it.
         speed: Metres a second; by default the sensor table's, or else 343.
         window: Seconds, unless the network fixes its samples.
-        batch_size: Windows a step.
-        samples: Windows an epoch.
-        validation_samples: Windows that judge each epoch.
-        test_samples: Windows that judge the best epoch at the end.
-        seed: Chooses the sounds and the noise.
     """
 
     def __init__(
@@ -152,11 +157,7 @@ class ResponseDataModule(LabelledData):
         sensors: str | None = None,
         speed: float | None = None,
         window: float = WINDOW,
-        batch_size: int = 4,
-        samples: int = 400,
-        validation_samples: int = 200,
-        test_samples: int = 400,
-        seed: int = 0,
+        **stream: Any,
     ) -> None:
         path = Path(responses)
         files = sorted(file for file in (path.iterdir() if path.is_dir() else [path]) if file.suffix.lower() == ".sofa")
@@ -179,9 +180,8 @@ class ResponseDataModule(LabelledData):
                 raise ValueError(f"There is no sensors.csv beside {path}. Name the sensor table with --data.sensors.")
             survey = read_sensors(sensors or path.with_name("sensors.csv"))
             takes = _labelled(read_places(path, survey), survey, speed := _speed(speed, survey))
-        sizes = _sizes(batch_size, samples, validation_samples, test_samples, seed)
-        super().__init__(takes, path, speed, window, **sizes)
-        self.bank = SoundBank(sounds, max(4, min(samples, SITE_WINDOWS // 10)), seed)
+        super().__init__(takes, path, speed, window, **stream)
+        self.bank = SoundBank(sounds, max(4, min(self.sizes["train"], CLIPS)), self.seed)
 
     def window_of(self, take: Labelled, split: str, draws: Draws) -> Tensor:
         clips, filters = self.bank.clips(split, 0, draws.device), self.heard(take)
@@ -205,11 +205,6 @@ class SiteDataModule(LabelledData):
         sensors: The sensor table.
         speed: Metres a second; by default the sensor table's, or else 343.
         window: Seconds, unless the network fixes its samples. The time to cross the array is added.
-        batch_size: Windows a step.
-        samples: Windows an epoch.
-        validation_samples: Windows that judge each epoch.
-        test_samples: Windows that judge the best epoch at the end.
-        seed: Chooses the windows and their backgrounds.
     """
 
     def __init__(
@@ -218,14 +213,10 @@ class SiteDataModule(LabelledData):
         sensors: str,
         speed: float | None = None,
         window: float = WINDOW,
-        batch_size: int = 4,
-        samples: int = 400,
-        validation_samples: int = 200,
-        test_samples: int = 400,
-        seed: int = 0,
+        **stream: Any,
     ) -> None:
         survey = read_sensors(sensors)
-        speed, sizes = _speed(speed, survey), _sizes(batch_size, samples, validation_samples, test_samples, seed)
+        speed = _speed(speed, survey)
         window = positive(window, "window", "seconds") + float(np.linalg.norm(np.ptp(survey.positions, axis=0))) / speed
         if window * speed / SPEED > LONGEST / RATE * 2:
             raise ValueError(
@@ -239,7 +230,7 @@ class SiteDataModule(LabelledData):
                 f"Only {len(sure)} windows of {recordings} have a sure fix, and 3 are needed. "
                 "Give more recordings, or see why with `tdoanet check`."
             )
-        super().__init__(sure, recordings, speed, window, **sizes)
+        super().__init__(sure, recordings, speed, window, **stream)
         others.sort(key=lambda take: float(take.signals.std()))
         self.backgrounds = others[: max(1, round(QUIET * (len(sure) + len(others))))]
 
@@ -317,7 +308,3 @@ def _loud_window(signals: Tensor, samples: int, draws: Draws) -> Tensor:
 
 def _speed(stated: float | None, survey: Sensors | None) -> float:
     return positive(stated, "speed", "metres a second") if stated is not None else (survey and survey.speed) or SPEED
-
-
-def _sizes(batch_size: int, samples: int, validation_samples: int, test_samples: int, seed: int) -> dict[str, int]:
-    return locals()
