@@ -61,6 +61,9 @@ def by_network(plain: Located, signals: Tensor, estimator: Estimator, geometry: 
     gap, nearest = gaps.nan_to_num(math.inf).min(1)
     first, plain = plain[window * count], plain[window * count + nearest]
     agrees = gap.square() < BASIN**2 * (covariance + plain.covariance).detach().diagonal(0, 1, 2).amax(1)
+    # The network takes the deployment as exact. The plain fix knows the errors of its survey, clocks and medium.
+    stated = (geometry.stated_error * geometry.speed)[:, None, None].square() * torch.eye(dims).to(covariance)
+    covariance = covariance + plain.covariance.where((plain.ok & agrees)[:, None, None], stated)
     heading = position - geometry.centre
     azimuth_std, elevation_std = angle_errors(heading.detach().T, covariance.detach().permute(1, 2, 0))
     fix = replace(plain, position=position, covariance=covariance, direction=functional.normalize(heading, dim=-1))

@@ -159,7 +159,10 @@ class ResponseDataModule(LabelledData):
         window: float = WINDOW,
         **stream: Any,
     ) -> None:
-        path = Path(responses)
+        if not (path := Path(responses)).exists():
+            raise ValueError(
+                f"There are no responses at {path}. Give --data.responses a SOFA file, a table or a folder."
+            )
         files = sorted(file for file in (path.iterdir() if path.is_dir() else [path]) if file.suffix.lower() == ".sofa")
         if files:
             speed = _speed(speed, None)

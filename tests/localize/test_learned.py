@@ -95,6 +95,12 @@ def test_a_network_is_not_believed_against_the_signals(planted, record):
     assert located(signals, Stubborn(sources[0].tolist())).ok
 
 
+def test_the_error_of_the_survey_widens_the_covariance(planted, record):
+    sensors, sources = planted(1)
+    fix = tdoanet.locate(record(sensors, sources), RATE, sensors, speed=SPEED, method=Steered(), position_std=0.2)
+    assert fix.covariance[0].diagonal().sqrt().min() > 0.08
+
+
 def test_a_small_array_gets_a_direction(planted, record):
     sensors, source = planted(1, size=0.3)[0][0], torch.tensor([20.0, 20, 0])
     fix = tdoanet.locate(record(sensors, source), RATE, sensors, speed=SPEED, method=Steered())
