@@ -134,7 +134,8 @@ def test_two_processes_equal_one_with_twice_the_batch(train, tmp_path):
 def test_one_cycle_rises_to_the_peak_falls_to_nothing_and_stretches_over_added_epochs(train, tmp_path):
     def rates():
         events = EventAccumulator(str(tmp_path / "runs" / "chirp_mlp-1")).Reload()
-        return [event.value for event in events.Scalars("optimizer/learning_rate")]
+        # The files of one second and process are read in alphabetical order, which puts the tenth before the ninth.
+        return [event.value for event in sorted(events.Scalars("optimizer/learning_rate"), key=lambda one: one.step)]
 
     flags = "--optimizer.schedule one_cycle --optimizer.warmup 0.2 --trainer.logger true --trainer.log_every_n_steps 1"
     folder, first = train(f"{flags} --data.batch_size 10"), rates()
