@@ -26,8 +26,9 @@ def guarding(*outputs: Path | None) -> Iterator[None]:
             raise ValueError(f"{path} is a folder. Give the name of a file to write.")
         if path.suffix.lower() == ".ckpt" and path.exists():
             raise ValueError(f"{path} is a checkpoint, and is never overwritten. Write to another file.")
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise ValueError(f"{paths[0]} is given for both the table and the plot. Give each a file of its own.")
+    for index, path in enumerate(paths):
+        if path.resolve() in map(Path.resolve, paths[:index]):
+            raise ValueError(f"{path} is given for both of two outputs. Give each a file of its own.")
     token = _outputs.set((*_outputs.get(), *paths, sys.stdout))
     try:
         yield

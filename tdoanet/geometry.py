@@ -13,6 +13,7 @@ SOUND_AT_ZERO_CELSIUS = 331.3  # m/s, in dry air
 # The share of water in saturated air at 0 °C, and the constants of its rise with the temperature (Magnus).
 SATURATION, MAGNUS = 6.03e-3, (17.625, 243.04)
 VAPOUR_GAIN = 0.16  # the relative rise in speed for each share of water, from the gases' masses and heat capacities
+PLANE_WAVE_WIDTHS = 1000  # From so many widths of the array away, every wave is flat.
 LONG_TERM = 2048  # numbers in each term of a sum, from which a loop over the terms costs less than it saves
 
 Temperature = TypeVar("Temperature", float, np.ndarray, Tensor)
@@ -38,6 +39,13 @@ def range_differences(positions: Tensor, sensors: Tensor, pairs: Tensor) -> Tens
     """``|p - s_i| - |p - s_j|`` in metres: ``(..., dims)`` and ``(..., sensors, dims)`` give ``(..., pairs)``."""
     ranges = torch.linalg.vector_norm(positions.unsqueeze(-2) - sensors, dim=-1)
     return ranges[..., pairs[:, 0]] - ranges[..., pairs[:, 1]]
+
+
+def toward(sensors: np.ndarray, azimuth: np.ndarray | float, elevation: np.ndarray | float) -> np.ndarray:
+    """Points ``(..., dims)`` that stand for these directions, in degrees, from ``(sensors, dims)``."""
+    azimuth, elevation = np.radians(azimuth), np.radians(elevation)
+    units = np.stack([np.cos(azimuth) * np.cos(elevation), np.sin(azimuth) * np.cos(elevation), np.sin(elevation)], -1)
+    return sensors.mean(0) + PLANE_WAVE_WIDTHS * np.ptp(sensors, axis=0).max() * units[..., : sensors.shape[1]]
 
 
 def speed_in_water(temperature: Temperature, salinity: float) -> Temperature:

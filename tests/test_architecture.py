@@ -10,7 +10,7 @@ LAYERS = [
     {"cli", "__main__", "__init__"},
     {"pipeline"},
     {"evaluation", "training", "io", "plots"},
-    {"tracking"},
+    {"tracking", "analysis"},
     {"diagnosis", "calibration"},
     {"localize"},
     {"estimators", "solvers", "simulation"},

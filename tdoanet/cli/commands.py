@@ -111,6 +111,28 @@ def _track(parser: argparse.ArgumentParser) -> None:
     add_workers(parser)
 
 
+def _group(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("inputs", type=Path, metavar="RESULT", help="a table that locate, solve or track wrote, or the map saved")
+    add("--rows", type=Path, metavar="FILE", help="also write RESULT again, with each row's spot")
+    add("--turns", type=Path, metavar="FILE", help="also write each stretch of time in which a spot sounded")
+    add_sensors(parser, required=False)
+    add_crs(parser)
+    add("--plot", type=Path, metavar="FILE", help="draw the spots and their times: .png, .pdf or .svg")
+    add_table(parser, POSITION_FORMATS)
+
+
+def _extract(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("inputs", type=Path, nargs="+", metavar="RECORDING", help="a multichannel file, a file a sensor or a folder")
+    add_sensors(parser, required=True)
+    add("--rows", type=Path, metavar="RESULT", required=True, help="the calls, tracks or spots to steer at")
+    add("-o", "--output", type=Path, metavar="FOLDER", required=True, help="where the clips and index.csv go")
+    add_deployment(parser)
+    add_column(parser)
+    add_device(parser)
+
+
 def _plan(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--sensors", dest="inputs", type=Path, metavar="TABLE", required=True, help="names and positions")
@@ -127,6 +149,7 @@ def _simulate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rough-survey", action="store_true", help="positions that are off by about 2 m")
     parser.add_argument("--moving", action="store_true", help="sources that move, for tdoanet track")
     parser.add_argument("--nodes", action="store_true", help="three small arrays, each on a clock of its own")
+    parser.add_argument("--season", action="store_true", help="birds at their song posts, with a detector's tables")
 
 
 # Each command's summary, and what adds its options.
@@ -137,6 +160,8 @@ COMMANDS = {
     "calibrate": ("find the clocks, the survey and the speed from the data", _calibrate),
     "check": ("find mistakes in a deployment: swapped, moved or dead sensors, wrong clocks and units", _check),
     "track": ("follow moving sources through recordings, a table or live sound", _track),
+    "group": ("join rows into the spots that sources keep to: song posts, talkers and their turns", _group),
+    "extract": ("write each call's, track's or spot's own sound, with its received and source level", _extract),
     "plan": ("map the best accuracy that an array can reach (the Cramer-Rao bound)", _plan),
     "simulate": ("write a small scene to try the other commands on", _simulate),
 }
@@ -200,7 +225,7 @@ def add_deployment(parser: argparse.ArgumentParser) -> None:
     add("--wind-std", type=error, metavar="M_PER_S", help="the error of each of those")
     add("--weather", type=Path, metavar="TABLE", help="a log of the temperature, humidity, speed or wind, with times")
     add("--path-std", type=error, metavar="SHARE", help="what bending adds to each path, as a share of its length")
-    add = parser.add_argument_group("geometry").add_argument
+    add = (geometry := parser.add_argument_group("geometry")).add_argument
     add("--height", type=finite, metavar="M", help="the source's known z or height")
     add(
         "--bounds",
@@ -212,7 +237,7 @@ def add_deployment(parser: argparse.ArgumentParser) -> None:
     )
     add("--room", type=finite, nargs="+", metavar="V", help="like --bounds, for a box whose faces reflect the sound")
     add("--dims", type=int, choices=(2, 3), help="2 ignores the sensors' heights")
-    add("--crs", metavar="CODE", help="the map projection of eastings and northings, as in EPSG:32612")
+    add_crs(geometry)
     add("--clock-std", type=error, metavar="S", help="the error of the sensors' clocks")
     add("--position-std", type=error, metavar="M", help="the error of each sensor's position")
     add("--survey-std", type=error, metavar="M", help="the error that all their positions share")
@@ -223,11 +248,27 @@ def add_site(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw a map: .png, .pdf, .svg or .html")
 
 
+def add_crs(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--crs", metavar="CODE", help="the map projection of eastings and northings, as in EPSG:32612")
+
+
 def add_output(parser: argparse.ArgumentParser, formats: str) -> None:
+    add_table(parser, formats)
+    add_device(parser)
+
+
+def add_table(parser: argparse.ArgumentParser, formats: str) -> None:
     parser.add_argument("-o", "--output", default="-", metavar="FILE", help=f"{formats} (default: standard output)")
-    parser.add_argument("--column", action="append", metavar="ROLE=HEADING", help="what an input table's column holds")
-    parser.add_argument("--device", default="cpu", help="cpu (default), cuda, cuda:1, ...")
+    add_column(parser)
     parser.set_defaults(collect=False)
+
+
+def add_column(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--column", action="append", metavar="ROLE=HEADING", help="what an input table's column holds")
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="cpu", help="cpu (default), cuda, cuda:1, ...")
 
 
 def add_workers(parser: argparse.ArgumentParser) -> None:

@@ -154,7 +154,7 @@ def calibrated_rows(
     if frame.crs not in (None, WGS84):
         rows = rows.with_columns(crs=pl.lit(frame.crs))
     if survey is not None:
-        table, kept = survey.table, ("sensor", "file", "channel", "start")
+        table, kept = survey.table, ("sensor", "file", "channel", "start", "sensitivity")
         replaced = {name for role, names in sensors.ROLES.items() if role not in kept for name in names}
         for index, heading in enumerate(table.headings):
             column = table.text(index, required=False)

@@ -12,6 +12,8 @@ STATUS_NAMES = pl.Enum([status.name.lower() for status in sorted(Status)])
 REASON_NAMES = pl.Enum([reason.name.lower() for reason in sorted(Reason)])
 FINE_PLACES = 6
 PLACES = {"latitude": 11, "longitude": 11}  # decimal places: a micrometre, like the six of metres
+# Columns that only the interactive map shows. No table that leaves the program has them.
+RESIDUALS, MEASURED, BAND = HIDDEN = ".residuals", ".measured", ".band"
 
 
 def fix_rows(fix: Fix, frame: Frame, names: list[str], slots: np.ndarray | None = None) -> pl.DataFrame:
@@ -52,11 +54,25 @@ def fix_rows(fix: Fix, frame: Frame, names: list[str], slots: np.ndarray | None 
     )
 
 
+def with_residuals(rows: pl.DataFrame, fix: Fix, measured: np.ndarray | None) -> pl.DataFrame:
+    """``measured`` ``(fixes, residuals)`` is the sensor or the pair of each residual. None is all sensors in turn."""
+    if not fix.residuals.numel() or (measured is not None and measured.shape != fix.residuals.shape):
+        return rows.with_columns(
+            pl.lit(None, pl.List(pl.Float32)).alias(RESIDUALS), pl.lit(None, pl.List(pl.Int32)).alias(MEASURED)
+        )
+    sensors = (
+        pl.lit(None, pl.List(pl.Int32)) if measured is None else pl.Series(measured.astype(np.int32)).arr.to_list()
+    )
+    residuals = pl.Series(RESIDUALS, fix.residuals.float().cpu().numpy()).arr.to_list()
+    return rows.with_columns(residuals, sensors.alias(MEASURED))
+
+
 def in_own_units(rows: pl.DataFrame, frame: Frame | None) -> pl.DataFrame:
     """Rows as they leave the program: lengths in the sensor table's units, under headings like ``x (ft)``.
 
     Until then they are in metres, under plain headings, and that is how a table in metres stays.
     """
+    rows = rows.drop(HIDDEN, strict=False)
     if frame is None:
         return rows
     units = dict.fromkeys(("ellipse_major", "ellipse_minor"), frame.units[0])
@@ -114,7 +130,7 @@ def _known(values: np.ndarray) -> pl.Series:
 def with_columns(rows: pl.DataFrame, others: pl.DataFrame) -> pl.DataFrame:
     """``rows``, each followed by its own row of an event table's other columns."""
     # GIS programs do not tell Elevation from elevation, and GeoJSON output has a property called feature.
-    taken = {"feature", *rows.columns}
+    taken = {"feature", *HIDDEN, *rows.columns}
     names = {name: f"event_{name}" for name in others.columns if name.lower() in taken}
     others = others.drop(set(names.values()), strict=False).rename(names)
     return rows.hstack(others)

@@ -38,6 +38,7 @@ ROLES = {
     "position_std": ["positionstd"],
     "survey_std": ["surveystd"],
     "speed_std": ["speedstd"],
+    "sensitivity": ["sensitivity"],
     "time": TIME_HEADINGS,
     "clock_time": ["clocktime"],
     "clock_offset": ["clockoffset"],
@@ -84,6 +85,15 @@ class Sensors:
         """Metres a second: the mean of the table's speed or temperature column, if it has one."""
         values = speeds.read_speeds(self.table, self.salinity)
         return None if values is None else float(np.nanmean(values))
+
+    def sensitivity(self, rows: Sequence[int]) -> np.ndarray:
+        """For these sensors, the sound pressure level of full scale in decibels, or 0 if the table gives none."""
+        if not self.table.has_values("sensitivity"):
+            return np.zeros(len(rows))
+        table = self.table.subset(np.isin(np.arange(len(self.names)), rows))
+        problem = "is no sound pressure level at full scale. Give one like 120, and not the microphone's dB re 1 V/Pa"
+        table.refuse(table.numbers("sensitivity") <= 0, "sensitivity", problem)
+        return self.table.numbers("sensitivity", required=False)[list(rows)]
 
 
 def read_sensors(path: FilePath, *, crs: str | None = None) -> Sensors:

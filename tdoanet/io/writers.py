@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 GEOJSON_SUFFIXES = {".geojson", ".json"}
 FOREIGN_SUFFIXES = SUFFIXES | {".xlsx", ".xls", ".ods", ".kml", ".kmz", ".gpx", ".shp", ".gpkg", ".parquet"}
 # What a spreadsheet would run as a formula, unless it is a plain number.
-_FORMULA, _NUMBER = r"^[=+\-@\t\r]", r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
+FORMULA, NUMBER = r"^[=+\-@\t\r]", r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
 
 WriteRows = Callable[[pl.DataFrame], None]
 
@@ -119,5 +119,5 @@ def _csv_writer(file: TextIO, separator: str, frame: Frame | None) -> WriteRows:
 
 def _keep_as_text(cells: pl.Expr) -> pl.Expr:
     """Put a spreadsheet's own mark for text before anything that it would run. The table reader takes it off."""
-    is_formula = cells.str.contains(_FORMULA) & ~cells.str.contains(_NUMBER)
+    is_formula = cells.str.contains(FORMULA) & ~cells.str.contains(NUMBER)
     return pl.when(is_formula).then(cells.str.replace("^", "'")).otherwise(cells)

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tdoanet.pipeline.calibrate_sensors import calibrate as calibrate
     from tdoanet.pipeline.check_deployment import check as check
+    from tdoanet.pipeline.extract_sounds import extract as extract
+    from tdoanet.pipeline.group_rows import group as group
     from tdoanet.pipeline.locate_recordings import locate as locate
     from tdoanet.pipeline.pair_delays import delays as delays
     from tdoanet.pipeline.plan_array import plan as plan
@@ -23,6 +25,8 @@ _HOMES = {
     "calibrate": "calibrate_sensors",
     "check": "check_deployment",
     "delays": "pair_delays",
+    "extract": "extract_sounds",
+    "group": "group_rows",
     "locate": "locate_recordings",
     "plan": "plan_array",
     "simulate": "write_scene",

@@ -225,6 +225,4 @@ def _draw(path: Path, result: _Result) -> None:
     if not is_page(path):
         save_figure(calibration_figure(found, names, frame.is_map), path)
         return
-    assert found.deployment.position_std is not None
-    survey, std = None if found.survey is None else found.survey.numpy(), found.deployment.position_std.numpy()
-    draw_results(path, None, frame, names, found.deployment.sensors.numpy(), survey=survey, sensor_std=std)
+    draw_results(path, None, frame, names, found.deployment.sensors.numpy(), calibration=found)

@@ -17,7 +17,7 @@ from tdoanet.estimators import METHODS
 from tdoanet.inputs import Band
 from tdoanet.io import Events, Recordings, Sensors
 from tdoanet.io.detector_tables import are_detections, detections_of, join_events, read_event_tables
-from tdoanet.io.results import name_lists, with_columns
+from tdoanet.io.results import BAND, name_lists, with_columns
 from tdoanet.io.speeds import read_speeds
 from tdoanet.io.tables import FilePath, as_paths
 from tdoanet.localize import Calls
@@ -119,6 +119,7 @@ class Listening:
 
     def with_facts(self, rows: pl.DataFrame, calls: Calls) -> pl.DataFrame:
         """``rows``, each followed by what was found of its call, and by its own row of the event tables."""
+        rows = rows.with_columns(pl.Series(BAND, calls.band.numpy()))
         if self.is_survey:
             heard_by, (low, high) = calls.heard_by.numpy(), calls.band.numpy().round(1).T
             rows = rows.with_columns(

@@ -11,7 +11,7 @@ import polars as pl
 import torch
 
 from tdoanet.io.names import listed
-from tdoanet.io.results import fine_column, fix_rows
+from tdoanet.io.results import fine_column, fix_rows, with_residuals
 from tdoanet.io.tables import FilePath
 from tdoanet.localize import Calls
 from tdoanet.pipeline.listening import Listening
@@ -85,7 +85,8 @@ def _rows(listening: Listening, calls: Calls, before: int) -> pl.DataFrame:
 def _draw(path: Path, listening: Listening, calls: Calls) -> None:
     from tdoanet.pipeline.pictures import draw_results
 
-    audio, locator, rows = listening.recordings, listening.locator, _rows(listening, calls, 0)
+    audio, locator = listening.recordings, listening.locator
+    rows = with_residuals(_rows(listening, calls, 0), calls, calls.ids.numpy())
     shown = ((calls.source == 1) & (calls.status != Status.UNDERDETERMINED)).nonzero()[:MAPPED_EVENTS]
     likelihoods = {rows["event"][int(row)]: partial(locator.likelihood, calls[row]) for row in shown}
     deployment = replace(locator.anywhere(audio.spans[0][0]).on_cpu(), speed=calls.speed)

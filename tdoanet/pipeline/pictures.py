@@ -1,27 +1,32 @@
 """``--plot``: decide what a run's results should show, and draw it."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
 from matplotlib.figure import Figure
 
-from tdoanet.io import Recordings
+from tdoanet.geometry import toward
+from tdoanet.io import Sensors
 from tdoanet.io.frames import EarthFrame, Frame
+from tdoanet.io.result_tables import Results
 from tdoanet.io.times import clock_ticks, to_seconds
-from tdoanet.model import Deployment
 from tdoanet.pipeline.output import PAGE_SUFFIXES
 from tdoanet.pipeline.track_events import TrackTable
 from tdoanet.plots import save_figure
-from tdoanet.plots.directions import direction_plot, sky, toward
+from tdoanet.plots.directions import direction_plot, sky
 from tdoanet.plots.maps import NO_GROUP, Marks, Network, Viewport, bound_map, extent, mark_colours, position_map
+from tdoanet.plots.spots import Members, spot_figure
 from tdoanet.plots.tracks import Course, track_figure
 
 GRID_POINTS = 241  # along each side of a likelihood map
 CLOSE_UP_SHARE = 0.02  # an ellipse smaller than this share of the map cannot be seen on it
 CLOSE_UP_REACH = 6  # semi-major axes on each side
 FINEST_SHARE = 0.001  # the likelihood allows for bent paths, so it is flat over a smaller share of the map than this
+TIME_UNITS = ((86_400, "days"), (3600, "hours"), (60, "minutes"))
 
 # An event's log-likelihood at points (..., dims).
 Likelihood = Callable[[np.ndarray], np.ndarray]
@@ -40,14 +45,12 @@ def draw_results(
     likelihoods: Mapping[str, Likelihood] | None = None,
     *,
     label: str | None = None,
-    sound: tuple[Recordings, Deployment] | None = None,
-    survey: np.ndarray | None = None,
-    sensor_std: np.ndarray | None = None,
+    **for_page: Any,
 ) -> None:
     """Draw ``rows`` among ``sensors`` ``(sensors, dims)``, in local metres, coloured by the column ``label``.
 
     A static plot is a map or, if most rows have only a direction, polar, over the ``likelihoods`` of some events. The
-    interactive map has each row's ``sound``, and each sensor's move from its ``survey``, with its error.
+    interactive map also takes the keywords of `write_page`.
     """
     rows = pl.DataFrame(schema={"status": pl.String}) if rows is None else rows
     label = next((name for name in (label, "track", "tag") if name in rows.columns), None)
@@ -55,10 +58,10 @@ def draw_results(
     if is_page(path):
         from tdoanet.pipeline.map_page import write_page
 
-        write_page(path, rows, _marks(rows, frame, sensors, label), frame, network, label, sound, survey, sensor_std)
+        write_page(path, rows, _marks(rows, frame, sensors.shape[1], label), frame, network, label, **for_page)
         return
     rows, likelihoods = rows.filter(pl.col("status") != "underdetermined"), likelihoods or {}
-    marks = _marks(rows, frame, sensors, label)
+    marks = _marks(rows, frame, sensors.shape[1], label)
     if 2 * (rows["status"] == "direction_only").sum() > len(rows):
         save_figure(_directions(rows, marks, frame, sensors, likelihoods.values()), path)
     else:
@@ -73,7 +76,26 @@ def draw_plan(
     save_figure(bound_map(network_of(frame, names, sensors), points, error), path)
 
 
-def _marks(rows: pl.DataFrame, frame: Frame, sensors: np.ndarray, label: str | None) -> Marks:
+def draw_spots(
+    path: Path, spots: pl.DataFrame, members: pl.DataFrame, results: Results, survey: Sensors | None
+) -> None:
+    """``members`` has the ``row``, ``spot``, ``when``, ``start`` and ``end`` of the ``results`` that are at a spot."""
+    frame, label = results.frame, "label" if spots["label"].count() else None
+    network = network_of(frame, survey.names if survey else [], survey.positions if survey else np.zeros((0, 2)))
+    marks = _marks(spots.rename({"spot": "event"}), frame, 2 + spots[frame.axes[2]].is_not_null().any(), label)
+    spans = members.select(pl.coalesce("start", "when"), pl.coalesce("end", "start", "when")).to_numpy()
+    meaning = "time (s)" if members["end"].count() else "time"
+    dates = results.text("clock_time").fill_null(results.text("time")).gather(members["row"]).drop_nulls()
+    if len(dates) and ":" in dates[0]:
+        spans = spans - np.nanmin(spans)
+        unit, name = next((one for one in TIME_UNITS if np.nanmax(spans) > 3 * one[0]), (1, "seconds"))
+        spans, meaning = spans / unit, f"{name} after " + re.sub(r"[.,]\d+", "", dates[0]).replace("T", " ")
+    shown = Members(members["spot"].to_numpy() - 1, results.sightings.position[members["row"]], spans, meaning)
+    calls, std = spots["calls"].to_numpy(), spots["azimuth_std"].to_numpy()
+    save_figure(spot_figure(network, marks, calls, std, shown, frame.is_map), path)
+
+
+def _marks(rows: pl.DataFrame, frame: Frame, dims: int, label: str | None) -> Marks:
     def numbers(headings: Iterable[str]) -> np.ndarray:
         return np.column_stack([_column(rows, heading, pl.Float64) for heading in headings])
 
@@ -82,8 +104,7 @@ def _marks(rows: pl.DataFrame, frame: Frame, sensors: np.ndarray, label: str | N
         stem = "source " if len(set(labels)) == 1 else labels + "."
         labels = stem + _column(rows, "source", pl.String)
     positions, alternatives = (
-        frame.to_local(numbers(prefix + axis for axis in frame.axes[: sensors.shape[1]]))
-        for prefix in ("", "alternative_")
+        frame.to_local(numbers(prefix + axis for axis in frame.axes[:dims])) for prefix in ("", "alternative_")
     )
     ellipses = numbers(["ellipse_major", "ellipse_minor", "ellipse_azimuth"])
     groups = None if label is None else _column(rows, label, pl.String, NO_GROUP)
@@ -157,10 +178,11 @@ def draw_tracks(path: Path, rows: pl.DataFrame, paths: TrackTable) -> None:
     """Positions or, if most rows have only a direction, angles."""
     frame, dims = paths.frame, paths.sensors.shape[1]
     if is_page(path):
-        draw_results(path, rows, frame, paths.names, paths.sensors, sound=paths.sound)
+        page = {name: getattr(paths, name) for name in ("sound", "time_unit", "measurements")}
+        draw_results(path, rows, frame, paths.names, paths.sensors, **page)
         return
     rows = rows.drop_nulls(["track", "time"]).filter(pl.col("status") != "underdetermined")
-    times, label = _seconds(rows["time"])
+    times, label = _seconds(rows["time"], paths.time_unit)
     network = (
         None
         if 2 * (rows["status"] == "direction_only").sum() > len(rows)
@@ -190,9 +212,9 @@ def draw_tracks(path: Path, rows: pl.DataFrame, paths: TrackTable) -> None:
     save_figure(track_figure(courses, quantities, label, network), path)
 
 
-def _seconds(times: pl.Series) -> tuple[np.ndarray, str]:
-    """The times as numbers, and what they mean."""
+def _seconds(times: pl.Series, unit: float) -> tuple[np.ndarray, str]:
+    """The times as seconds, and what they mean. A number counts in ``unit``."""
     if times.dtype != pl.String:
-        return times.cast(pl.Float64).to_numpy(), "time"
+        return unit * times.cast(pl.Float64).to_numpy(), "time (s)"
     ticks = clock_ticks(times)[0]
     return (to_seconds(ticks - ticks[:1]), f"seconds after {times[0]}") if len(times) else (np.zeros(0), "time")

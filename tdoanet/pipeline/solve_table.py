@@ -14,7 +14,7 @@ from tdoanet.diagnosis import screened
 from tdoanet.geometry import speed_of_sound
 from tdoanet.inputs import choose, positive
 from tdoanet.io import Arrivals, Frame, Sensors
-from tdoanet.io.results import fix_rows
+from tdoanet.io.results import fix_rows, with_residuals
 from tdoanet.io.tables import FilePath
 from tdoanet.io.times import TICKS
 from tdoanet.io.writers import GEOJSON_SUFFIXES
@@ -79,8 +79,21 @@ def solve(
     if out.plot and shown:
         from tdoanet.pipeline.pictures import draw_results
 
-        draw_results(out.plot, rows, frame, *shown)
+        names, measured = _measurements(arrivals)
+        rows = with_residuals(rows, fix, measured)
+        draw_results(out.plot, rows, frame, *shown, time_unit=float(arrivals.form.unit), measurements=names)
     return out.table
+
+
+def _measurements(arrivals: Arrivals) -> tuple[list[str], np.ndarray | None]:
+    """The names of the sensors or pairs that have residuals in seconds, and ``(events, residuals)`` which each is."""
+    if arrivals.series is not None or arrivals.readings:
+        return [], None
+    if arrivals.pairs is None:
+        return arrivals.names, arrivals.slots
+    pairs, which = np.unique(arrivals.slots[:, arrivals.pairs].reshape(-1, 2), axis=0, return_inverse=True)
+    names = [" − ".join(arrivals.names[sensor] for sensor in pair) for pair in pairs]
+    return names, which.reshape(len(arrivals.slots), -1)
 
 
 def event_seconds(arrivals: Arrivals) -> np.ndarray | None:

@@ -11,7 +11,7 @@ import polars as pl
 
 from tdoanet.diagnosis import screened
 from tdoanet.io import Arrivals, Frame, Recordings, Sensors
-from tdoanet.io.results import fine_column, fix_rows
+from tdoanet.io.results import fine_column, fix_rows, with_residuals
 from tdoanet.io.sensors import factorize
 from tdoanet.io.writers import ROWS_AT_ONCE
 from tdoanet.localize import Calls
@@ -35,6 +35,8 @@ class TrackTable(NamedTuple):
     sensors: np.ndarray
     advice: str = "It takes three events that fit one path."  # for a run that finds no track
     sound: tuple[Recordings, Deployment] | None = None
+    time_unit: float = 1.0  # seconds, where times are numbers
+    measurements: list[str] | None = None  # the names of the rows' residuals, if they are not ``names``
 
 
 def from_table(
@@ -76,7 +78,8 @@ def from_table(
         parts.append((time, track_rows(tracks, frame, arrivals.names, slots, **columns)))
     used = np.isfinite(places[:, 0])
     shown = np.pad(places[used], ((0, 0), (0, 1)))[:, : table.deployment.dims]
-    return TrackTable(in_order(parts), frame, np.array(arrivals.names)[used].tolist(), shown)
+    names, timed = np.array(arrivals.names)[used].tolist(), [] if "bearing" in arrivals.readings else arrivals.names
+    return TrackTable(in_order(parts), frame, names, shown, time_unit=float(arrivals.form.unit), measurements=timed)
 
 
 def from_calls(listening: Listening, runner: Runner, pool: bool, sources: int | None) -> TrackTable:
@@ -107,11 +110,8 @@ def track_rows(
         **dict.fromkeys(("start", "end"), none.cast(pl.Float64)),
         "source": number,
     }
-    return (
-        pl.DataFrame(head | columns)
-        .hstack(fix_rows(tracks, frame, names, slots).drop("time"))
-        .with_columns(measured=pl.col("spare") > 0)
-    )
+    rows = pl.DataFrame(head | columns).hstack(fix_rows(tracks, frame, names, slots).drop("time"))
+    return with_residuals(rows.with_columns(measured=pl.col("spare") > 0), tracks, slots)
 
 
 def dated(rows: pl.DataFrame, audio: Recordings, seconds: np.ndarray) -> pl.DataFrame:

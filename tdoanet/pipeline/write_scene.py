@@ -4,6 +4,8 @@ import io
 import logging
 import shlex
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -14,6 +16,7 @@ from tdoanet.io.nodes import OFFSETS
 from tdoanet.io.tables import FilePath
 from tdoanet.simulation.moving import simulate_moving
 from tdoanet.simulation.scene import NODES, TETRAHEDRON, Scene, simulate_scene
+from tdoanet.simulation.survey import write_survey
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +24,8 @@ SURVEY_PLACES = 1  # a good field survey gives decimetres, and that is what limi
 ROUGH_SURVEY = (1.5, 1.5, 0.2)  # m along each axis: a handheld GPS, and heights by tape
 COMPASS = 2.0  # degrees of error in a heading
 CALIBRATION_ROUNDS = 6  # of the scene's six sounds: a minute
+SEASON: dict[str, Any] = {"seconds": 90, "grid": (3, 3), "sample_rate": 16_000, "calls": 4, "posts": 8}
+GRID, ORIGIN = 32633, (412_000, 5_870_000)  # the EPSG code of the season's map, and its corner in metres
 
 
 def simulate(
@@ -31,13 +36,19 @@ def simulate(
     rough_survey: bool = False,
     moving: bool = False,
     nodes: bool = False,
+    season: bool = False,
 ) -> pl.DataFrame:
     """Write the scene to ``folder``, and return its table of true positions.
 
     With ``free_clocks`` or a ``rough_survey`` it is long enough to calibrate, and true_sensors.csv holds the answer.
     With ``moving`` the sources move, and the table holds their paths. With ``nodes`` there are three small
-    arrays, each with a file, a clock and a compass heading of its own.
+    arrays, each with a file, a clock and a compass heading of its own. A ``season`` is a bird survey in brief:
+    singers that keep to their posts in a wood, with a detector's tables.
     """
+    if season:
+        if free_clocks or rough_survey or moving or nodes:
+            raise ValueError("--season is a scene of its own. Leave out the options for other scenes.")
+        return _season(Path(folder), seed)
     folder, free_clocks = Path(folder), free_clocks or nodes
     uncalibrated = free_clocks or rough_survey
     if moving and uncalibrated:
@@ -73,12 +84,7 @@ def simulate(
         soundfile.write(content := io.BytesIO(), channels.T, scene.sample_rate, "PCM_16", format="WAV")
         files[folder / f"{name}_20240501_053000.wav"] = content.getvalue()
 
-    for path, wanted in files.items():
-        if path.exists() and path.read_bytes() != wanted:
-            raise ValueError(f"{path} exists and is not this scene's, so nothing was written. Name another folder.")
-    for path, wanted in files.items():
-        with replacing(path) as partial:
-            partial.write_bytes(wanted)
+    _write(files)
     table, commands = str(folder / "sensors.csv"), []
     if uncalibrated:
         commands.append(["calibrate", str(folder), "--sensors", table, "-o", table := str(folder / "calibrated.csv")])
@@ -90,6 +96,32 @@ def simulate(
         + "".join(f"\n  tdoanet {shlex.join(command)}" for command in commands)
     )
     return truth
+
+
+def _season(folder: Path, seed: int) -> pl.DataFrame:
+    with TemporaryDirectory() as scratch:
+        made, places = Path(scratch), [(pl.col(axis) + zero).round(3) for axis, zero in zip("xy", ORIGIN, strict=True)]
+        truth = write_survey(made, seed=seed % 2**64, **SEASON).with_columns(places)
+        sensors = pl.read_csv(made / "sensors.csv").with_columns(*places, epsg=GRID)
+        sensors.rename({"x": "easting", "y": "northing"}).write_csv(made / "sensors.csv")
+        truth.write_csv(made / "truth.csv")
+        _write({folder / path.relative_to(made): path.read_bytes() for path in made.rglob("*.*")})
+    audio, table, detections = (str(folder / name) for name in ("audio", "sensors.csv", "detections"))
+    command = ["locate", audio, "--sensors", table, "--events", detections, "-o", "calls.csv", "--plot", "map.html"]
+    log.info(
+        f"Wrote {len(sensors)} recordings of {len(truth)} calls, a detector's tables, sensors.csv and truth.csv to "
+        f"{folder}. Locate them:\n  tdoanet {shlex.join(command)}"
+    )
+    return truth
+
+
+def _write(files: dict[Path, bytes]) -> None:
+    for path, wanted in files.items():
+        if path.exists() and path.read_bytes() != wanted:
+            raise ValueError(f"{path} exists and is not this scene's, so nothing was written. Name another folder.")
+    for path, wanted in files.items():
+        with replacing(path) as partial:
+            partial.write_bytes(wanted)
 
 
 def _as_nodes(places: pl.DataFrame, headings: np.ndarray) -> pl.DataFrame:

@@ -6,21 +6,12 @@ from matplotlib.figure import Figure
 from tdoanet.plots import new_figure
 from tdoanet.plots.maps import LIKELIHOOD_COLOURS, LIKELIHOOD_LABEL, MANY_POINTS, MARKS, add_legend, label_points
 
-PLANE_WAVE_WIDTHS = 1000  # From so many widths of the array away, every wave is flat.
-
 
 def sky(lowest: float | None) -> tuple[np.ndarray, np.ndarray]:
     """A grid of azimuths and elevations in degrees, down to ``lowest``; for None, the horizon alone."""
     elevations = np.zeros(1) if lowest is None else np.arange(lowest, 91.0)
     azimuth, elevation = np.meshgrid(np.arange(361.0), elevations)
     return azimuth, elevation
-
-
-def toward(sensors: np.ndarray, azimuth: np.ndarray | float, elevation: np.ndarray | float) -> np.ndarray:
-    """Points ``(..., dims)`` that stand for these directions, in degrees, from ``(sensors, dims)``."""
-    azimuth, elevation = np.radians(azimuth), np.radians(elevation)
-    units = np.stack([np.cos(azimuth) * np.cos(elevation), np.sin(azimuth) * np.cos(elevation), np.sin(elevation)], -1)
-    return sensors.mean(0) + PLANE_WAVE_WIDTHS * np.ptp(sensors, axis=0).max() * units[..., : sensors.shape[1]]
 
 
 def direction_plot(

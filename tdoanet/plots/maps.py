@@ -27,9 +27,9 @@ MARKS = {
     "ambiguous": ("D", COLOURS[4]),
     "direction_only": (">", COLOURS[2]),
     "inconsistent": ("X", COLOURS[3]),
-    "coasting": (".", "#808080"),
-    "not_converged": ("P", "#808080"),
-    "underdetermined": ("P", "#B0B0B0"),
+    "coasting": ("s", COLOURS[5]),
+    "not_converged": ("P", "#332288"),
+    "underdetermined": ("*", "#808080"),
 }
 # For labels: Okabe and Ito's colours but black, which is the sensors', and yellow; then Paul Tol's muted ones.
 GROUP_COLOURS = (*COLOURS[:6], "#332288", "#882255", "#999933", "#44AA99", "#AA4499", "#117733")
@@ -106,8 +106,9 @@ def add_legend(figure: Figure, axes: Axes, groups: dict[str, str]) -> None:
     """Below the figure: what ``axes`` has labelled, then the groups' colours."""
     handles, names = axes.get_legend_handles_labels()
     handles += [Line2D([], [], color=colour, marker="s", linestyle="") for colour in groups.values()]
-    names += [literal(_short(name)) for name in groups]
-    figure.legend(handles, names, loc="outside lower center", ncols=4, frameon=False, fontsize="small")
+    names += [literal(short(name)) for name in groups]
+    if handles:
+        figure.legend(handles, names, loc="outside lower center", ncols=4, frameon=False, fontsize="small")
 
 
 def position_map(
@@ -130,13 +131,13 @@ def position_map(
                 origin="lower",
                 interpolation="bilinear",
             )
-        _draw_network(axes, network, view.corners)
+        draw_network(axes, network, view.corners)
         _draw_marks(axes, network, marks, colours, view.corners)
     if overview.likelihood is not None:
         figure.colorbar(image, ax=panels, label=LIKELIHOOD_LABEL, shrink=0.8, aspect=30, pad=0.02)
     if close_up:
         (low, high), title = close_up[0].corners, close_up[1]
-        panels[1].set_title(literal(_short(title)), fontsize="medium")
+        panels[1].set_title(literal(short(title)), fontsize="medium")
         side = max((high - low).max(), np.ptp(overview.corners, axis=0).max() / 30)
         panels[0].indicate_inset((*((low + high - side) / 2), side, side), edgecolor="black", linewidth=0.8, alpha=1)
     low, high = overview.corners
@@ -162,23 +163,26 @@ def bound_map(network: Network, points: np.ndarray, error: np.ndarray) -> Figure
         axes.contour(*grid, levels, colors="white", linewidths=0.5)
         figure.colorbar(filled, label="least possible horizontal error, RMS (m)", ticks=levels, format="%g")
     axes.set_title("Cramér-Rao bound" if len(finite) else "This array cannot fix a position", fontsize="medium")
-    _draw_network(axes, network, points[[0, -1], [0, -1], :2])
+    draw_network(axes, network, points[[0, -1], [0, -1], :2])
     return figure
 
 
 def label_points(axes: Axes, labels: list[str], points: np.ndarray, colour: str) -> None:
-    """Write each label beside its point, but for those that would cover an earlier one. Set the limits first."""
+    """Write each label at a corner of its point where it covers no earlier one, if any. Set the limits first."""
     places = (axes.transData - axes.transAxes).transform(points)
-    written: list[int] = []
-    for index in range(len(labels) if len(labels) <= MOST_LABELS else 0):
-        room = LETTER_SIZE * np.array([[max(len(labels[index]), len(labels[other])), 2] for other in written])
-        if not written or (np.abs(places[written] - places[index]) > room).any(-1).all():
-            written.append(index)
-            fits = places[index, 0] + LETTER_SIZE * (len(labels[index]) + 1) < 1
-            offset, side = ((6, 6), "left") if fits else ((-6, 6), "right")
-            text = axes.annotate(literal(labels[index]), points[index], offset, textcoords="offset points", ha=side)
-            halo = withStroke(linewidth=2, foreground="white")
-            text.set(color=colour, size="small", path_effects=[halo], in_layout=False, zorder=2.5)
+    boxes = np.zeros((0, 2, 2))  # the middle and the size of each label, as shares of the axes
+    for label, point, place in zip(labels if len(labels) <= MOST_LABELS else [], points, places, strict=False):
+        size = LETTER_SIZE * np.array([len(label), 2])
+        for corner in np.array([[1, 1], [-1, 1], [1, -1], [-1, -1]]):
+            middle = place + corner * (size + LETTER_SIZE) / 2
+            is_clear = (2 * np.abs(boxes[:, 0] - middle) > boxes[:, 1] + size).any(-1).all()
+            if is_clear and (corner[0] < 0 or middle[0] + size[0] / 2 < 1):
+                boxes = np.append(boxes, [[middle, size]], 0)
+                text = axes.annotate(literal(label), point, 5 * corner, textcoords="offset points")
+                text.set(ha="left" if corner[0] > 0 else "right", va="bottom" if corner[1] > 0 else "top")
+                halo = withStroke(linewidth=2, foreground="white")
+                text.set(color=colour, size="small", path_effects=[halo], in_layout=False, zorder=2.5)
+                break
 
 
 def add_ellipses(axes: Axes, centres: np.ndarray, ellipses: np.ndarray, **properties: Any) -> None:
@@ -189,10 +193,12 @@ def add_ellipses(axes: Axes, centres: np.ndarray, ellipses: np.ndarray, **proper
     axes.add_collection(shapes, autolim=False)
 
 
-def _draw_network(axes: Axes, network: Network, corners: np.ndarray) -> None:
+def draw_network(axes: Axes, network: Network, corners: np.ndarray) -> None:
     positions = network.positions[:, :2]
     x, y = positions.T
-    axes.scatter(x, y, 50, "black", marker="^", edgecolors="white", linewidths=0.6, label="sensor", zorder=4)
+    axes.scatter(
+        x, y, 50, "black", marker="^", edgecolors="white", linewidths=0.6, label="sensor" * bool(len(x)), zorder=4
+    )
     axes.set(xlim=corners[:, 0], ylim=corners[:, 1], aspect="equal")
     label_points(axes, network.names, positions, "black")
     unit, scale = ("km", 1000) if np.ptp(corners, axis=0).max() > 10_000 else ("m", 1)
@@ -248,6 +254,6 @@ def _draw_marks(axes: Axes, network: Network, marks: Marks, colours: np.ndarray,
         label_points(axes, marks.labels[is_placed].tolist(), positions[is_placed], "#555555")
 
 
-def _short(text: str) -> str:
+def short(text: str) -> str:
     text = " ".join(text.split())
     return text if len(text) <= LONGEST_NAME else f"{text[: LONGEST_NAME - 1]}…"

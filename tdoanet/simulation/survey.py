@@ -55,11 +55,12 @@ def write_survey(
     sample_rate: int = 32_000,
     pitch: float = 1,
     calls: float = 1.2,
+    posts: int | None = None,
 ) -> pl.DataFrame:
     """Write ``audio/``, ``detections/`` as BirdNET would, and ``sensors.csv``. Returns each call's truth.
 
     ``spacing`` is in metres, ``pitch`` scales every voice, and there are ``calls`` a minute for each recorder. The
-    truth's ``recorders`` is how many detected the call.
+    truth's ``recorders`` is how many detected the call. With ``posts``, the singers keep to so many places.
     """
     folder, random, speed = Path(folder), np.random.default_rng(seed), speed_of_sound(TEMPERATURE)
     places = spacing * np.indices(grid).reshape(2, -1).T + random.normal(0, spacing / 20, (grid[0] * grid[1], 2))
@@ -67,6 +68,9 @@ def write_survey(
     count = round(calls * len(places) * seconds / 60)
     times, labels = np.sort(random.uniform(1, seconds - 3, count)), random.choice(list(VOICES), count).tolist()
     sources, heights = random.uniform(places.min(0), places.max(0), (count, 2)), random.uniform(0, 8, count)
+    if posts is not None:
+        post = random.integers(min(posts, count), size=count)
+        sources, heights, labels = sources[post], heights[post], [list(VOICES)[one % len(VOICES)] for one in post]
     songs = [_song(VOICES[label], pitch, sample_rate, random) for label in labels]
     distances = np.hypot(np.linalg.norm(places[:, None] - sources, axis=-1), heights).clip(2)
     decibels = 20 * np.log10(AUDIBLE / distances) + ABSORPTION * (AUDIBLE - distances)  # over the noise

@@ -21,7 +21,8 @@ def test_a_map_puts_the_likelihood_and_the_ellipse_where_they_belong():
     (ellipses,) = (item for item in axes.collections if isinstance(item, EllipseCollection))
     drawn = [*ellipses.get_offsets()[0], *ellipses.get_widths(), *ellipses.get_heights(), *ellipses.get_angles()]
     np.testing.assert_allclose(drawn, [8, 2, 4, 2, 30])
-    assert [text.get_text() for text in axes.texts] == [r"\$a\$", "=b", "1"]  # "near" would cover "$a$"
+    assert [text.get_text() for text in axes.texts] == [r"\$a\$", "near", "=b", "1"]
+    assert axes.texts[0].xyann != axes.texts[1].xyann  # or "near" would cover "$a$"
 
 
 def test_a_polar_plot_has_the_zenith_in_the_middle_and_bearings_on_a_map():
