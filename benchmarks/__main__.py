@@ -17,6 +17,7 @@ SUITES = (
     "calibration",
     "surveys",
     "tracking",
+    "results",
 )
 
 

@@ -105,7 +105,7 @@ def _page(folder: Path) -> Iterator[Row]:
         page.goto(path.as_uri())
         page.wait_for_selector("body[data-ready]")
         yield Row(f"{job}: open", busy(), note=METHOD)
-        yield cost("change a filter", lambda _: page.evaluate("page.groupBoxes[0].click()"))
+        yield cost("change a filter", lambda _: page.evaluate("page.filters.groups.entries[0].box.click()"))
         yield cost("choose a call", lambda step: page.evaluate(f"page.tap(99, {9 * step})"))
         page.mouse.move(600, 400)
         page.mouse.down()

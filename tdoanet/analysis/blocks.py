@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tdoanet import dsp
-from tdoanet.analysis.separation import OVERLAP, SILENCE, Voice, mask_by_levels, mask_by_phases, wiener
+from tdoanet.analysis.separation import OVERLAP, SILENCE, Voice, filtered, mask_by_levels, mask_by_phases
 from tdoanet.localize.conditioning import Audio
 from tdoanet.model import Deployment
 from tdoanet.spectrogram import Spectrogram
@@ -148,7 +148,7 @@ def separate(
         voice = Voice(steering(aim.point), during(heard.span[own]))
         wanted = wanted * voice.active if (wanted * voice.active).any() else wanted
         mask = mask_by_levels(spectra, voice, wanted, outside)
-    separated, at_each = wiener(spectra, mask, wanted)
+    separated, at_each = filtered(spectra, mask, wanted)
 
     parseval = 2 * peak**2 / OVERLAP / float(spectrogram.window(hertz).square().sum())
     spectrum = dsp.power(separated) @ wanted

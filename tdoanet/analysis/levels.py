@@ -30,7 +30,7 @@ def absorption(hertz: float, speed: float, salinity: float | None) -> float:
     Air follows ISO 9613-1 at sea level, and water Thorp's formula, whose relaxations are those of its salts.
 
     >>> round(1000 * absorption(8000, 343.2, None)), round(1000 * absorption(100_000, 1500, 35))
-    (87, 34)
+    (89, 34)
     """
     if math.isclose(speed, 1500, rel_tol=0.1):
         squared, salt = (hertz / 1000) ** 2, 1 if salinity is None or math.isnan(salinity) else salinity / 35

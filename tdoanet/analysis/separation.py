@@ -1,8 +1,8 @@
 """One source's sound, from channels that are lined up on it.
 
-A mask gives the source's share of each cell of the spectrogram. The sound is then the multichannel Wiener filter's: at
-each frequency, the combination of all channels that comes nearest to the masked best one. Where waveforms cohere it
-steers nulls at other sources, and where they do not it falls back on that one channel.
+A mask gives the source's share of each cell of the spectrogram, from which its steering vector is learnt. A small array
+then steers nulls at all else (the MVDR beamformer). Far recorders get the multichannel Wiener filter: the combination
+that comes nearest to the masked best channel, which is that channel where nothing coheres.
 
 Spectra are ``(bins, sensors, frames)``.
 """
@@ -33,6 +33,7 @@ LOUDEST = 0.05  # of a sound's cells: these show how loud it is at each recorder
 SKIRT = 0.15  # Outside its band a sound is taken to have halved at this logarithm of the ratio of frequencies.
 HARMONIC = 0.7  # the correlation with a band's amplitude from which sound outside it is kept whole
 SILENCE = 1e-20  # a power far under the noise of any recording that peaks at 1
+LEAKS = 4.0  # A cell of the beam is another sound's up to this many times the mean that those leak into it.
 STEADY = 1.25  # A sound that is not this many times louder than the moments round it goes on through them.
 
 
@@ -40,6 +41,7 @@ class Mask(NamedTuple):
     share: Tensor  # (bins, sensors or 1, frames)
     reference: int  # the sensor that hears the source best
     noise: Tensor | None = None  # (bins, sensors): the steady background's power, at recorders that are far apart
+    silent: Tensor | None = None  # (frames,): 1 where the source has no row, at a small array
 
 
 class Voice(NamedTuple):
@@ -80,7 +82,7 @@ def mask_by_phases(spectra: Tensor, voices: Sequence[Voice], diffuse: Tensor) ->
             frames = posterior.sum(-1)[..., None, None]
             covariance[bins] = (frames * scatter + PRIOR_FRAMES * prior[bins]) / (frames + PRIOR_FRAMES)
         weights = (totals / len(units) + UNLISTED**2) * listed
-    return Mask(share, 0)
+    return Mask(share, 0, silent=1 - voices[0].active)
 
 
 def mask_by_levels(spectra: Tensor, voice: Voice, frames: Tensor, outside: Tensor) -> Mask:
@@ -156,23 +158,35 @@ def _swings(power: Tensor) -> Tensor:
     return functional.normalize(amplitude - amplitude.mean(-1, keepdim=True), dim=-1, eps=SILENCE)
 
 
-def wiener(spectra: Tensor, mask: Mask, active: Tensor) -> tuple[Tensor, Tensor]:
+def filtered(spectra: Tensor, mask: Mask, active: Tensor) -> tuple[Tensor, Tensor]:
     """The source ``(bins, frames)`` as its reference sensor hears it, and its power ``(sensors, frames)`` at each.
 
-    The filter is fitted to the ``active`` frames. Its aim is the masked sound within the source's own subspace: the
-    strongest eigenvector of its covariance, and any that noise does not reach (the Marchenko-Pastur edge).
+    Its subspace is fitted to the ``active`` frames: the strongest eigenvector of its covariance, and any that noise
+    does not reach (the Marchenko-Pastur edge).
     """
     share, weights = mask.share[:, min(mask.reference, mask.share.shape[1] - 1)], active.clamp(min=UNLISTED**2)
     noise = torch.ones_like(spectra.real[..., :1]) if mask.noise is None else mask.noise[..., None].sqrt()
     own, whitened = (share * weights)[:, None], spectra / noise
     frames = own.sum(-1) + SILENCE
-    values, vectors = torch.linalg.eigh(
-        ((whitened * own).to(torch.cdouble) @ whitened.mH.to(torch.cdouble)) / frames[..., None]
-    )
+    values, vectors = torch.linalg.eigh(((whitened * own) @ whitened.mH).to(torch.cdouble) / frames[..., None])
+    if mask.silent is not None:
+        source, gains = _distortionless(spectra, vectors[..., -1:], share, mask.silent), vectors[..., -1].to(spectra)
+        return source * gains[:, mask.reference, None], dsp.power(gains).T @ dsp.power(source)
     edge = (1 + (OVERLAP / 2 * spectra.shape[1] / frames).sqrt()) ** 2
-    is_kept = (values == values[:, -1:]) | ((values > edge) & (mask.noise is not None))
+    is_kept = (values == values[:, -1:]) | (values > edge)
     images = noise * (((vectors * is_kept[:, None]) @ vectors.mH).to(spectra.dtype) @ whitened)
-
     wanted = spectra @ (weights * share * images[:, mask.reference]).conj()[..., None]
     taps = torch.linalg.solve(_covariance(spectra, weights), wanted.to(torch.cdouble)).to(spectra.dtype)
     return (taps.mH @ spectra)[:, 0] * share.sqrt(), (mask.share * dsp.power(images)).sum(0)
+
+
+def _distortionless(spectra: Tensor, steering: Tensor, share: Tensor, silent: Tensor) -> Tensor:
+    """The sound along ``steering``. The nulls are fitted to the ``silent`` frames, or they would cancel it too."""
+    others = (1 - share) * (silent + UNLISTED)
+    taps = torch.linalg.solve(_covariance(spectra, others[:, None]), steering)
+    beam = ((taps / (steering.mH @ taps)).mH.to(spectra.dtype) @ spectra)[:, 0]
+    # A mask loses the cells that two sounds fill alike. They are kept wherever the beam is louder than its leaks.
+    power, rest = dsp.power(beam) + SILENCE, (1 - share) * dsp.power(spectra).mean(1)
+    others = (1 - share) * (silent + UNLISTED**2)
+    leak = (others * power).sum(1, keepdim=True) / ((others * rest).sum(1, keepdim=True) + SILENCE)
+    return beam * torch.maximum(share.sqrt(), 1 - LEAKS * leak * rest / power)

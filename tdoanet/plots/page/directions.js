@@ -24,7 +24,7 @@ function drawDirections(page, heads) {
   for (const row of page.shown.filter((row) => page.isRay(row))) {
     const ray = rayOf(calls, row);
     const centre = `${ray.x} ${ray.y}`;
-    distinct.set(`${centre} ${Math.round(ray.angle / radians(RAY_STEP))} ${filters.colour(row)}`, row);
+    distinct.set(`${centre} ${Math.round(ray.angle / radians(RAY_STEP))} ${filters.colour(row)} ${calls.status[row]}`, row);
     compasses.set(centre, ray);
   }
   const own = page.chosen !== null && page.isRay(page.chosen) && !page.isPosing ? [page.chosen] : [];
@@ -32,7 +32,13 @@ function drawDirections(page, heads) {
   const rows = [...new Set([...thin([...distinct.values()], MOST_OUTLINES), ...bold])];
   const color = (row) => (own.includes(row) ? "#000000" : filters.colour(row));
   const from = { x0: (row) => centreX[row], y0: (row) => centreY[row], color };
-  page.fill("rays", rows, { ...from, x1: (row) => x[row], y1: (row) => y[row], line_width: (row) => (bold.has(row) ? 3 : 1) });
+  page.fill("rays", rows, {
+    ...from,
+    x1: (row) => x[row],
+    y1: (row) => y[row],
+    line_width: (row) => (bold.has(row) ? 3 : 1),
+    line_dash: (row) => (page.statuses[calls.status[row]].shape === "ray" ? "solid" : "dashed"),
+  });
   page.fill("mirrors", rows.filter((row) => otherX[row] !== null), { ...from, x1: (row) => otherX[row], y1: (row) => otherY[row] });
   const edge = (side) => (row) => rayOf(calls, row).angle + side * radians(Math.min(spread[row], 179.9));
   page.fill("wedges", rows.filter((row) => spread[row] !== null && (page.hasOutlines || own.includes(row))), {

@@ -15,7 +15,7 @@ function legendLines(page) {
   return [
     ["▲", "#000000", "sensor"],
     ...(sensors.survey ? [["△", "#555555", "as surveyed"]] : []),
-    ...listed(filters.statuses),
+    ...listed(filters.statuses).filter(([symbol]) => symbol !== SYMBOLS.star), // those rows have no place
     ...drawn("alternatives", "◇", "#000000", "other position that fits"),
     ...drawn("mirrors", "┄", "#000000", "other direction that fits"),
     ...drawn("ellipses", "⬭", "#000000", "95% ellipse"),
@@ -34,7 +34,11 @@ async function savePicture(page) {
   page.draw();
   await view.ready;
   await new Promise(requestAnimationFrame);
+  // Bokeh paints at the screen's density, which is too coarse for print.
+  const density = Object.getOwnPropertyDescriptor(window, "devicePixelRatio");
+  Object.defineProperty(window, "devicePixelRatio", { value: PICTURE_SCALE, configurable: true });
   const [map, lines] = [view.export("png", true).canvas, legendLines(page)];
+  Object.defineProperty(window, "devicePixelRatio", density);
   page.isPosing = false;
   page.draw();
 
