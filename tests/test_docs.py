@@ -18,7 +18,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     text = page.read_text(encoding="utf-8")
     blocks = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     # Only commands on simulated folders run: the others need a user's own files.
-    commands = re.findall(r"^tdoanet (\w+ (?:scene|free|walk)\b.*)", text, re.MULTILINE)
+    commands = re.findall(r"^tdoanet (\w+ (?:scene|free|walk|season|calls)\b.*)", text, re.MULTILINE)
     if not blocks + commands:
         pytest.skip("no examples on this page")
     monkeypatch.chdir(tmp_path)

@@ -3,6 +3,7 @@ from matplotlib.collections import EllipseCollection
 from matplotlib.colors import to_hex
 from matplotlib.image import imread
 
+from tdoanet import plots
 from tdoanet.plots import save_figure
 from tdoanet.plots.directions import direction_plot, sky
 from tdoanet.plots.maps import Marks, Network, Viewport, extent, position_map
@@ -61,3 +62,14 @@ def test_labels_have_colours_and_nothing_is_clipped(tmp_path):
     save_figure(figure, tmp_path / "map.png")
     image = imread(tmp_path / "map.png")
     assert min(image[[0, -1]].min(), image[:, [0, -1]].min()) == 1
+
+
+def test_labels_in_any_script_are_drawn_or_spelt(tmp_path, recwarn, monkeypatch):
+    figure = plots.new_figure()
+    figure.suptitle(plots.literal("ウグイス, бекас, कोयल"))
+    plots.save_figure(figure, tmp_path / "scripts.png")
+    assert not [warning for warning in recwarn if "missing from font" in str(warning.message)]
+
+    monkeypatch.setattr(plots, "_fonts", list)
+    monkeypatch.setattr(plots, "_family", plots._family.__wrapped__)
+    assert plots.literal("ウグイス, бекас") == "uguisu, бекас"
