@@ -9,6 +9,7 @@ SUITES = (
     "solve",
     "arrival_tables",
     "locate",
+    "directions",
     "recordings",
     "training",
     "commands",

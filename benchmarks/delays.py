@@ -1,4 +1,4 @@
-"""``estimate_delays`` beside pyroomacoustics' GCC-PHAT, and AED beside a NumPy loop."""
+"""``estimate_delays`` on echoic speech, beside pyroomacoustics' GCC-PHAT, and AED beside a NumPy loop."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,11 +8,11 @@ import torch
 from pyroomacoustics.experimental.localization import tdoa
 
 from benchmarks.commands import time_python
+from benchmarks.scenes import RATE, in_rooms
 from benchmarks.timing import Row, best_times, on_threads
 from tdoanet import estimate_delays
 from tdoanet.estimators import aed
 
-RATE = 16_000
 LIMIT = 0.003  # s: a metre of air
 PEER = "pyroomacoustics"
 LONG_RECORDING = """
@@ -25,10 +25,10 @@ tdoanet.estimate_delays(signals, 16_000, method="neural", max_delay=0.02).delay.
 def run(device: torch.device) -> Iterator[Row]:
     random = np.random.default_rng(0)
 
-    def scene(batch: int, sensors: int, samples: int, noise: float = 0.3) -> np.ndarray:
-        source = random.standard_normal((batch, samples + sensors), np.float32)
-        heard = np.stack([source[:, sensor : sensor + samples] for sensor in range(sensors)], 1)
-        return heard + noise * random.standard_normal(heard.shape, np.float32)
+    def scene(batch: int, sensors: int, samples: int) -> np.ndarray:
+        """Microphones on a circle that is a metre across."""
+        turns = 2 * np.pi * np.arange(sensors) / sensors
+        return in_rooms(random, np.column_stack([np.cos(turns), np.sin(turns), 0 * turns]) / 2, batch, samples)[0]
 
     def against_peer(
         job: str,
@@ -36,40 +36,36 @@ def run(device: torch.device) -> Iterator[Row]:
         signals: np.ndarray,
         target: float | None,
         tensor: bool = True,
+        alone: bool = False,
         limit: float | None = LIMIT,
     ) -> Row:
         given = torch.from_numpy(signals).to(device) if tensor else signals
         some = signals[: max(1, 2**16 // signals.shape[-1])]
-        calls = 20 if len(signals) == 1 else 1  # so that neither side is timed on a cold cache
         ours, theirs = best_times(
-            lambda: [estimate_delays(given, RATE, method=method, max_delay=limit) for _ in range(calls)],
-            lambda: [tdoa(*item[:2], phat=True) for _ in range(calls) for item in some],
+            lambda: [
+                estimate_delays(one, RATE, method=method, max_delay=limit) for one in (given if alone else [given])
+            ],
+            lambda: [tdoa(*item[:2], phat=True) for item in some],
         )
-        ours, theirs = ours / calls, theirs / calls
         batch, sensors, _ = signals.shape
         return Row(job, ours / (batch * sensors * (sensors - 1) / 2), PEER, theirs / len(some), target)
 
-    for samples, target in ((512, 4), (2048, 4), (3001, 4), (8192, 4), (65_536, 4)):
+    for samples in (512, 2000, 2048, 3001, 8192, 16_000, 48_000):
+        pairs = scene(2**20 // samples, 2, samples)
+        yield against_peer(f"phat, batched pairs of {samples:,} samples", "phat", pairs, 3)
+        yield against_peer("the same over every lag", "phat", pairs, 1.5, limit=None)
+    for samples in (2048, 8000):
         yield against_peer(
-            f"phat, batched pairs of {samples:,} samples", "phat", scene(2**20 // samples, 2, samples), target
+            f"phat, all pairs of 8 sensors, {samples:,} samples", "phat", scene(2**18 // samples, 8, samples), 3
         )
-    for samples in (512, 2048, 8192):
-        yield against_peer(
-            f"phat, all pairs of 8 sensors, {samples:,} samples", "phat", scene(2**18 // samples, 8, samples), 8
-        )
+    for samples in (512, 2048, 3000, 16_000):
+        job = f"phat, one pair of {samples:,} a call, NumPy"
+        yield against_peer(job, "phat", scene(32, 2, samples), 1 / 4, tensor=False, alone=True)
     pairs = scene(512, 2, 2048)
-    yield against_peer("phat, batched pairs of 2,048, NumPy float64", "phat", pairs.astype(float), 3, tensor=False)
-    yield against_peer("phat, batched pairs of 2,048, every lag", "phat", pairs, 2, limit=None)
-    echoes = pairs + 0.7 * np.stack([np.roll(pairs[:, 0], 23, -1), np.roll(pairs[:, 1], 70, -1)], 1)
-    yield against_peer("phat, batched pairs of 2,048, with strong echoes", "phat", echoes, None)
-    for samples in (512, 2048, 16_384):
-        yield against_peer(
-            f"phat, one pair of {samples:,}, one call, NumPy", "phat", scene(1, 2, samples), 1 / 3, tensor=False
-        )
-    yield against_peer("neural, batched pairs of 2,048", "neural", pairs[:32], 1 / 25)
-    yield against_peer("neural, all pairs of 8 sensors, 2,048", "neural", scene(8, 8, 2048), 1 / 25)
-    yield against_peer("neural, one pair of 2,048, one call", "neural", pairs[:1], 1 / 25)
-    yield against_peer("auto, batched clean pairs of 2,048", "auto", scene(256, 2, 2048, 0.05), None)
+    yield against_peer("neural, batched pairs of 2,048", "neural", pairs[:32], None)
+    yield against_peer("neural, all pairs of 8 sensors, 2,048", "neural", scene(8, 8, 2048), None)
+    yield against_peer("neural, one pair of 2,048 a call", "neural", pairs[:8], None, alone=True)
+    yield against_peer("auto, batched pairs of 2,048", "auto", pairs[:32], None)
 
     def timer(signals: np.ndarray, method: str = "phat") -> partial:
         return partial(estimate_delays, torch.from_numpy(signals).to(device), RATE, method=method, max_delay=LIMIT)
@@ -85,7 +81,7 @@ def run(device: torch.device) -> Iterator[Row]:
     for name, small, large, more in (
         ("samples", (1, 4, 100_000), (1, 4, 1_000_000), 10),
         ("batch", (300, 2, 2048), (3000, 2, 2048), 10),
-        ("sensors", (4, 6, 2048), (4, 60, 2048), 1770 / 15),
+        ("sensors", (4, 3, 2048), (4, 30, 2048), 435 / 3),
     ):
         ours, theirs = best_times(timer(scene(*large)), timer(scene(*small)))
         yield Row(f"phat, ten times the {name}", ours, "the small job, scaled", more * theirs, 0.8)

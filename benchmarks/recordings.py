@@ -15,17 +15,15 @@ import numpy as np
 import polars as pl
 import pyroomacoustics
 import torch
-from scipy.signal import fftconvolve
 
 import tdoanet
 from benchmarks.arrival_tables import honesty
+from benchmarks.scenes import RATE, SPEED, heard
 from benchmarks.timing import Row, best_times
 from tdoanet import pipeline
-from tdoanet.evaluation.room_sets import read_sounds
 from tdoanet.io import read_audio, read_recordings, read_sensors
 from tdoanet.localize import detect_events
 
-RATE, SPEED = 16_000, 343.0
 ROOMS, EXCERPTS = 24, 4  # excerpts of speech in each room
 T60, SNR, MISS, GRID = 0.6, 10.0, 0.3, 0.05  # s, dB, m, m
 
@@ -100,11 +98,9 @@ def talkers(data: Path, device: torch.device) -> Iterator[Row]:
 
 def sphere(data: Path, device: torch.device) -> Iterator[Row]:
     folder, random = data / "room_responses" / "sphere", np.random.default_rng(0)
-    truth, speech = pl.read_csv(folder / "truth.csv"), _speech(data)
+    truth = pl.read_csv(folder / "truth.csv")
     responses = [read_audio(folder / name)[0] for name in truth["file"]]
-    signals = np.stack(
-        [_heard(random, speech, response, RATE, 20.0) for response in responses for _ in range(EXCERPTS)]
-    )
+    signals = np.stack([heard(random, response, RATE, 20.0) for response in responses for _ in range(EXCERPTS)])
     start = time.perf_counter()
     fix = tdoanet.locate(
         torch.from_numpy(signals).to(device), RATE, read_sensors(folder / "sensors.csv").positions, speed=SPEED
@@ -118,7 +114,7 @@ def sphere(data: Path, device: torch.device) -> Iterator[Row]:
 
 def rooms(data: Path, device: torch.device) -> Iterator[Row]:
     """Both methods are told the room's box, which the grid cannot do without; ``locate`` also runs without it."""
-    random, speech, scenes = np.random.default_rng(1), _speech(data), []
+    random, scenes = np.random.default_rng(1), []
     for _ in range(ROOMS):
         box = random.uniform([4, 4, 2.5], [9, 9, 3.5])
         microphones, source = random.uniform(0.3, box - 0.3, (6, 3)), random.uniform(0.5, box - 0.5)
@@ -126,9 +122,7 @@ def rooms(data: Path, device: torch.device) -> Iterator[Row]:
         room = pyroomacoustics.ShoeBox(box, fs=RATE, materials=pyroomacoustics.Material(absorption), max_order=order)
         room.add_microphone_array(microphones.T).add_source(source).compute_rir()
         response = np.stack([paths[0][: round(T60 * RATE)] for paths in room.rir])
-        scenes += [
-            (_heard(random, speech, response, RATE // 2, SNR), microphones, box, source) for _ in range(EXCERPTS)
-        ]
+        scenes += [(heard(random, response, RATE // 2, SNR), microphones, box, source) for _ in range(EXCERPTS)]
     signals, sensors, boxes, sources = (np.stack(column) for column in zip(*scenes, strict=True))
     tensors = torch.from_numpy(signals).to(device)
 
@@ -167,23 +161,6 @@ def srp_phat(signals: np.ndarray, sensors: np.ndarray, box: np.ndarray) -> np.nd
     return np.array(
         [axis[index] for axis, index in zip(axes, np.unravel_index(power.argmax(), power.shape), strict=True)]
     )
-
-
-def _speech(data: Path) -> np.ndarray:
-    return np.concatenate([clip for _, clip in read_sounds(data, "speech")])
-
-
-def _heard(
-    random: np.random.Generator, speech: np.ndarray, response: np.ndarray, samples: int, snr: float
-) -> np.ndarray:
-    """An excerpt that is not a pause, with the echoes of what came before it, and white noise."""
-    length = samples + response.shape[-1] - 1
-    while True:
-        excerpt = speech[(start := random.integers(len(speech) - length)) : start + length]
-        if excerpt[-samples:].std() > max(0.5 * excerpt.std(), 0.01):
-            break
-    signals = fftconvolve(excerpt[None], response, axes=1)[:, length - samples : length]
-    return (signals + random.normal(size=signals.shape) * signals.std() * 10 ** (-snr / 20)).astype(np.float32)
 
 
 def _directions(table: pl.DataFrame) -> np.ndarray:

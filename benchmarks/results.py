@@ -14,14 +14,14 @@ import torch
 from scipy import signal
 
 from benchmarks.commands import time_python
+from benchmarks.scenes import RATE, RING, SPEED
 from benchmarks.timing import Row
 from tdoanet import pipeline
 from tdoanet.evaluation.room_sets import read_sounds, shoebox_responses
 from tdoanet.solvers.noise import ELLIPSE_SCALE
 
-RATE, SPEED, SECONDS = 16_000, 343.0, 30
+SECONDS = 30
 BOX, CENTRE, T60 = np.array([6.0, 5, 2.8]), np.array([2.8, 2.3, 0.8]), 0.5
-RING = 0.1 * np.column_stack([np.cos(np.arange(8) * np.pi / 4), np.sin(np.arange(8) * np.pi / 4), np.zeros(8)])
 ROWS, POSTS, SEEDS = 1_000_000, 5000, range(3)
 
 

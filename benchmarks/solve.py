@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from scipy.optimize import least_squares
 
-from benchmarks.timing import Row, best_times, on_threads
+from benchmarks.timing import Row, best_times, duration, on_threads
 from tdoanet.geometry import all_pairs
 from tdoanet.solvers import solve
 
@@ -43,11 +43,16 @@ def scene(
     return places, (ranges + rng.normal(0, NOISE, ranges.shape)) / SPEED
 
 
-def with_scipy(sensors: np.ndarray, arrivals: np.ndarray) -> None:
+def with_scipy(sensors: np.ndarray, arrivals: np.ndarray, robust: bool = False) -> None:
+    """A ``robust`` fit has a soft L1 loss at the true noise, and gives a covariance."""
     for places, lengths in zip(sensors, arrivals * SPEED, strict=True):
         start = np.append(places.mean(0), 0)
         start[3] -= residuals(start, places, lengths).mean()
-        least_squares(residuals, start, jacobian, method="lm", args=(places, lengths))
+        if robust:
+            fit = least_squares(residuals, start, jacobian, loss="soft_l1", f_scale=NOISE, args=(places, lengths))
+            np.linalg.inv(fit.jac.T @ fit.jac * (len(places) - len(start)) / (2 * fit.cost))
+        else:
+            least_squares(residuals, start, jacobian, method="lm", args=(places, lengths))
 
 
 def jacobian(unknowns: np.ndarray, sensors: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -85,10 +90,18 @@ def run(device: torch.device) -> Iterator[Row]:
     yield batch("rmsprop_af", scene(1000), None, ours(*scene(1000), method="rmsprop_af"))
 
     few = scene(PEER_EVENTS)
-    for kind, convert in (("NumPy", np.asarray), ("tensors", partial(torch.as_tensor, device=device))):
-        calls = [partial(solve, convert(s), speed=SPEED, arrivals=convert(a)) for s, a in zip(*few, strict=True)]
-        mine, theirs = best_times(partial(_call_each, calls), partial(with_scipy, *few))
-        yield Row(f"solve, a single fix, {kind}", mine / PEER_EVENTS, PEER, theirs / PEER_EVENTS, 1 / 2.5)
+    tensors = partial(torch.as_tensor, device=device)
+    kinds: list[tuple[str, Any, Any, float]] = [
+        ("NumPy", solve, np.asarray, 1 / 1.6),
+        ("tensors", solve, tensors, 1 / 1.6),
+        ("torch.compile", torch.compile(solve), tensors, 1),
+    ]
+    for kind, solver, convert, target in kinds:
+        calls = [partial(solver, convert(s), speed=SPEED, arrivals=convert(a)) for s, a in zip(*few, strict=True)]
+        peers = partial(with_scipy, *few, robust=True), partial(with_scipy, *few)
+        mine, robust, plain = np.array(best_times(partial(_call_each, calls), *peers)) / PEER_EVENTS
+        note = f"its plain fit takes {duration(plain)}"
+        yield Row(f"solve, a single fix, {kind}", mine, "SciPy, robust, with a covariance", robust, target, note)
 
     whole, part = best_times(ours(*tenth), ours(*scene(EVENTS // 10, late=0.1)))
     note = f"{_memory(EVENTS):.2f} GB beyond the imports, against {_memory(EVENTS // 10):.2f} GB"

@@ -41,8 +41,7 @@ def power(values: Tensor) -> Tensor:
     """Squared magnitudes; several times faster than through the complex ``abs``."""
     if not values.is_complex():
         return values.square()
-    real, imaginary = torch.view_as_real(values.resolve_conj()).unbind(-1)
-    return torch.addcmul(real * real, imaginary, imaginary)
+    return torch.add(*torch.view_as_real(values.resolve_conj()).square().unbind(-1))
 
 
 def taper(samples: int, ramp: float, like: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ def lag_limits(max_delay: Array | None, sample_rate: float, signals: Tensor, pai
         )
     if seconds is None:
         limit, rows = min(most * sample_rate, longest), math.prod(shape[:-1])
-        return torch.full((rows, pairs), limit, dtype=torch.float64, device=signals.device), max_lag
+        return torch.full((), limit, dtype=torch.float64, device=signals.device).expand(rows, pairs), max_lag
     try:
         limits = (seconds * sample_rate).clamp(max=longest).to(signals.device).expand(shape)
     except RuntimeError:

@@ -12,14 +12,14 @@ log-likelihood ratio of a delay at ``τ`` is therefore ``Kρ²`` while ``ρ`` is
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tdoanet.dsp import argmax, cosine_peak, largest
+from tdoanet.dsp import cosine_peak, largest
 from tdoanet.estimators.response import INVERTED_LOG_ODDS, Peak
 
 OVERSAMPLING = 2  # values a sample: enough that no peak hides between two of them
@@ -40,7 +40,9 @@ WIDEST = 0.2  # of the baseline at which a peak has clearly fallen: the std by w
 ALONE = 0.3  # of a peak's height: above a flat band's first side lobe of 0.22, and far too low to be a rival
 ALONE_NATS = 80.0  # of Kρ²: with the most lags that are ever searched, chance is then below one in ten thousand
 _TINY = 1e-60  # below any value of single precision, so that adding it never leaves 0
-_MAIN_LOBE = torch.tensor([-1, 0, 1, -2, 2], device="cpu")  # a flat band's, in values: first those that place the peak
+_FLANKS = torch.tensor(
+    [-2, 4], device="cpu"
+)  # the values just outside a flat band's main lobe, from the one before its top
 
 
 class WeightStatistics(NamedTuple):
@@ -87,45 +89,33 @@ class Correlation:
 
     def best(self) -> Peak:
         """Most often one peak stands alone, and the others need not be weighed against it."""
-        if self.emphasis is not None or not self.values.is_cpu:  # asking would make a GPU wait
-            return self._likeliest()
         heights = self._heights().detach()
-        top, index = argmax(heights)
-        around = (index + _MAIN_LOBE).clamp_(0, heights.shape[-1] - 1)
-        delay, height, sign = self._fit(self.values.gather(-1, around.narrow(-1, 0, 3)), index)
-        square = height * height
-        alone = heights.scatter_(-1, around, 0.0).amax(-1, keepdim=True) < top.mul_(ALONE)
-        alone &= square * self.statistics.bins > ALONE_NATS
-        alone &= delay.abs() < self.limits
-        std = self._variance(square).sqrt()
-        if self.step != 1:
-            delay, std = delay * self.step, std * self.step
-        sign, alone = sign.squeeze(-1), alone.squeeze(-1)
-        peak = Peak(delay.squeeze(-1), std.squeeze(-1), torch.ones_like(sign), sign, alone, alone)
-        if alone.all():
-            return peak
-        if not alone.any():
-            return self._likeliest()
-        rest = (~alone).nonzero(as_tuple=True)
-        others = self._select(rest)._likeliest()
-        return Peak(*(field.index_put(rest, other[0]) for field, other in zip(peak, others, strict=True)))
-
-    def _select(self, places: tuple[Tensor, ...]) -> "Correlation":
-        """The pairs at these places, as one item of a batch."""
-
-        def pick(field: Tensor) -> Tensor:
-            return field[places][None] if field.ndim == 3 else field
-
-        statistics = WeightStatistics(*map(pick, self.statistics))
-        return replace(self, values=pick(self.values), limits=pick(self.limits), statistics=statistics)
-
-    def _likeliest(self) -> Peak:
-        inside = self._heights().detach() * self._inside()
-        if self.emphasis is not None:
-            inside = inside * self.emphasis
+        inside = heights * (self._inside() if self.emphasis is None else self._inside() * self.emphasis)
         middle = inside[..., 1:-1]
         summits = torch.maximum(inside[..., :-2], inside[..., 2:]).le_(middle).mul_(middle)
         tops, index = largest(summits, min(self.candidates, summits.shape[-1]))
+        if self.emphasis is not None or not self.values.is_cpu:  # asking would make a GPU wait
+            return self._likeliest(tops, index)
+        top, place = tops.max(-1, keepdim=True)
+        alone = (tops >= ALONE * top).sum(-1, keepdim=True) == 1
+        if not alone.any():
+            return self._likeliest(tops, index)
+        before = index.gather(-1, place)
+        delay, height, sign = self._interpolate(before)
+        flanks = heights.gather(-1, (before + _FLANKS).clamp_(0, heights.shape[-1] - 1)).amax(-1, keepdim=True)
+        square = height * height
+        alone &= (flanks < ALONE * top) & (square * self.statistics.bins > ALONE_NATS) & (delay.abs() < self.limits)
+        std = self._variance(square).sqrt()
+        sign, alone = sign.squeeze(-1), alone.squeeze(-1)
+        peak = Peak(
+            self.step * delay.squeeze(-1), self.step * std.squeeze(-1), torch.ones_like(sign), sign, alone, alone
+        )
+        if alone.all():
+            return peak
+        return Peak(*(own.where(alone, other) for own, other in zip(peak, self._likeliest(tops, index), strict=True)))
+
+    def _likeliest(self, tops: Tensor, index: Tensor) -> Peak:
+        """Of the summits that have these heights, and that follow these indices."""
         delay, height, sign = self._interpolate(index)
         nats = self._nats(height)
         prior = ((sign - 1) * (-INVERTED_LOG_ODDS / 2)).masked_fill_(tops == 0, -1e30)  # too few summits leave gaps
@@ -212,7 +202,8 @@ class Correlation:
         """1 within each pair's limit and 0 beyond: as numbers, which multiply far faster than booleans."""
         reach, dtype = self.values.shape[-1] // 2, self.values.dtype.to_real()
         lags = torch.arange(-reach, reach + 1, dtype=dtype, device=self.values.device)
-        return ((self.limits * OVERSAMPLING + 0.5).to(dtype) - lags.abs()).ge_(0)
+        limits = self.limits if any(self.limits.stride()[:2]) else self.limits[:1, :1]  # one that all pairs share
+        return ((limits * OVERSAMPLING + 0.5).to(dtype) - lags.abs()).ge_(0)
 
     def _interpolate(self, before: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The lag, height and sign of the peaks that follow the indices ``before``."""

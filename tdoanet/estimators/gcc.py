@@ -44,7 +44,7 @@ class Spectra:
 
 
 def _phat(spectra: Spectra) -> Tensor:
-    return dsp.power(spectra.cross).add_(FLOOR**2).rsqrt()
+    return dsp.power(spectra.cross).add_(FLOOR**2).rsqrt_()
 
 
 def _scot(spectra: Spectra) -> Tensor:
@@ -166,7 +166,7 @@ def _cross_spectra(
         for group in dsp.split(part, max(1, at_once // sensors), 2):
             group = dsp.spectrum(group * transform.taper if weighting.weights else group, transform.size)
             if weighting.smoothed:
-                power = transform.smooth(dsp.power(group)).sum(2) + (FLOOR if power is None else power)
+                power = transform.smooth_power(group).sum(2) + (FLOOR if power is None else power)
             if phases:
                 scale = dsp.power(group).add_(FLOOR).rsqrt() * transform.flat_band.sqrt()
                 group = group * scale

@@ -35,34 +35,33 @@ class Transform:
     interpolator: Tensor | None  # (whole lags, oversampled lags), where few lags are wanted
     flat: WeightStatistics  # of weights that are all 1
 
-    def smooth(self, values: Tensor) -> Tensor:
-        """The mean over about two blocks, for each block. Bins missing at the end count as 0."""
-        blocks = -(-self.bins // self.width)
-        sums = (
-            F.pad(values, (self.width, (blocks + 1) * self.width - values.shape[-1]))
-            .unflatten(-1, (-1, self.width))
-            .sum(-1)
-        )
+    def smooth(self, values: Tensor, each: int = 1) -> Tensor:
+        """The mean over about two blocks, for each block. ``each`` bin may have several values; missing ones are 0."""
+        blocks, width = -(-self.bins // self.width), each * self.width
+        sums = F.pad(values, (width, (blocks + 1) * width - values.shape[-1])).unflatten(-1, (-1, width)).sum(-1)
         return torch.add(sums[..., 2:] + sums[..., :-2], sums[..., 1:-1], alpha=2) / (4 * self.width)
+
+    def smooth_power(self, spectra: Tensor) -> Tensor:
+        return self.smooth(torch.view_as_real(spectra).flatten(-2).square(), 2)
 
     def is_leakage(self, powers: Tensor) -> Tensor:
         """Which blocks of smoothed powers hold no more than the taper spreads to them from the others.
 
         Leakage comes from the window's ends, which all channels share, so whitening it would make a peak near lag 0.
         """
-        size = powers.shape[-1] * (1 + self.real)
-        leaked = torch.fft.irfft(torch.fft.rfft(powers.detach().double(), size) * self._leakage, size)
-        return powers < leaked[..., : powers.shape[-1]]
+        return powers < powers.detach() @ self._leakage
 
     @cached_property
+    @torch.inference_mode(False)
     def _leakage(self) -> Tensor:
-        """The transform of the share of a block's power that reaches each other block, round a circle."""
-        blocks = -(-self.bins // self.width) * (1 + self.real)
+        """``(blocks, blocks)``: the share of each one's power that reaches each other, round a circle."""
+        blocks = -(-self.bins // self.width)
         response = dsp.power(torch.fft.rfft(self.taper.double(), self.size)) / (self.size * self.taper.square().sum())
         shares = F.pad(response, (self.width // 2, blocks * self.width))[: blocks * self.width].view(blocks, -1).sum(-1)
-        steps = torch.arange(blocks, device=shares.device)
-        steps = steps.minimum(blocks - steps)
-        return torch.fft.rfft(LEAKAGE_MARGIN * shares[steps] * (steps > 2)).real  # smoothing reaches the nearer ones
+        index = torch.arange(blocks, dtype=torch.int32, device=shares.device)
+        steps = (index[:, None] - index).abs_()
+        shares[:3] = 0  # smoothing reaches the nearer ones
+        return (LEAKAGE_MARGIN * shares).to(self.taper)[steps if self.real else steps.minimum(blocks - steps)]
 
     def spread(self, blocks: Tensor) -> Tensor:
         """Give each bin its block's value."""

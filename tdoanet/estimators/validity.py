@@ -25,7 +25,7 @@ from torch import Tensor
 from tdoanet import dsp
 from tdoanet.estimators.correlation import LOBE, OVERSAMPLING
 from tdoanet.estimators.response import Job, Peak
-from tdoanet.estimators.transform import make_transform
+from tdoanet.estimators.transform import Transform, make_transform
 
 LEAST_SAMPLES = 256  # a shorter window has no parts to compare
 BLOCK = 32  # samples of a coarse envelope
@@ -40,7 +40,6 @@ NEARBY = 512  # samples either side of the peak that are looked at
 PARTS = 4
 LONGEST_PART = 2**14  # samples
 LOUD_SHARE = 0.2  # of the energy in the part that shows the delay best: fainter parts may hold only its echoes
-EQUAL = 0.5  # of the best part's correlation coefficient: if all reach it, the delay holds
 RIVAL = 6.0  # standard deviations of a part's own peak
 ABSENT = 0.4  # of that peak: the height below which the part does not show the window's delay
 CLOSURE_STDS, CLOSURE_STEPS = 4.0, 1.0  # of a loop's misfit; echoes shift a peak by a fraction of a step beyond its std
@@ -102,7 +101,7 @@ def _examined(job: Job, peak: Peak, wanted: Tensor, step: float, onsets: bool, d
 
 
 def _split(wanted: Tensor, samples: int) -> Iterator[Tensor]:
-    places, at_once = wanted.nonzero()[:, 0], max(1, dsp.CACHE_VALUES // samples)
+    places, at_once = wanted.nonzero()[:, 0], max(1, 2 * dsp.CACHE_VALUES // samples)
     return (places[start : start + at_once] for start in range(0, len(places), at_once))
 
 
@@ -131,7 +130,9 @@ def _overlap(signals: Tensor, rows: Tensor, sensors: Tensor, delay: Tensor) -> t
 def _aligned(job: Job, suspects: Suspects, starts: Tensor, length: int) -> Tensor:
     """``(suspects, parts, 2, length)`` from ``(suspects, parts)`` starts, with the whole samples of the delay gone."""
     samples = job.signals.shape[-1]
-    starts = torch.stack([starts + suspects.delay.round().long()[:, None], starts], -1)
+    lead = suspects.delay.round().long()[:, None]
+    starts = starts.minimum(samples - length - lead.relu()).maximum((-lead).clamp(0, samples - length))
+    starts = torch.stack([starts + lead, starts], -1)
     inside = starts.clamp(0, samples - length)
     cut = job.signals.unfold(-1, length, 1)[suspects.rows[:, None, None], suspects.sensors[:, None], inside]
     if (beyond := (starts != inside).nonzero(as_tuple=True))[0].numel():
@@ -140,14 +141,13 @@ def _aligned(job: Job, suspects: Suspects, starts: Tensor, length: int) -> Tenso
     return cut
 
 
-def _spectra(cut: Tensor, reach: int, band: tuple[float, float] | None) -> tuple[Tensor, int]:
-    """The spectra of ``(..., samples)``, as they are and whitened, on a new first axis; and the FFT's length."""
-    length = cut.shape[-1]
-    transform = make_transform(length, dsp.fast_length(length + reach), band, cut.dtype, cut.device)
-    spectra = dsp.spectrum(cut * transform.taper, transform.size) * transform.band
-    power = transform.smooth(dsp.power(spectra)) + 1e-10
-    white = spectra * transform.spread(power.rsqrt() * ~transform.is_leakage(power))
-    return torch.stack([spectra, white]), transform.size
+def _spectra(cut: Tensor, size: int, band: tuple[float, float] | None) -> tuple[Tensor, Tensor, Transform]:
+    """The spectra of ``(..., samples)``, and the gain of each block that whitens them."""
+    transform = make_transform(cut.shape[-1], size, band, cut.dtype, cut.device)
+    spectra = dsp.spectrum(cut * transform.taper, size)
+    spectra = spectra if band is None else spectra * transform.band
+    power = transform.smooth_power(spectra) + 1e-10
+    return spectra, power.rsqrt() * ~transform.is_leakage(power), transform
 
 
 def _deviations(job: Job, suspects: Suspects) -> Tensor:
@@ -157,7 +157,8 @@ def _deviations(job: Job, suspects: Suspects) -> Tensor:
     middle = _sliding(suspects.overlap, length // BLOCK // 2).add_(suspects.overlap).argmax(-1, keepdim=True) * BLOCK
     reach = min(NEARBY, length // 2)
     cut = _aligned(job, suspects, (middle - length // 2).clamp(0, samples - length), length)[:, 0]
-    spectra, size = _spectra(cut, reach, job.band)
+    spectra, gains, transform = _spectra(cut, size := dsp.fast_length(length + reach), job.band)
+    spectra = torch.stack([spectra, spectra * transform.spread(gains)]) * transform.band
     cross = spectra[..., 0, :] * spectra[..., 1, :].conj()
     weights = dsp.power(cross)
     squares = dsp.power(dsp.central_lags(cross, size, reach, real=real, oversampling=OVERSAMPLING))
@@ -199,52 +200,42 @@ def _over_envelopes(spectra: Tensor, turn: Tensor, energy: Tensor, size: int, re
 
 
 def _drifts(job: Job, suspects: Suspects) -> Tensor:
-    """Whether some loud part of the window has another delay."""
+    """Whether a loud part of the window has a clear peak, and none at the window's delay."""
     count = suspects.overlap.shape[-1] // PARTS
     length = min(count * BLOCK, LONGEST_PART)
     parts = suspects.overlap[:, : PARTS * count].unflatten(-1, (PARTS, count))
-    firsts = (_sliding(parts, length // BLOCK).argmax(-1) * BLOCK - length // 2).clamp(0, count * BLOCK - length)
-    cut = _aligned(job, suspects, firsts + count * BLOCK * torch.arange(PARTS, device=firsts.device), length)
-    energies, drifts = parts.sum(-1), torch.zeros_like(suspects.delay, dtype=torch.bool)
-    rest = (~_holds_throughout(cut, energies)).nonzero()[:, 0]
-    if len(rest):
-        drifts[rest] = _peaks_elsewhere(job, suspects.select(rest), cut[rest], energies[rest])
-    return drifts
-
-
-def _holds_throughout(cut: Tensor, energies: Tensor) -> Tensor:
-    """Whether the loud parts of ``(suspects, parts, 2, length)`` correlate about equally at lag 0: a cheap test."""
-    first, second = cut.diff().unbind(-2)
-    if cut.is_complex():
-        products = torch.linalg.vecdot(first, second).abs()
-        first, second = (torch.view_as_real(part).flatten(-2) for part in (first, second))
-    else:
-        products = torch.linalg.vecdot(first, second)
-    coefficients = products / (torch.linalg.vector_norm(first, dim=-1) * torch.linalg.vector_norm(second, dim=-1))
-    coefficients = coefficients * coefficients.sum(-1, keepdim=True).sign()
-    best, part = coefficients.max(-1, keepdim=True)
-    return ((coefficients > EQUAL * best) | (energies < LOUD_SHARE**2 * energies.gather(-1, part))).all(-1)
-
-
-def _peaks_elsewhere(job: Job, suspects: Suspects, cut: Tensor, energies: Tensor) -> Tensor:
-    """Whether a part of ``cut`` that is loud, by ``energies``, has a clear peak and none at the window's delay."""
-    reach = min(cut.shape[-1] // 2, max(NEARBY // 2, 2 * job.max_lag))
-    spectra, size = _spectra(cut, reach, job.band)
-    cross = spectra[..., 0, :] * spectra[..., 1, :].conj()
-    squares = dsp.power(dsp.central_lags(cross, size, reach, real=not cut.is_complex(), oversampling=OVERSAMPLING))
-    squares = (squares / squares.sqrt().mean(-1, keepdim=True).square()).nan_to_num_(0, 0) * (
-        2 / math.pi
-    )  # in variances
-    lags = torch.linspace(-reach, reach, squares.shape[-1], dtype=squares.dtype, device=squares.device)
-    lags = (lags + suspects.delay.round()[:, None])[:, None]
-    same = (lags - suspects.delay[:, None, None]).abs() <= suspects.slack[:, None, None]
+    starts = count * BLOCK * torch.arange(PARTS, device=parts.device)
+    if length < count * BLOCK:
+        starts = starts + (_sliding(parts, length // BLOCK).argmax(-1) * BLOCK - length // 2).clamp(
+            0, count * BLOCK - length
+        )
+    reach = min(length // 2 - 1, max(NEARBY // 2, 2 * job.max_lag))
+    heights = _part_heights(_aligned(job, suspects, starts, length), reach, job.band)
+    lags = torch.arange(0.25 - reach, reach, dtype=heights.dtype, device=heights.device)
+    lags = lags + suspects.delay.round().to(lags)[:, None]
+    delay, slack, limit = (one.to(lags)[:, None] for one in (suspects.delay, suspects.slack, suspects.limit))
+    highest = (heights * (limit + 0.5 - lags.abs()).ge_(0)[:, None]).amax(-1)
     # A wide std may cover a drift, so the parts are compared at the one lag within it that suits them best.
-    place = (squares.sum(-2, keepdim=True) * same).argmax(-1, keepdim=True) + torch.arange(-1, 2, device=lags.device)
-    here = squares.gather(-1, place.clamp(0, squares.shape[-1] - 1).expand(-1, -1, PARTS, -1)).amax(-1)
-    highest = (squares * (lags.abs() <= suspects.limit[:, None, None])).amax(-1)
+    place = dsp.argmax(heights.square().sum(-2).mul_((slack + 0.5 - (lags - delay).abs_()).ge_(0)))[1]
+    here = heights.gather(-1, place[..., None].expand(-1, -1, PARTS, 1))[..., 0]
+    energies = parts.sum(-1)
     loud = energies > LOUD_SHARE**2 * energies.gather(-1, here.amax(0).argmax(-1, keepdim=True))
-    elsewhere = ((highest > RIVAL**2) & (here < ABSENT**2 * highest)).any(0) & ~(here > RIVAL**2).all(0)
+    elsewhere = ((highest > RIVAL) & (here < ABSENT * highest)).any(0) & ~(here > RIVAL).all(0)
     return (loud & elsewhere).any(-1)
+
+
+def _part_heights(cut: Tensor, reach: int, band: tuple[float, float] | None) -> Tensor:
+    """The plain and the whitened correlation of ``(..., 2, length)``, on a new first axis, in standard deviations.
+
+    Each value is the higher of a whole lag's, from ``-reach`` on, and that of its sum with the next, in which a peak
+    between the two shows. Far lags wrap round.
+    """
+    spectra, gains, transform = _spectra(cut, dsp.fast_length(cut.shape[-1]), band)
+    cross = spectra[..., 0, :] * spectra[..., 1, :].conj()
+    cross = torch.stack([cross, cross * transform.spread(gains.prod(-2))])
+    values = dsp.central_lags(cross, transform.size, reach, real=not cut.is_complex())
+    both = values[..., :-1].abs(), (values[..., :-1] + values[..., 1:]).abs()
+    return torch.maximum(*(one.div_(one.mean(-1, keepdim=True) * math.sqrt(math.pi / 2) + 1e-30) for one in both))
 
 
 @torch.no_grad()
