@@ -12,6 +12,7 @@ from scipy.optimize import least_squares
 
 from benchmarks.timing import Row, best_times, duration, on_threads
 from tdoanet.geometry import all_pairs
+from tdoanet.model import Deployment
 from tdoanet.solvers import solve
 
 PEER = "SciPy with a Jacobian"
@@ -44,15 +45,14 @@ def scene(
 
 
 def with_scipy(sensors: np.ndarray, arrivals: np.ndarray, robust: bool = False) -> None:
-    """A ``robust`` fit has a soft L1 loss at the true noise, and gives a covariance."""
+    """A ``robust`` fit goes on under a soft L1 loss, which is faster than starting with it, and gives a covariance."""
     for places, lengths in zip(sensors, arrivals * SPEED, strict=True):
         start = np.append(places.mean(0), 0)
         start[3] -= residuals(start, places, lengths).mean()
+        fit = least_squares(residuals, start, jacobian, method="lm", args=(places, lengths))
         if robust:
-            fit = least_squares(residuals, start, jacobian, loss="soft_l1", f_scale=NOISE, args=(places, lengths))
+            fit = least_squares(residuals, fit.x, jacobian, loss="soft_l1", f_scale=3 * NOISE, args=(places, lengths))
             np.linalg.inv(fit.jac.T @ fit.jac * (len(places) - len(start)) / (2 * fit.cost))
-        else:
-            least_squares(residuals, start, jacobian, method="lm", args=(places, lengths))
 
 
 def jacobian(unknowns: np.ndarray, sensors: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -90,14 +90,16 @@ def run(device: torch.device) -> Iterator[Row]:
     yield batch("rmsprop_af", scene(1000), None, ours(*scene(1000), method="rmsprop_af"))
 
     few = scene(PEER_EVENTS)
-    tensors = partial(torch.as_tensor, device=device)
-    kinds: list[tuple[str, Any, Any, float]] = [
-        ("NumPy", solve, np.asarray, 1 / 1.6),
-        ("tensors", solve, tensors, 1 / 1.6),
-        ("torch.compile", torch.compile(solve), tensors, 1),
+    known = [
+        (Deployment.of(torch.tensor(s, device=device), speed=SPEED), torch.tensor(a)) for s, a in zip(*few, strict=True)
     ]
-    for kind, solver, convert, target in kinds:
-        calls = [partial(solver, convert(s), speed=SPEED, arrivals=convert(a)) for s, a in zip(*few, strict=True)]
+    compiled = torch.compile(solve)
+    kinds: list[tuple[str, list[partial], float]] = [
+        ("NumPy", [partial(solve, s, speed=SPEED, arrivals=a) for s, a in zip(*few, strict=True)], 1 / 1.6),
+        ("a Deployment and a tensor", [partial(solve, s, arrivals=a) for s, a in known], 1 / 1.6),
+        ("the same under torch.compile", [partial(compiled, s, arrivals=a) for s, a in known], 1),
+    ]
+    for kind, calls, target in kinds:
         peers = partial(with_scipy, *few, robust=True), partial(with_scipy, *few)
         mine, robust, plain = np.array(best_times(partial(_call_each, calls), *peers)) / PEER_EVENTS
         note = f"its plain fit takes {duration(plain)}"

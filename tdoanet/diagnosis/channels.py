@@ -18,6 +18,7 @@ from tdoanet.localize.directions import for_directions
 from tdoanet.localize.events import SMALL_CROSSING
 from tdoanet.localize.fit import HANDHELD
 from tdoanet.localize.geometry import Geometry
+from tdoanet.localize.measurement import COMPACT_ERROR
 from tdoanet.localize.neighbours import NEAREST
 from tdoanet.model import Deployment
 from tdoanet.solvers import EventTable
@@ -84,7 +85,8 @@ def _closed_arrivals(
     is_closed = (loops >= max(1, (count - 2) // 3)) & (signs.abs().sum(2, keepdim=True) > 0)
     anchor = (loops * is_closed * signs.abs()).sum(2).argmax(1)[:, None, None]
     arrivals = delays.where(is_closed, math.nan).take_along_dim(anchor, 2)[..., 0]
-    return EventTable.of(deployment, arrivals=arrivals, times=torch.cat(starts)), signs.sum(2).sign().numpy()
+    table = EventTable.of(deployment, arrivals=arrivals, std=COMPACT_ERROR / rate, std_dof=0, times=torch.cat(starts))
+    return table, signs.sum(2).sign().numpy()
 
 
 def channel_findings(audio: Audio, deployment: Deployment, stretches: Sequence[tuple[float, float]]) -> list[Finding]:

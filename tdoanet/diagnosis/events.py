@@ -59,8 +59,8 @@ def diagnose(table: EventTable) -> Diagnosis:
     events = _Events(replace(table, device=torch.device("cpu")))
     if not events.is_still:
         return nothing
-    findings, out = events.whole_mistakes()
-    fit = events.fit(out)
+    findings, out = events.whole_mistakes(fit := events.fit(torch.zeros(count, dtype=torch.bool)))
+    fit = events.fit(out) if out.any() else fit
     if not findings or out.any():
         fit, out = events.without_suspects(fit, out)
         explained = [events.explain(fit, sensor, out) for sensor in out.nonzero()[:, 0].tolist()]
@@ -115,20 +115,21 @@ class _Events:
         return _Fit(spread[:, :-1], positions, float(noise.nanmedian()))
 
     def _residuals(self, table: EventTable, places: Tensor, out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """``places`` are ``(sensors, dims)`` or, for each event, ``(events, sensors, dims)``."""
+        """``places`` are ``(sensors, dims)`` and ``out`` is ``(sensors,)``. Each event may have its own."""
         sensors = places.expand(len(table), -1, -1).take_along_dim(table.ids[..., None], 1)
-        deployment, used = replace(table.deployment, sensors=sensors), table.heard & ~out[table.ids]
+        used = table.heard & ~out.expand(len(table), -1).gather(1, table.ids)
+        deployment = replace(table.deployment, sensors=sensors)
         fix = solve(deployment, arrivals=table.values.where(used, math.nan))
         far = table.centres + DIRECTION_RADII**2 * self.table.radius * fix.direction
         positions = fix.position.where(fix.position.isfinite(), far).where((fix.spare > 0)[:, None], math.nan)
         left = table.values - deployment.travel_times(positions)
         return left - left.where(fix.inliers, math.nan).nanmean(1, keepdim=True), positions, fix.noise
 
-    def whole_mistakes(self) -> tuple[list[Finding], Tensor]:
-        """Those that spoil every event, or else the sensors that do."""
+    def whole_mistakes(self, first: _Fit) -> tuple[list[Finding], Tensor]:
+        """Those that spoil every event of the ``first`` fit, or else the sensors that do."""
         count = self.table.sensors
         out, order = torch.zeros(count, dtype=torch.bool), torch.arange(count)
-        left = (first := self.fit(out)).residuals.abs()
+        left = first.residuals.abs()
         if not left.nanquantile(0.75, 1).nanmedian() > self.least / CLEARER:
             return [], out
         worst = left.nanmedian(0).values.nan_to_num().argsort(descending=True)[:MOST_SWAPPED].tolist()
@@ -137,7 +138,10 @@ class _Events:
         is_sound = self.speed < RADIO
         factors = [*SPEEDS, WATER_AND_AIR, 1 / WATER_AND_AIR] * is_sound + [1 / one for one in UNITS.values()]
         hypotheses = [(one, 1.0) for one in (order, *orders, *turned)] + [(order, one) for one in factors]
-        misfits = self._misfits(hypotheses)
+        # A few events pick out the hypotheses that are worth more.
+        tried = [0, *(1 + self._misfits(hypotheses[1:], TRIAL_EVENTS // 4).argsort()[:MOST_SWAPPED]).tolist()]
+        misfits = torch.full((len(hypotheses),), math.inf, dtype=torch.float64)
+        misfits[tried] = self._misfits([hypotheses[number] for number in tried])
         best = int(misfits.argmin())
         if self.places.shape[1] == 2 and count > 5:  # a source above the plane looks like a higher speed
             raised = _Events(replace(self.table, deployment=self.table.deployment.in_three_dimensions()))
@@ -146,7 +150,9 @@ class _Events:
                 return [Finding("heights")], out
         is_one_spot = len(self.table.spots(first.positions.nan_to_num())[0].unique()) < FEWEST_SPOTS
         is_doubtful = is_one_spot and 1 != hypotheses[best][1] < SPEEDS[-1]
-        if is_doubtful or not misfits[best] < min(float(misfits[0]) / CLEARER, self.least):
+        # Under large stated errors, an array that is small enough fits anything.
+        most = min(float(misfits[0]) / CLEARER, self.least, COARSE * self.table.crossing / hypotheses[best][1])
+        if is_doubtful or not misfits[best] < most:
             return [], self._one_sensor(out, worst)
         order, factor = hypotheses[best]
         if 0 < best <= len(orders):
@@ -157,10 +163,9 @@ class _Events:
         factor = float(finer[self._misfits([(order, one) for one in finer]).argmin()])
         return [speed_finding(factor, self.speed)], out
 
-    def _misfits(self, hypotheses: list[tuple[Tensor, float]]) -> Tensor:
+    def _misfits(self, hypotheses: list[tuple[Tensor, float]], events: int = TRIAL_EVENTS) -> Tensor:
         """The median event's upper quartile of the residuals, for each order of the sensors and factor on the speed."""
-        order = self.table.heard.sum(1) + evenly(len(self.table))
-        some = order.argsort(descending=True)[: min(TRIAL_EVENTS, MOST_ARRIVALS // int(order.max()) + 1)]
+        some = self._best_heard(events)
         table = self.table[some.repeat(len(hypotheses))]
         places = torch.stack([self.places[order] for order, _ in hypotheses]).repeat_interleave(len(some), 0)
         factors = torch.tensor([factor for _, factor in hypotheses]).double().repeat_interleave(len(some))[:, None]
@@ -169,10 +174,18 @@ class _Events:
         left = left.abs().nan_to_num(math.inf).where(table.heard, math.nan).clamp(max=1e3 * self.tolerance)
         return left.nanquantile(0.75, 1).view(len(hypotheses), -1).nanquantile(0.5, 1)
 
+    def _best_heard(self, events: int) -> Tensor:
+        order = self.table.heard.sum(1) + evenly(len(self.table))
+        return order.argsort(descending=True)[: min(events, MOST_ARRIVALS // int(order.max()) + 1)]
+
     def _one_sensor(self, out: Tensor, suspects: list[int]) -> Tensor:
         """With few to spare, the solver cannot name a wrong sensor, so each is left out in turn."""
-        masks = [out.index_fill(0, torch.tensor(sensor), True) for sensor in suspects]
-        noises = torch.tensor([self.fit(mask).noise for mask in masks]).nan_to_num(math.inf)
+        masks = torch.stack([out.index_fill(0, torch.tensor(sensor), True) for sensor in suspects])
+        some = self._best_heard(2 * TRIAL_EVENTS)
+        noises = self._residuals(
+            self.table[some.repeat(len(masks))], self.places, masks.repeat_interleave(len(some), 0)
+        )[2]
+        noises = noises.view(len(masks), -1).nanmedian(1).values.nan_to_num(math.inf)
         return masks[int(noises.argmin())] if CLEARER * noises.min() < noises.median() < math.inf else out
 
     def without_suspects(self, fit: _Fit, out: Tensor) -> tuple[_Fit, Tensor]:

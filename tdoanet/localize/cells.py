@@ -15,14 +15,16 @@ def spectrum_of(levels: np.ndarray) -> np.ndarray:
 
 def spread(values: np.ndarray, before: int, after: int, axis: int = -2) -> np.ndarray:
     """Each value also reaches ``before`` and ``after`` steps along an axis, and the greatest wins."""
-    values = np.moveaxis(values.copy(), axis, 0)
-    for view, reach in ((values, after), (values[::-1], before)):
+    # Two buffers that have the axis first keep every step in contiguous memory that does not overlap.
+    values, spare = np.array(values.swapaxes(0, axis), order="C"), np.empty_like(values.swapaxes(0, axis), order="C")
+    for order, reach in ((1, after), (-1, before)):
         done = 0
-        while done < min(reach, len(view) - 1):
-            step = min(done + 1, reach - done)
-            np.maximum(view[step:], view[:-step], out=view[step:])
-            done += step
-    return np.moveaxis(values, 0, axis)
+        while done < min(reach, len(values) - 1):
+            step, old, new = min(done + 1, reach - done), values[::order], spare[::order]
+            new[:step] = old[:step]
+            np.maximum(old[step:], old[:-step], out=new[step:])
+            values, spare, done = spare, values, done + step
+    return values.swapaxes(0, axis)
 
 
 def moving_sum(values: np.ndarray, reach: int, axis: int = -2) -> np.ndarray:

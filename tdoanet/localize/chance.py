@@ -10,6 +10,7 @@ weather too, so they are put back, and the others are tried again.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -40,22 +41,24 @@ def beyond_chance(sounds: list[Sound], onsets: np.ndarray, quantum: float, spect
 
 
 def _passing(sounds: list[Sound], onsets: np.ndarray, quantum: float, spectrogram: Spectrogram) -> list[Sound]:
-    size = dsp.fast_length(onsets.shape[1])
-    odds = [-sound.places + (len(sound.sensors) - 1) * math.log(1 - HEARING) for sound in sounds]
-    for sensor in np.unique([own for sound in sounds for own in sound.sensors[1 : sound.heard]]).tolist():
-        theirs = None
-        for index, sound in enumerate(sounds):
-            if odds[index] < SURE_ODDS and sensor in sound.sensors[1 : sound.heard]:
-                if theirs is None:
-                    background = _without(sounds, sensor, onsets[sensor] * np.float32(quantum), spectrogram)
-                    theirs = torch.fft.rfft(torch.from_numpy(saturated(background.T)), size)
-                template, height = weights(sound.onsets).T, float(sound.heights[sound.sensors == sensor][0])
-                bands = template.any(1)
-                ours = torch.fft.rfft(torch.from_numpy(template[bands]), size)
-                slides = torch.fft.irfft((theirs[torch.from_numpy(bands)] * ours.conj()).sum(0), size)
-                chance = _chance(slides, height, sound.width)
-                odds[index] += math.log1p(HEARING / (1 - HEARING) * SHAPE * chance ** (SHAPE - 1))
-    return [sound for sound, own in zip(sounds, odds, strict=True) if own >= SURE_ODDS]
+    size, passing = dsp.fast_length(onsets.shape[1]), []
+
+    @cache
+    def background(sensor: int) -> Tensor:
+        cells = _without(sounds, sensor, onsets[sensor] * np.float32(quantum), spectrogram)
+        return torch.fft.rfft(torch.from_numpy(saturated(cells.T.copy())), size)
+
+    for sound in sounds:
+        odds, template = -sound.places + (len(sound.sensors) - 1) * math.log(1 - HEARING), weights(sound.onsets).T
+        bands = torch.from_numpy(np.flatnonzero(template.any(1)))
+        ours = torch.fft.rfft(torch.from_numpy(template)[bands], size).conj_physical_()
+        for sensor, height in zip(sound.sensors[1 : sound.heard].tolist(), sound.heights[1:].tolist(), strict=False):
+            slides = torch.fft.irfft(background(sensor).index_select(0, bands).mul_(ours).sum(0), size)
+            odds += math.log1p(HEARING / (1 - HEARING) * SHAPE * _chance(slides, height, sound.width) ** (SHAPE - 1))
+            if odds >= SURE_ODDS:
+                passing.append(sound)
+                break
+    return passing
 
 
 def _without(sounds: Sequence[Sound], sensor: int, onsets: np.ndarray, spectrogram: Spectrogram) -> np.ndarray:

@@ -68,10 +68,12 @@ class Pursuit:
         spectrogram: Spectrogram,
         deployment: Deployment,
         nodes: SmallNodes,
+        marked: np.ndarray | None = None,
     ) -> None:
         """``channels`` are sensors' indices with their signals. A sensor that is not among them heard nothing.
 
-        The first sensor of each of the ``nodes`` gets the mean of their cells.
+        The first sensor of each of the ``nodes`` gets the mean of their cells. With ``marked``, rows of a sensor, a
+        first frame and a stop, sounds are sought only from there.
         """
         shape = deployment.count, -(-samples // spectrogram.hop) + 1, spectrogram.members.shape[1]
         self.level, self.onset = np.zeros((2, *shape), np.uint8)
@@ -85,18 +87,22 @@ class Pursuit:
         working = [sensor for sensor in sorted(read) if self.level[sensor].any()]
         for sensor in working:
             self.untried[sensor] = _priority(self.onset[sensor], self.level[sensor])
+        self.allowed = np.full(shape[:2], marked is None)
+        for sensor, first, stop in () if marked is None else marked.clip(0):
+            self.allowed[sensor, first:stop] = True
         self.spectrogram = spectrogram
         self.network = Neighbourhoods(deployment, np.array(working, int), spectrogram.rate)
         self.witnesses = max(2, min(WITNESSES, len(working) - 1))
         self.found: list[Sound] = []
 
     def sounds(self) -> list[Sound]:
-        highest, whole = self.untried.max(1) * (len(self.network.working) > 1), self.onset.copy()
+        highest, whole = (self.untried * self.allowed).max(1) * (len(self.network.working) > 1), self.onset.copy()
         while highest.any():
             sensor = int(highest.argmax())
-            if self.untried[sensor].max() == highest[sensor]:  # else it has fallen since, and another may lead
-                self._explain(sensor, int(self.untried[sensor].argmax()))
-            highest[sensor] = self.untried[sensor].max()
+            frame = int((self.untried[sensor] * self.allowed[sensor]).argmax())
+            if self.untried[sensor, frame] == highest[sensor]:  # else it has fallen since, and another may lead
+                self._explain(sensor, frame)
+            highest[sensor] = (self.untried[sensor] * self.allowed[sensor]).max()
         found = beyond_chance(self.found, whole, QUANTUM, self.spectrogram)
         impulses = [one for one in found if one.is_impulse]
         return [
@@ -218,9 +224,12 @@ class Pursuit:
             heights[0], lags = np.inf, found.lags + shifts
             levels = _cut(self.level, seed.near.sensors, seed.first + start + lags, max(note, len(cells)))
             means = np.tensordot(levels[:, : len(cells)], cells / cells.sum(), 2)
-            if (heights > WITNESS_NATS).sum() < self.witnesses or means[heights > WITNESS_NATS].max() > means[
-                0
-            ] + FADED:
+            is_witness = heights > WITNESS_NATS
+            is_allowed = self.allowed[seed.near.sensors, (seed.first + start + lags).clip(0, self.allowed.shape[1] - 1)]
+            if (
+                is_witness.sum() < self.witnesses
+                or means.max(initial=0, where=is_witness & is_allowed) > means[0] + FADED
+            ):
                 continue  # too few heard it, or it is a remnant of a sound that was louder elsewhere
             order, near = np.argsort(-heights, kind="stable"), seed.near
             width = round(min(6 * math.hypot(near.tolerance, found.blur / 2), 2 * near.reach.max()))

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tdoanet.dsp import evenly
+from tdoanet.dsp import CACHE_VALUES, evenly
 from tdoanet.estimators.checks import condition, relative_band
 from tdoanet.estimators.common_mode import FRAME
 from tdoanet.inputs import Band
@@ -90,10 +90,15 @@ class DirectionScorer:
         rises, frequency = np.take_along_axis(rises, frame, 1), np.broadcast_to(self.used[:, None], frame.shape)
         phasors = np.moveaxis(spectra[:, frame, frequency] / np.sqrt(power[:, frame, frequency]), 0, -1)
         kept, live = rises > LEAST_RISE, max(int(spectra.any((1, 2)).sum()), 2)
-        beams = (phasors.astype(np.complex64) @ self._steering)[kept]
-        likelihoods = np.square(np.square(1 / (1 - (beams.real**2 + beams.imag**2) * (CONCENTRATION / live**2))))
-        means, shares = likelihoods.mean(1, keepdims=True), SHARE * (1 - 1 / rises[kept])
-        ratios = (likelihoods - means) / (means + 1 / (1 - CONCENTRATION))
+        # The real and the imaginary part of each beam, from one real product.
+        scaled = (phasors * (math.sqrt(CONCENTRATION) / live)).astype(np.complex64)
+        both = torch.from_numpy(np.concatenate([scaled, 1j * scaled], 1).view(np.float32))
+        step = max(1, CACHE_VALUES // (4 * len(self.leads) * frame.shape[1]))
+        parts = zip(both.split(step), self._steering.split(step), strict=True)
+        beams = torch.cat([torch.add(*torch.bmm(*part).square_().chunk(2, 1)) for part in parts]).flatten(0, 1)
+        likelihoods = beams.index_select(0, torch.from_numpy(np.flatnonzero(kept))).sub_(1).square_().pow_(-2)
+        means, shares = likelihoods.mean(1, keepdim=True), SHARE * (1 - 1 / rises[kept])
+        ratios = likelihoods.sub_(means).div_(means + 1 / (1 - CONCENTRATION)).numpy()
         return Bins(frame[kept], frequency[kept], phasors[kept], shares / (1 - shares), ratios)
 
     def best(
@@ -107,20 +112,19 @@ class DirectionScorer:
 
         None if it cannot be told from one of those.
         """
+        ratios = bins.ratios if gate is None else bins.ratios[:, gate]
         if gate is None:
             gate, log_prior = np.arange(len(self.leads)), -math.log(len(self.leads))
         shares = bins.shares
         for leads in others:
             shares = shares / (2 + self.explained(bins, leads))
         shares = shares / (1 + shares)
-        votes = bins.ratios[:, gate] * shares[:, None]
-        scores = np.log1p(votes).sum(0) + log_prior
+        scores = torch.from_numpy(ratios * shares[:, None]).add_(1).log_().sum(0).numpy() + log_prior
         best = scores.argmax()
         if any(self.merges(self.leads[gate[best]], leads) for leads in others):
             return None
-        return Direction(
-            float(np.logaddexp.reduce(scores)), gate[best], (votes[:, best] + shares) / (1 + votes[:, best])
-        )
+        votes, most = ratios[:, best] * shares, float(scores[best])
+        return Direction(most + math.log(np.exp(scores - most).sum()), gate[best], (votes + shares) / (1 + votes))
 
     def explained(self, bins: Bins, leads: np.ndarray) -> np.ndarray:
         """Each bin's ratio for a source that has these ``leads``, give or take the scatter of its echoes."""
@@ -131,9 +135,10 @@ class DirectionScorer:
         return bool(np.nansum(np.square(leads - others)) < (RESOLUTION * self.widths[0]) ** 2)
 
     @cached_property
-    def _steering(self) -> np.ndarray:
-        angles = (self.radians[self.used, None, None] * self.leads.T).astype(np.float32)
-        return np.cos(angles) + 1j * np.sin(angles)
+    def _steering(self) -> Tensor:
+        """``(frequencies, 2 sensors, directions)``."""
+        angles = torch.from_numpy(self.radians[self.used, None, None] * self.leads.T).float()
+        return torch.stack([angles.cos(), -angles.sin()], 2).flatten(1, 2)
 
 
 def separate(signals: Tensor, sample_rate: float, geometry: Geometry, band: Band, sources: int) -> Tensor:

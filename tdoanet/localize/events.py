@@ -1,7 +1,7 @@
 """Events: the sounds in a recording of any length, found piece by piece."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Unpack
@@ -17,9 +17,11 @@ from tdoanet.localize.cells import spread
 from tdoanet.localize.conditioning import Audio
 from tdoanet.localize.detection import Pursuit
 from tdoanet.localize.geometry import Geometry
+from tdoanet.localize.labels import Detections
 from tdoanet.localize.neighbours import SmallNodes, is_large, nearest_sensors
-from tdoanet.localize.sounds import FAINTEST, LONGEST, NOTE, Sound
+from tdoanet.localize.sounds import FAINTEST, GAP, LONGEST, NOTE, Sound
 from tdoanet.model import Deployment, Knowledge
+from tdoanet.model.nodes import FREE_CLOCK
 from tdoanet.spectrogram import Spectrogram, noise_floor
 
 PIECE = 60.0  # s examined at once, besides the overlap; noise floors follow the recording at this pace
@@ -143,6 +145,7 @@ class Detector:
     @classmethod
     def of(cls, deployment: Deployment, sample_rate: float, band: Band, is_complex: bool) -> "Detector":
         relative_band(band, sample_rate, is_complex)
+        require_near_clocks(deployment)
         spectrogram = Spectrogram.for_onsets(sample_rate, band, is_complex)
         nearest = nearest_sensors(deployment, nodes := SmallNodes.of(deployment))
         places, speed = deployment.sensors.detach().cpu(), float(deployment.speed.detach())
@@ -155,17 +158,22 @@ class Detector:
         return cls(deployment, spectrogram, nodes, nearest, is_small, overlap, length)
 
     def events(
-        self, audio: Audio, start: int, stop: int, limits: tuple[int, int], sensors: Sequence[int] | None = None
+        self, audio: Audio, start: int, stop: int, limits: tuple[int, int], detections: Detections | None = None
     ) -> list[Event]:
-        """The sounds from sample ``start`` to ``stop`` and in the overlap, at all or some sensors, in order of onset.
+        """The sounds from sample ``start`` to ``stop`` and in the overlap, in order of onset.
 
-        The recording runs between the ``limits``.
+        The recording runs between the ``limits``. With ``detections``, sounds are sought from their clips alone.
         """
         first, last = max(limits[0], start - self.overlap), min(limits[1], stop + self.overlap)
         first -= (first - limits[0]) % self.spectrogram.hop  # so that neighbouring pieces have the same frames
-        sensors = range(self.deployment.count) if sensors is None else sensors
+        sensors, marked = list(range(self.deployment.count)), None
+        if detections is not None:
+            sensors = self.nodes.whole(np.unique(self.nearest[detections.sensor])).tolist()
+            clips = np.column_stack([detections.starts - GAP * self.spectrogram.tempo, detections.ends])
+            frames = ((clips - first / audio.sample_rate) * self.spectrogram.rate).astype(int)
+            marked = np.column_stack([detections.sensor, frames[:, 0], frames[:, 1] + 1])
         channels = audio.channels(self.deployment, sensors, first, last - first)
-        sounds = Pursuit(channels, last - first, self.spectrogram, self.deployment, self.nodes).sounds()
+        sounds = Pursuit(channels, last - first, self.spectrogram, self.deployment, self.nodes, marked).sounds()
         return sorted((self._event(sound, first, limits) for sound in sounds), key=lambda event: event.onset)
 
     def _event(self, sound: Sound, first: int, limits: tuple[int, int]) -> Event:
@@ -197,6 +205,15 @@ class Detector:
             sound.pattern,
             blur,
             spectrogram,
+        )
+
+
+def require_near_clocks(deployment: Deployment) -> None:
+    """Over a longer search than that of a node that nothing ties, any sound finds a match at the other sensors."""
+    if (error := float(Geometry(deployment.on_cpu().flatten(()), 1).stated_error)) > 2 * FREE_CLOCK:
+        raise ValueError(
+            f"Sounds cannot be matched between clocks that are {error:.3g} s off; the limit is {2 * FREE_CLOCK:g} s. "
+            "Run `tdoanet calibrate` with this --clock-std first, and give its table as --sensors."
         )
 
 

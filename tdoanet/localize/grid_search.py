@@ -117,10 +117,11 @@ def best_places(likelihoods: Likelihoods, geometry: Geometry, count: int) -> tup
     return halve.metres(_at(level.points, best)), scores
 
 
-def grid_search(likelihoods: Likelihoods, geometry: Geometry) -> Maximum:
+def grid_search(likelihoods: Likelihoods, geometry: Geometry, is_compact: bool = False) -> Maximum:
+    """The pairs of an array that ``is_compact`` have few lags and so few peaks, and fewer cells are followed."""
     halve, levels = _Halving(likelihoods, geometry), []
     parents = halve.first
-    for depth, beam in enumerate((*BEAMS, 1)):
+    for depth, beam in enumerate((*(beam // (4 if is_compact else 1) for beam in BEAMS), 1)):
         cells, level = halve(parents, depth)
         best = level.scores.topk(beam, sorted=False).indices
         if beam > 1:

@@ -148,7 +148,7 @@ def measure(
             parts = estimator.using("scot").parts(signals, geometry)
         if taken:
             parts = [part.without(taken[-1]) for part in parts]
-        maximum = grid_search(*joined_likelihoods(parts, geometry))
+        maximum = grid_search(*joined_likelihoods(parts, geometry), bool(estimator.is_compact(geometry).all()))
         ranked = torch.full_like(maximum.other_probability, math.nan)
         if echoes:
             maximum, ranked = echoes.chosen(maximum, [parts[0].likelihoods, *others], sources > 1 or bool(others))
@@ -263,10 +263,9 @@ def _best_estimator(signals: Tensor, estimator: Estimator, geometry: Geometry, s
     best = measure(signals, estimator.using("scot"), geometry, sources)
     # Among echoes few pairs are sure of their peaks alone, but all of them together may still leave only one place.
     unanimous = (best.other_probability[:, 0] < SETTLED_DOUBT) & (_deaf(best) == 0)
-    clear = (best.clarity[:, 0] > DIRECT_CONFIDENCE) | (
-        unanimous & ~geometry.outdoors & ~estimator.is_compact(geometry)
-    )
-    trusted = clear & (_typical_std(best) < geometry.path_error)
+    clear = (best.clarity[:, 0] > DIRECT_CONFIDENCE) | (unanimous & ~geometry.outdoors)
+    unresolved = estimator.is_compact(geometry) * (COMPACT_ERROR / estimator.sample_rate)
+    trusted = clear & (_typical_std(best) < geometry.path_error + unresolved)
     # Outdoors the waveforms may not cohere, and the network is slow over so many lags, so onsets come first, and the
     # network runs only where there is a source. Indoors, onsets are for what the waveforms could not place.
     is_narrow = geometry.crossing < NETWORK_CROSSING

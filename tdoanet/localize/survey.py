@@ -130,10 +130,10 @@ class Survey:
         within &= np.linalg.norm(places[:, None] - places, axis=-1) < np.add.outer(bar, bar)
         return (within & np.less.outer(*[np.lexsort((length, ok)).argsort()] * 2)).any(1)
 
-    def _events(self, stretch: Stretch, start: int, stop: int, sensors: list[int] | None) -> list[Event]:
+    def _events(self, stretch: Stretch, start: int, stop: int, detections: Detections | None) -> list[Event]:
         audio = self.locator.audio
         detector = replace(self.detector, deployment=self.locator.anywhere((start + stop) / 2 / audio.sample_rate))
-        return detector.events(audio, start, stop, stretch.limits, sensors)
+        return detector.events(audio, start, stop, stretch.limits, detections)
 
     def _detected_calls(self, stretch: Stretch, detections: Detections) -> list[Call]:
         assert self.spectra is not None
@@ -141,8 +141,7 @@ class Survey:
         start = min(max(stretch.start, round(detections.starts.min() * rate)), stretch.stop)
         stop = max(min(stretch.stop, round(detections.ends.max() * rate)), start)
         detections = self._of_nodes(detections)
-        sensors = self.detector.nodes.whole(np.unique(nearest[detections.sensor]))
-        events = self._events(stretch, start, stop, sensors.tolist())
+        events = self._events(stretch, start, stop, detections)
         calls, is_left = [], np.ones(len(detections), bool)
         for event in events:
             heard = np.array(event.sensors[: event.heard])

@@ -102,7 +102,9 @@ def rematch(part: np.ndarray, found: Match, start: int, drift: int) -> tuple[np.
 
 
 def saturated(cells: np.ndarray) -> np.ndarray:
-    return cells / (1 + cells / SATURATION)
+    divisor = cells * (1 / SATURATION)
+    divisor += 1
+    return np.divide(cells, divisor, out=divisor)
 
 
 def weights(template: np.ndarray) -> np.ndarray:
@@ -113,12 +115,13 @@ def weights(template: np.ndarray) -> np.ndarray:
 
 def matched_filter(template: np.ndarray, onsets: np.ndarray) -> np.ndarray:
     """``(sensors, lags)`` nats: a ``(frames, bands)`` template, at unit norm, slid along longer ``onsets``."""
-    template = weights(template)
+    lags, (first, last) = onsets.shape[1] - len(template) + 1, np.flatnonzero(template.any(1))[[0, -1]]
+    template, onsets = weights(template[first : last + 1]), onsets[:, first : last + lags]
     bands, size = template.any(0), dsp.fast_length(onsets.shape[1])
     ours, theirs = (
         torch.fft.rfft(torch.from_numpy(cells), size) for cells in (template.T[bands], saturated(onsets.mT[:, bands]))
     )
-    return torch.fft.irfft((theirs * ours.conj()).sum(1), size)[:, : onsets.shape[1] - len(template) + 1].numpy()
+    return torch.fft.irfft(theirs.mul_(ours.conj_physical_()).sum(1), size)[:, :lags].numpy()
 
 
 def best_lags(

@@ -71,7 +71,7 @@ def worst_error(width: Tensor) -> Tensor:
 
 def typical_errors(speed: Tensor, radius: Tensor) -> PathErrors:
     """For the medium that has this ``speed``, and sensors at this RMS distance from their centre."""
-    edges, table = _table(speed.device)
+    edges, table = (_table.__wrapped__ if torch.compiler.is_compiling() else _table)(speed.device)
     row = torch.bucketize(speed.detach().contiguous(), edges)
     return PathErrors(*table[row, (radius > OUTDOORS).long()].unbind(-1))
 

@@ -16,6 +16,7 @@ from tdoanet.io import Recordings
 from tdoanet.io.names import listed
 from tdoanet.localize import Calls
 from tdoanet.localize.conditioning import Audio
+from tdoanet.localize.events import require_near_clocks
 from tdoanet.localize.neighbours import is_large
 from tdoanet.model import Deployment
 from tdoanet.solvers import Status
@@ -35,6 +36,7 @@ def diagnosed(audio: Audio, deployment: Deployment, stretches: int = 1) -> Diagn
 
 def screened_audio(audio: Audio, deployment: Deployment) -> tuple[Audio, Diagnosis | None]:
     """With silence from the sensors that its diagnosis blames. There is none if too few sounds could test them."""
+    require_near_clocks(deployment)
     if is_large(deployment) or deployment.count <= deployment.unknowns or deployment.nodes is not None:
         return audio, None
     found = diagnosed(audio, deployment).without("clipped", "interference", "heights", "misfit")

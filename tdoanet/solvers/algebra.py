@@ -3,7 +3,7 @@
 With the batch last, every operation runs along contiguous memory, and a 3×3 system costs a quarter of LAPACK's call.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from tdoanet.geometry import dot
 
 Record = TypeVar("Record", bound=tuple)
+Function = TypeVar("Function", bound=Callable)
 
 RIDGE = 1e-14  # share of a matrix's trace added to its diagonal, so that a singular one has a huge, finite inverse
 
@@ -25,7 +26,14 @@ def _identity(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 def identity(size: int, like: Tensor) -> Tensor:
     """``(size, size, 1)``, not to be changed in place."""
-    return (_identity if size <= 4 else _identity.__wrapped__)(size, like.dtype, like.device)
+    return (_identity if size <= 4 and not torch.compiler.is_compiling() else _identity.__wrapped__)(
+        size, like.dtype, like.device
+    )
+
+
+def uncompiled(function: Function) -> Function:
+    """Under `torch.compile`, ``function`` runs as it is. The work for doubtful events would take minutes to compile."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
 def trace(matrix: Tensor) -> Tensor:

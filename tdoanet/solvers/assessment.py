@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tdoanet.geometry import dot
 from tdoanet.model.medium import PathErrors
-from tdoanet.solvers.algebra import identity, inverse, pick, take, trace, where_true
+from tdoanet.solvers.algebra import identity, inverse, pick, take, trace, uncompiled, where_true
 from tdoanet.solvers.candidates import FLAT, Minima
 from tdoanet.solvers.covariance import (
     across_covariance,
@@ -76,10 +76,10 @@ def assess(
     if hard.shape[0]:
         some, fit = take(kept, hard), take(best, hard)
         prior = pick(information, hard) - pick(curvature.information, hard)
-        bent = second_order_covariance(some, fit.position, pick(information, hard), prior, wide[hard])
+        bent = uncompiled(second_order_covariance)(some, fit.position, pick(information, hard), prior, wide[hard])
         unit_covariance, heading = unit_covariance.index_copy(2, hard, bent), heading.clone()
         far, blind = torch.zeros_like(loose) if far is None else far, torch.zeros_like(loose)
-        found = far_field_test(some, fit, bent, scale[hard], dof[hard], unchecked[hard], noisy[hard])
+        found = uncompiled(far_field_test)(some, fit, bent, scale[hard], dof[hard], unchecked[hard], noisy[hard])
         far[hard], blind[hard], heading[:, hard] = found
     covariance = unit_covariance * wide
     if errors is not None:

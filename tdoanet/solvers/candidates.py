@@ -41,7 +41,8 @@ class Candidates(NamedTuple):
 
 def chunk_size(values: int, device: torch.device) -> int:
     """How many events to take at once, if each has ``values`` numbers."""
-    return max(1, CACHE_VALUES // 2 * (torch.get_num_threads() if device.type == "cpu" else 32) // values)
+    threads = 32 if device.type != "cpu" or torch.compiler.is_compiling() else torch.get_num_threads()
+    return max(1, CACHE_VALUES // 2 * threads // values)
 
 
 def lower_bound(problem: Problem, costs: Tensor) -> Tensor:
@@ -164,7 +165,11 @@ def conclude(problem: Problem, noise: Noise, pool: Candidates, best: Candidates)
 
 
 def at_an_edge(problem: Problem, best: Candidates, curvature: Curvature) -> Tensor:
-    """Whether a fit runs towards infinity or lies on a bound, so that a better one may be anywhere."""
+    """Whether a fit runs towards infinity or lies on a bound, so that a better one may be anywhere.
+
+    No fit can rule out a far one whose cost is under the least of `far_allowance`.
+    """
+    is_remote = curvature.remote & (best.cost > DECISIVE / 3)
     if problem.box is None:
-        return curvature.remote
-    return curvature.remote | ((best.position == problem.box[0]) | (best.position == problem.box[1])).any(0)
+        return is_remote
+    return is_remote | ((best.position == problem.box[0]) | (best.position == problem.box[1])).any(0)

@@ -70,7 +70,7 @@ _STATUSES = torch.tensor([STATUS[reason].value for reason in Reason], device="cp
 
 
 def status_of(reason: Tensor) -> Tensor:
-    return _STATUSES.to(reason.device)[reason]
+    return _STATUSES.to(reason.device).take(reason)
 
 
 def decide(reason: Tensor, **failed: Tensor | None) -> Tensor:

@@ -44,7 +44,8 @@ def screen(kept: Problem, noise: Noise, best: Candidates, local: Local, covarian
     product of R's k-th column, over its k-th element, off R.
     """
     room, weights = allowed(best) * (best.cost > OUTLIER_PENALTY), kept.weights
-    steps = min(LOOK_AHEAD, int(room.max()))
+    most = (len(weights) - kept.dims - (not kept.of_ranges)) // 2 if torch.compiler.is_compiling() else int(room.max())
+    steps = min(LOOK_AHEAD, most)
     if steps < 1:
         return Screening(room > 0, torch.zeros_like(weights), torch.zeros_like(best.rejected))
     design, downhill = local.weighted[:-1], local.downhill

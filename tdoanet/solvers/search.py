@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tdoanet.geometry import dot
 from tdoanet.solvers import outliers
-from tdoanet.solvers.algebra import inverse, join, pick, put, take, times, where_true
+from tdoanet.solvers.algebra import inverse, join, pick, put, take, times, uncompiled, where_true
 from tdoanet.solvers.candidates import (
     NO_FIT,
     SLACK,
@@ -146,7 +146,19 @@ def search(problem: Problem, noise: Noise, start: Tensor | None) -> Minima:
     hard = where_true((first.spare >= 0.0) & ~plain)
     if hard.shape[0] == 0:
         return Minima(None, first, curvature)
+    return uncompiled(_restarted)(problem, noise, start, hard, first, curvature, screening, initial)
 
+
+def _restarted(
+    problem: Problem,
+    noise: Noise,
+    start: Tensor | None,
+    hard: Tensor,
+    first: Candidates,
+    curvature: Curvature,
+    screening: outliers.Screening,
+    initial: _InitialFit,
+) -> Minima:
     pools = []
     for part in pieces(problem, hard.shape[0]):  # an event may gather dozens of candidates
         event = hard[part]
@@ -167,7 +179,7 @@ def _initial_fit(problem: Problem, noise: Noise) -> tuple[Candidates, Curvature,
     position = gauss_newton(problem, root)
     local, spare = problem.linearise(position), problem.spare
     improved = local.cost <= costs.amin(0).add_(problem.total, alpha=SLACK)
-    if not improved.all():
+    if torch.compiler.is_compiling() or not improved.all():  # a question would cut the graph in two
         position = position.where(improved, root)
         local = problem.linearise(position)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tdoanet.inputs import Array, choose, needs_graph
 from tdoanet.model import Deployment, Knowledge
-from tdoanet.solvers.algebra import outer
+from tdoanet.solvers.algebra import outer, uncompiled
 from tdoanet.solvers.assessment import Verdict, assess
 from tdoanet.solvers.descent import ITERATIONS, OPTIMIZERS, MakeOptimizer, descend
 from tdoanet.solvers.events import EventTable
@@ -126,12 +126,12 @@ def _solve(
         if deployment.offset_std is not None:
             hidden = (deployment.offset_std * scaling.rate) ** 2 / problem.variance()
         minima = search(problem, noise, start)
-        assessment = assess(problem, noise, minima, normalised, hidden)
+        assessment = (assess if minima.pool is None else uncompiled(assess))(problem, noise, minima, normalised, hidden)
         position = minima.best.position
-    if not assessment.is_plain and (level := deployment.level_with_a_line()) is not deployment:
+    if not assessment.is_plain:
         # A line sees only the angle to itself. Of that cone, the two level sides are given.
         is_blind = (assessment.reason == Reason.GEOMETRY.value) | (assessment.reason == Reason.TOO_FEW_SENSORS.value)
-        if 2 * is_blind.sum() > len(is_blind):
+        if 2 * is_blind.sum() > len(is_blind) and (level := deployment.level_with_a_line()) is not deployment:
             return _solve(level, measured, make, iterations, graph)
     with torch.no_grad():
         if make is not None:
@@ -143,4 +143,6 @@ def _solve(
             placed, shortfall = has_position(status_of(reason)), outer(position - minima.best.position)
             covariance, heading = reached.covariance + shortfall * placed, position.where(placed, reached.heading)
             assessment = Verdict(reason, covariance, heading, reached.alternative)
-    return report(deployment, measured, normalised, minima, position, assessment, graph)
+    return (report if assessment.is_plain else uncompiled(report))(
+        deployment, measured, normalised, minima, position, assessment, graph
+    )

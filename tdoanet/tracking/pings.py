@@ -147,9 +147,8 @@ def label(table: EventTable, places: Places, sources: int | None) -> tuple[Place
 
 def ping_tracks(table: EventTable, sources: int | None) -> Iterator[Tracks]:
     """A row for each event, a track at a time, timed as its arrivals are."""
-    places, labels = (
-        label(table, locate_events(table), sources) if table.labels is None else (None, table.labels.numpy())
-    )
+    places = locate_events(table)
+    places, labels = label(table, places, sources) if table.labels is None else (places, table.labels.numpy())
     loose, tagged = np.ones(len(table), bool), table.labels is not None
     for number, rows, own in _sources(table, places, labels):
         part = table[torch.from_numpy(rows)]
@@ -172,17 +171,16 @@ def ping_tracks(table: EventTable, sources: int | None) -> Iterator[Tracks]:
             yield replace(found, track=found.track * number, time=found.time * (table.pairs is None))[agrees]
     rest = torch.from_numpy(np.flatnonzero(loose))
     none = Tracks.unanswered(int(loose.sum()), table.deployment.dims, table.ids.shape[1])
-    time = table.times[rest] * 0 if places is None else torch.from_numpy(places.time)[rest] - table.times[rest]
+    time = table.times[rest] * 0 if tagged else torch.from_numpy(places.time)[rest] - table.times[rest]
     yield replace(none, event=rest, time=time, track=torch.from_numpy(labels)[rest] if tagged else none.track)
 
 
-def _sources(table: EventTable, places: Places | None, labels: np.ndarray) -> Iterator[tuple[int, np.ndarray, Places]]:
+def _sources(table: EventTable, places: Places, labels: np.ndarray) -> Iterator[tuple[int, np.ndarray, Places]]:
     """Each label with its rows and their places. Pings that hop between paths are several tags with one code."""
     for number, rows in _groups(np.where(table.heard.any(1).numpy(), labels, -1), table.times.numpy()):
-        part = table[torch.from_numpy(rows)]
-        own = locate_events(part) if places is None else places.take(rows)
-        if places is None and _hops(own):
-            own, parted = label(part, own, None)
+        own = places.take(rows)
+        if table.labels is not None and _hops(own):
+            own, parted = label(table[torch.from_numpy(rows)], own, None)
             yield from ((number, rows[some], own.take(some)) for _, some in _groups(parted, own.time))
         else:
             yield number, rows, own

@@ -121,10 +121,16 @@ class _Fit:
         # The loss starts wide enough for nearly every arrival, and the path free enough to follow them.
         self.least_scale = 1.0 if is_floor else FINEST * self.span / self.speed / float(np.median(self.relative))
         first = np.quantile(np.abs(self._residuals(self.state, self.emission) / self.relative)[self.is_usual], 0.9)
-        self.scale = max(float(first), self.least_scale)
+        self.lever = (self.radius + float(np.median(self.reach))) / self.span
+        self._set_scale(max(float(first), self.least_scale))
         bends = np.quantile(np.abs(np.diff(position, 2, 0)), 0.9) if self.count > 2 else 0.0
         self.guess = max(bends, self._blur) ** 2 / self.interval**3
-        self.density, self.turns = np.full(self.dims, self.guess), np.ones(self.count - 1)
+        self.density, self.haste, self.turns = (
+            np.full(self.dims, self.guess),
+            np.ones(self.dims),
+            np.ones(self.count - 1),
+        )
+        self.unit_noise = process_noise(self.elapsed + 1e-3 * self.interval)
 
     def run(self) -> None:
         for _ in range(MOST_STEPS):
@@ -164,13 +170,11 @@ class _Fit:
         unheard = np.minimum(heard[after] - rows, rows - heard[after - 1]) / usual
         return report(plain, estimates, *measured).coasting(torch.from_numpy(unheard))
 
-    @property
-    def _std(self) -> np.ndarray:
-        return np.sqrt((self.scale * self.relative) ** 2 + self.stated)
-
-    @property
-    def _noise(self) -> float:
-        return float(np.median(self._std[self.is_usual]))
+    def _set_scale(self, scale: float) -> None:
+        """``_blur`` is about the error of one event's position, in metres."""
+        self.scale, self._std = scale, np.sqrt((scale * self.relative) ** 2 + self.stated)
+        self._noise = float(np.median(self._std[self.is_usual]))
+        self._blur = self.speed * self._noise * self.lever
 
     def _bearing_out(self) -> Deployment:
         """For each instant, the sensors that hear this piece."""
@@ -200,11 +204,6 @@ class _Fit:
         own = replace(self.term, nodes=None).residuals(self._events(self.state, self.emission))
         is_kept, is_tied = torch.from_numpy(kept), torch.from_numpy(self.is_tied)[nodes.first]
         return (own - nodes.means(own) * ~is_tied).numpy(), (nodes.means(is_kept.double()) > 0.99).numpy()
-
-    @property
-    def _blur(self) -> float:
-        """About the error of one event's position, in metres."""
-        return self.speed * self._noise * (self.radius + float(np.median(self.reach))) / self.span
 
     def _each(self, values: torch.Tensor | None) -> np.ndarray:
         return self.table.each(values).numpy()
@@ -236,11 +235,10 @@ class _Fit:
         beyond = position.clip(self.low[:dims], self.high[:dims]) - position
         return beyond, (beyond != 0) / self._blur**2, np.broadcast_to(np.eye(dims), (self.count, dims, dims))
 
-    def _cost(self, state: np.ndarray, emission: np.ndarray) -> float:
-        residuals, strays = torch.from_numpy(self._residuals(state, emission)), self._strays(state)
-        beyond, precisions, _ = self._limits(state)
+    def _cost(self, state: np.ndarray, residuals: np.ndarray) -> float:
+        strays, (beyond, precisions, _) = self._strays(state), self._limits(state)
         return float(
-            self.term.costs(residuals).sum()
+            self.term.costs(torch.from_numpy(residuals)).sum()
             + (strays * (self.stiffness @ strays)).sum()
             + (precisions * beyond**2).sum()
         )
@@ -271,15 +269,22 @@ class _Fit:
         widths = np.column_stack([self.reach + self.radius, fastest]).repeat(dims, 1)
         diagonal += np.eye(2 * dims) / (widths**2 * self.count)[:, None]
 
-        noise = on_axes(process_noise(self.elapsed + 1e-3 * self.interval), self.density) / self.turns[:, None, None]
-        noise[:, :dims, :dims] += (STIFFEST * self._blur) ** 2 * np.eye(dims)
-        self.stiffness = np.linalg.inv(noise)
+        self.stiffness = self._stiffness()
         above, forces = -self.steps.mT @ self.stiffness, self.stiffness @ self._strays(self.state)
         diagonal[:-1] -= above @ self.steps
         diagonal[1:] += self.stiffness
         pull[:-1] += self.steps.mT @ forces
         pull[1:] -= forces
         return _Linear(residuals, weights, gradient, totals, means, Tridiagonal(diagonal, above), pull)
+
+    def _stiffness(self) -> np.ndarray:
+        """The inverse of each step's process noise, which is 2 × 2 along each axis."""
+        (place, both), (_, pace) = self.unit_noise.transpose(1, 2, 0)[..., None] * self.density / self.turns[:, None]
+        place = place + (STIFFEST * self._blur) ** 2
+        inverse, axis = np.zeros((self.count - 1, 2, self.dims, 2, self.dims)), np.arange(self.dims)
+        adjugate = np.array([[pace, -both], [-both, place]]) / (place * pace - both**2)
+        inverse[:, :, axis, :, axis] = adjugate.transpose(3, 2, 0, 1)
+        return inverse.reshape(-1, 2 * self.dims, 2 * self.dims)
 
     def _to_nodes(self, forces: np.ndarray) -> np.ndarray:
         """``(nodes, 2 dims, 1)`` sums of the arrivals' ``(arrivals, dims)`` pulls on the position."""
@@ -288,25 +293,29 @@ class _Fit:
 
     def _step(self, linear: _Linear) -> float:
         """Lower the cost, and return the step's RMS size in standard deviations."""
-        change, before = linear.system.solve(linear.pull)[..., 0], self._cost(self.state, self.emission)
+        change, self.residuals = linear.system.solve(linear.pull)[..., 0], linear.residuals
+        before = self._cost(self.state, linear.residuals)
         for _ in range(HALVINGS):
             state = self.state + change
             # The emission times follow exactly, since a range that changes to second order moves all arrivals alike.
-            left = self._residuals(state, self.emission) * self.is_timed
-            shifts = np.bincount(self.event, linear.weights * left, len(self.emission))
-            if self._cost(state, emission := self.emission + shifts / linear.totals) <= before:
-                self.state, self.emission = state, emission
+            left = self._residuals(state, self.emission)
+            shifts = np.bincount(self.event, linear.weights * left * self.is_timed, len(self.emission)) / linear.totals
+            if self._cost(state, left := left - shifts[self.event] * self.is_timed) <= before:
+                self.state, self.emission, self.residuals = state, self.emission + shifts, left
                 return math.sqrt(np.mean(change**2 / np.diagonal(self.covariances, axis1=1, axis2=2)))
             change = change / 3
         return 0.0
 
     def _learn_noise(self, linear: _Linear) -> float:
         """Returns the relative change."""
-        covariances, before = self.covariances[self.nodes.node[self.event], : self.dims, : self.dims], self._noise
+        covariances, before = (
+            self.covariances[:, : self.dims, : self.dims].take(self.nodes.node[self.event], 0),
+            self._noise,
+        )
         of_position, rows = np.einsum("ri,rij,rj->r", linear.gradient, covariances, linear.gradient), self.is_usual
-        sizes = self.scale * np.abs(self._residuals(self.state, self.emission)) / self._std * (not self.is_noise_known)
+        sizes = self.scale * np.abs(self.residuals) / self._std * (not self.is_noise_known)
         spare = (1 - linear.weights * (of_position + self.is_timed / linear.totals[self.event]))[rows].sum()
-        self.scale = max(learned_noise(self.scale, sizes[rows], np.ones(rows.sum()), spare), self.least_scale)
+        self._set_scale(max(learned_noise(self.scale, sizes[rows], np.ones(rows.sum()), spare), self.least_scale))
         return abs(math.log(self._noise / before))
 
     def _learn_motion(self, across: np.ndarray) -> float:
@@ -323,7 +332,13 @@ class _Fit:
         total, count = (np.bincount(groups, values.sum(0))[groups] for values in (squares, decided))
         learned = np.vectorize(learned_width)(total * self.density, count, math.sqrt(self.guess)) ** 2
         limits = np.array([STIFFEST * self._blur, self.radius + self.reach.max()]) ** 2 / self.interval**3
-        density, self.density = self.density, learned.clip(*limits)
+        # Along a steady course q falls without end, so each fall that does not slow down is taken twice as far.
+        falls = learned / self.density
+        density, self.density = (
+            self.density,
+            (self.density * falls ** np.where(falls < 1 / 3, self.haste, 1)).clip(*limits),
+        )
+        self.haste = np.where(falls < 1 / 4, 2 * self.haste, 1)
         # Where little is decided, q is vague, and a change of it matters that much less.
         return float((np.abs(np.log(self.density / density)) * np.sqrt(count / (count + 50))).max())
 
@@ -371,6 +386,7 @@ def _apart(effect: np.ndarray, ids: np.ndarray) -> list[np.ndarray]:
 
 def _sums(index: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
     """Of the rows of ``values`` that share each ``index``, which rises."""
-    sums, starts = np.zeros((count, *values.shape[1:])), np.flatnonzero(np.diff(index, prepend=-1))
-    sums[index[starts]] = np.add.reduceat(values, starts)
-    return sums
+    if len(index) == count and (index == np.arange(count)).all():
+        return values
+    sums = torch.zeros(count, *values.shape[1:], dtype=torch.float64)
+    return sums.index_add_(0, torch.from_numpy(index), torch.from_numpy(values)).numpy()
