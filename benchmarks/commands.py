@@ -18,11 +18,10 @@ import polars as pl
 import soundfile
 import torch
 
+from benchmarks.scenes import RATE, SPEED, in_rooms, scattered
 from benchmarks.timing import Row
 
-SPEED = 343.0
 SENSORS = 8
-RATE = 48_000
 HOUR = 3600
 EVENTS = 100_000
 
@@ -118,21 +117,16 @@ def _tables(folder: Path, device: torch.device, full: bool) -> Iterator[Row]:
 
 
 def _recordings(folder: Path, device: torch.device, full: bool) -> Iterator[Row]:
-    rng = np.random.default_rng(1)
-    sensors = rng.uniform(0, [6, 5, 3], (SENSORS, 3))
-    sensor_table = _write_sensors(folder, sensors)
+    sensor_table = _write_sensors(folder, sensors := scattered(SENSORS))
+    minute = in_rooms(np.random.default_rng(1), sensors, 60, RATE)[0]
 
     def recording(seconds: int) -> Path:
-        """A noise source that stands somewhere else in the room each second, at 10 dB over the sensors' noise."""
+        """Each second has a talker in another room. They repeat after a minute."""
         path = folder / f"{seconds}.wav"
         if not path.exists():
             with soundfile.SoundFile(path, "w", RATE, SENSORS, "PCM_16", format="RF64") as file:
-                for _ in range(seconds):
-                    lags = np.linalg.norm(rng.uniform(0, [6, 5, 3]) - sensors, axis=-1, keepdims=True) / SPEED
-                    spectrum = np.fft.rfft(rng.normal(0, 0.1, RATE)) * np.exp(
-                        -2j * np.pi * np.arange(RATE // 2 + 1) * lags
-                    )
-                    file.write((np.fft.irfft(spectrum) + rng.normal(0, 0.032, (SENSORS, RATE))).T)
+                for second in range(seconds):
+                    file.write(minute[second % 60].T / abs(minute[second % 60]).max())
         return path
 
     def ours(command: str, seconds: int, method: str, threads: int, *options: object) -> Cost:
@@ -148,12 +142,12 @@ def _recordings(folder: Path, device: torch.device, full: bool) -> Iterator[Row]
         )
 
     geometry = ("--sensors", sensor_table, "--speed", SPEED)
-    for method, target, short in (("phat", 50, 20), ("auto", 5, 4)):
+    for method, target, short in (("phat", 50, 20), ("auto", 5, 20)):
         short = HOUR // 10 if full else short
         tenth, whole = (ours("locate", seconds, method, 2, *geometry) for seconds in (short, 10 * short))
         hour = whole.seconds + (whole.seconds - tenth.seconds) / (9 * short) * (HOUR - 10 * short)
         note = f"{whole.memory} for {10 * short} s, {tenth.memory} for {short} s{'' if full else '; extrapolated'}"
-        job = f"tdoanet locate, {method}, an hour of {SENSORS} channels at 48 kHz by --window 1, two threads"
+        job = f"tdoanet locate, {method}, an hour of {SENSORS} channels by --window 1, two threads"
         yield Row(job, hour, "real time", HOUR, target, note)
         if method == "phat":
             single = ours("locate", 10 * short, method, 1, *geometry).seconds
@@ -177,7 +171,7 @@ def time_python(*arguments: object, threads: int = 1) -> Cost:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--full", action="store_true", help="extrapolate nothing; needs 3 GB of disk")
+    parser.add_argument("--full", action="store_true", help="extrapolate nothing; needs 1 GB of disk")
     parser.add_argument("--device", type=torch.device, default="cpu")
     settings = parser.parse_args()
     for row in run(settings.device, settings.full):

@@ -37,9 +37,8 @@ def run(device: torch.device) -> Iterator[Row]:
         (_azimuths(rows.direction[rows.spare > 0].numpy()) - true, music(some) - true)
         for rows, some, true in zip(follow(), windows, _azimuths(offsets), strict=True)
     ]
-    note = (
-        _scores(*(np.concatenate(each) for each in zip(*turns, strict=True)), 0.0) + "; the peer answers in pauses too"
-    )
+    followed, found = (np.concatenate(each) for each in zip(*turns, strict=True))
+    note = f"{_scores(followed, found, 0.0)}; the peer answers in pauses too"
     yield Row("track, a second, ten rows", seconds[0], PEER, seconds[1], 2, note)
 
 

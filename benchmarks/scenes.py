@@ -1,13 +1,18 @@
 """The sound that speeds are measured on: public speech, played in pyroomacoustics' rooms, with white noise."""
 
 import os
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+import torch
 from scipy.signal import fftconvolve
 
 from tdoanet.evaluation.room_sets import read_sounds, shoebox_responses
+from tdoanet.simulation.draws import Draws
+from tdoanet.simulation.examples import with_echoes
+from tdoanet.simulation.scene import Scene
 
 RATE, SPEED = 16_000, 343.0
 T60, SNR = 0.5, 20.0  # s, dB
@@ -44,6 +49,17 @@ def in_rooms(
     rooms = [_room(number, tuple(map(tuple, array))) for number in range(min(ROOMS, windows))]
     chosen = [rooms[window % len(rooms)] for window in range(windows)]
     return np.stack([heard(random, response, samples) for response, _ in chosen]), np.stack([one for _, one in chosen])
+
+
+def scattered(sensors: int) -> np.ndarray:
+    """An array for `in_rooms` that fills most of each."""
+    return np.random.default_rng(sensors).uniform([-2.2, -2.2, -0.6], [2.2, 2.2, 1.5], (sensors, 3))
+
+
+def echoic(scene: Scene) -> Scene:
+    """A simulated scene with a tail of echoes, 3 dB under its direct sound."""
+    signals = with_echoes(scene.signals, scene.sample_rate, T60, 0.7, 10 ** (-SNR / 20), Draws(0))
+    return replace(scene, signals=torch.from_numpy(signals).float())
 
 
 @cache

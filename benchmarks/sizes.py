@@ -1,7 +1,8 @@
 """Every public function and command, on a small input and on a large one.
 
 ``python -m benchmarks.sizes [WORD ...]`` times those whose names hold one of the words. Functions run in this process,
-and commands in a new one, start-up included. All are on one thread, with default settings.
+and commands in a new one, start-up included. All are on one thread, with default settings. Sounds have
+echoes and noise.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from torch import Tensor
 
 import tdoanet
 from benchmarks.commands import time_python
+from benchmarks.scenes import echoic
 from benchmarks.timing import best_times, duration
 from tdoanet import io
 from tdoanet.estimators import METHODS
@@ -44,12 +46,12 @@ class Job(NamedTuple):
 
 @cache
 def scene(seconds: int, free_clocks: bool = False) -> Scene:
-    return simulate_scene(SEED, rounds=seconds // ROUND, free_clocks=free_clocks)
+    return echoic(simulate_scene(SEED, rounds=seconds // ROUND, free_clocks=free_clocks))
 
 
 @cache
 def walk(seconds: int) -> Scene:
-    return simulate_moving(SEED, seconds)
+    return echoic(simulate_moving(SEED, seconds))
 
 
 def arrivals(events: int, moving: bool = False) -> Tensor:
@@ -162,7 +164,7 @@ def functions() -> Iterator[Job]:
     call = on_windows(tdoanet.locate, place.sensors, speed=place.speed, sources=2)
     yield Job("`locate`, two sources", window, (1, 10), call)
     yield Job("`likelihood_map`", "points", (100, 1_000_000), mapped)
-    yield Job("`detect_events`", "seconds, 9 sensors", (10, 300), detected)
+    yield Job("`detect_events`", "seconds, 9 sensors", (10, 120), detected)
     yield Job("`solve`", "events", (1, 100_000), on_arrivals(tdoanet.solve))
     yield Job("`solve`, `rmsprop_af`", "events", (1, 10_000), on_arrivals(tdoanet.solve, method="rmsprop_af"))
     yield Job("`cramer_rao_bound`", "points", (1, 100_000), bounded)
@@ -176,8 +178,8 @@ def functions() -> Iterator[Job]:
     yield Job("`read_arrivals`", "events", (1, 100_000), lambda count: partial(io.read_arrivals, *table(count)[::2]))
     yield Job("`read_sensors`", "sensors", (8, 10_000), sensors)
     yield Job("`read_events`", "rows", (1, 100_000), events)
-    yield Job("`read_recordings` and `read`", "seconds, 9 sensors", (10, 300), opened)
-    yield Job("`read_audio`", "seconds", (10, 300), audio)
+    yield Job("`read_recordings` and `read`", "seconds, 9 sensors", (10, 120), opened)
+    yield Job("`read_audio`", "seconds", (10, 120), audio)
 
 
 def commands() -> Iterator[Job]:
@@ -195,20 +197,33 @@ def commands() -> Iterator[Job]:
         _write_sensors(Path("many.csv"), Draws(SEED).uniform(0, 1000, count, 3) / torch.tensor([1, 1, 100]), SPEED)
         return ["--sensors", "many.csv"]
 
+    def solved(count: int) -> list[str]:
+        events, _, sensors = table(count)
+        tdoanet.pipeline.solve(events, sensors=sensors, output="rows.csv")
+        return ["rows.csv"]
+
+    def located(seconds: int) -> list[str]:
+        folder, _, sensors = given = sound(seconds)
+        tdoanet.pipeline.locate(folder, sensors=sensors, detect=True, output="rows.csv")
+        return [*given, "--rows", "rows.csv"]
+
     seconds = "seconds, 9 sensors"
-    yield job("locate --detect", seconds, (10, 300), sound)
-    yield job("locate --window 1", seconds, (10, 300), sound)
-    yield job("locate --detect --plot map.html", seconds, (10, 300), sound)
-    yield job("locate --detect --plot map.png", seconds, (10, 300), sound)
+    yield job("locate --detect", seconds, (10, 120), sound)
+    yield job("locate --window 1", seconds, (10, 120), sound)
+    yield job("locate --detect --plot map.html", seconds, (10, 120), sound)
+    yield job("locate --detect --plot map.png", seconds, (10, 120), sound)
     yield job("delays --window 1", seconds, (10, 60), sound, "--max-delay 0.25")
     yield job("solve", "events", (1, 100_000), table)
     yield job("solve -o fixes.geojson", "events", (1, 100_000), lambda count: [*table(count), "--crs", "EPSG:32612"])
     yield job("solve --plot map.png", "events", (1, 100_000), table)
     yield job("solve --plot map.html", "events", (1, 100_000), table)
     yield job("calibrate", "events", (100, 100_000), table)
-    yield job("calibrate", seconds, (60, 300), lambda size: recordings(scene(size, free_clocks=True)))
+    yield job("calibrate", seconds, (60, 120), lambda size: recordings(scene(size, free_clocks=True)))
     yield job("track", "events", (100, 10_000), partial(table, moving=True))
     yield job("track", "seconds, 8 sensors", (2, 60), lambda size: recordings(walk(size)))
+    yield job("check", seconds, (10, 120), sound)
+    yield job("group", "rows", (10, 100_000), solved)
+    yield job("extract -o clips", seconds, (10, 120), located)
     yield job("plan --plot plan.png", "sensors", (8, 400), planned, "--std 0.001")
     yield job("simulate", seconds, (10, 60), lambda size: [f"{size}s", *["--free-clocks"] * (size > ROUND)])
     yield job("export general", "samples", (2048, 32_768), lambda n: ["--samples", n], "--max-delay 0.01 -o n.onnx")
@@ -227,7 +242,9 @@ def main() -> None:
             print(f"\n| {kind} | input | small | its time | large | its time |\n| --- | --- |{' ---: |' * 4}")
             for job in jobs():
                 if any(word in f"{kind} {job.name}" for word in words):
-                    cells = (f"{size:,} | {duration(best_times(job.make(size), seconds=0.3)[0])}" for size in job.sizes)
+                    rounds = 2 if kind == "function" else 1
+                    times = (best_times(job.make(size), seconds=0.3, rounds=rounds)[0] for size in job.sizes)
+                    cells = (f"{size:,} | {duration(time)}" for size, time in zip(job.sizes, times, strict=True))
                     print(f"| {job.name} | {job.unit} | {' | '.join(cells)} |", flush=True)
 
 

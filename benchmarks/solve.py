@@ -71,7 +71,7 @@ def run(device: torch.device) -> Iterator[Row]:
         return partial(solve, sensors, speed=SPEED, **({"arrivals": arrivals} | options))
 
     def batch(job: str, data: tuple[np.ndarray, np.ndarray], target: float | None, call: partial | None = None) -> Row:
-        peer = partial(with_scipy, *(values[:PEER_EVENTS] for values in data))
+        peer = partial(with_scipy, data[0][:PEER_EVENTS], data[1][:PEER_EVENTS])
         mine, theirs = best_times(call or ours(*data), peer)
         return Row(f"solve, a fix of {len(data[1]):,}, {job}", mine / len(data[1]), PEER, theirs / PEER_EVENTS, target)
 

@@ -1,5 +1,8 @@
 """Accuracy and cost of ``tdoanet locate`` on simulated bird surveys, from a detector's tables and from nothing."""
 
+import json
+import os
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
@@ -12,8 +15,8 @@ import torch
 
 from benchmarks.commands import time_python
 from benchmarks.timing import Row
-from tdoanet import pipeline
-from tdoanet.simulation.survey import write_survey
+from tdoanet import pipeline, speed_of_sound
+from tdoanet.simulation.survey import CLIP, TEMPERATURE, VOICES, write_survey
 
 SECONDS = 240
 SCENES: list[dict[str, Any]] = [
@@ -22,12 +25,13 @@ SCENES: list[dict[str, Any]] = [
     {"seed": 13, "pitch": 1.25, "grid": (4, 4), "spacing": 40},
 ]
 RIGHT = 5.0  # m
+REACH = 80.0  # m within which OpenSoundscape joins recorders: the two rings round a call
 SAME_TIME = 1.0  # s between the onsets of a row and its call
 HANDHELD = 1.8  # m along each axis, the error of a handheld GPS
 
 
 def run(device: torch.device) -> Iterator[Row]:
-    for study in (accuracy, speed, size):
+    for study in (accuracy, peer, speed, size):
         with tempfile.TemporaryDirectory() as folder:
             yield from study(Path(folder), device)
 
@@ -82,6 +86,31 @@ def score(rows: pl.DataFrame, truth: pl.DataFrame) -> tuple[list[int], np.ndarra
     counts = len(truth), owed.sum(), (hits > 0)[owed].sum(), (hits - 1).clip(0).sum(), wrong.sum(), (ratios <= 1).sum()
     named = np.bincount(calls[(np.abs(misses) <= RIGHT) & is_named], minlength=len(truth)) > 0
     return [*map(int, counts), len(rows), int(named[owed].sum())], ok["ellipse_major"].to_numpy()
+
+
+def peer(folder: Path, device: torch.device) -> Iterator[Row]:
+    """``OPENSOUNDSCAPE_PYTHON`` names a Python that has it. It is told each label's band, and imports are not timed."""
+    if not (python := os.environ.get("OPENSOUNDSCAPE_PYTHON")):
+        return
+    truth = write_survey(folder, seconds=SECONDS, **SCENES[0])
+    start = time.process_time()
+    rows = pipeline.locate(
+        folder / "audio", sensors=folder / "sensors.csv", events=folder / "detections", device=device
+    )
+    ours, (_, owed, right, _, wrong, *_) = time.process_time() - start, score(rows, truth)[0]
+    bands = {name: (0.8 * min(one.first, one.last), 1.2 * max(one.first, one.last)) for name, one in VOICES.items()}
+    given = folder, speed_of_sound(TEMPERATURE), REACH, json.dumps(bands), folder / "peer.csv"
+    command = [python, str(Path(__file__).with_name("opensoundscape_peer.py")), *map(str, given)]
+    theirs = float(subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()[-1])
+    found = pl.read_csv(folder / "peer.csv").filter(pl.col("residual") < RIGHT)
+    is_right = np.linalg.norm(found["x", "y"].to_numpy()[:, None] - truth["x", "y"].to_numpy(), axis=-1) <= RIGHT
+    is_right &= abs(found["start"].to_numpy()[:, None] - truth["time"].to_numpy()) < 2 * CLIP
+    note = (
+        f"of {owed} calls, {right} placed and {wrong} rows wrong; it places "
+        f"{is_right.any(0)[truth['recorders'] >= 3].sum()}, and {(~is_right.any(1)).sum()} of its {len(found)} rows "
+        f"with residuals under {RIGHT:g} m are wrong"
+    )
+    yield Row(f"detections to positions, {SECONDS} s of 12 recorders", ours, "OpenSoundscape", theirs, 2, note)
 
 
 def speed(folder: Path, device: torch.device) -> Iterator[Row]:

@@ -45,16 +45,16 @@ def on_threads(threads: int, call: Callable[[], Result]) -> Result:
         torch.set_num_threads(before)
 
 
-def best_times(*calls: Callable[[], object], seconds: float = 1.0) -> list[float]:
+def best_times(*calls: Callable[[], object], seconds: float = 1.0, rounds: int = 2) -> list[float]:
     """Each call's shortest time. The calls take turns for about ``seconds``, so a busy spell hits them alike."""
     best = [float("inf")] * len(calls)
-    deadline, rounds = time.perf_counter() + seconds, 0
-    while rounds < 2 or time.perf_counter() < deadline:
+    deadline = time.perf_counter() + seconds
+    while rounds > 0 or time.perf_counter() < deadline:
         for index, call in enumerate(calls):
             start = time.perf_counter()
             call()
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             best[index] = min(best[index], time.perf_counter() - start)
-        rounds += 1
+        rounds -= 1
     return best

@@ -4,6 +4,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +13,15 @@ import torch
 
 import tdoanet
 from benchmarks.commands import Cost, time_python
+from benchmarks.scenes import echoic
 from benchmarks.timing import Row, best_times
 from tdoanet.io.results import ELLIPSE_SCALE
+from tdoanet.simulation.draws import Draws
 from tdoanet.simulation.moving import simulate_flight, simulate_moving
 from tdoanet.simulation.scene import Scene
 
 SEEDS = range(100, 105)
-LONG_SECONDS, LONG_PINGS = (360, 3600), (100_000, 1_000_000)
+LONG_SECONDS, LONG_PINGS = (60, 600), ((100_000, 20), (100_000, 200), (1_000_000, 20))
 
 
 def run(device: torch.device) -> Iterator[Row]:
@@ -30,6 +33,7 @@ def run(device: torch.device) -> Iterator[Row]:
     ring = torch.column_stack([6 + 0.1 * angles.cos(), 6 + 0.1 * angles.sin(), torch.ones(8)])
     yield from sounds("eight microphones round a yard", None)
     yield from sounds("a ring of 20 cm", ring)
+    yield channels()
     yield from long_inputs()
 
 
@@ -89,7 +93,7 @@ def flights() -> Row:
 
 def sounds(name: str, sensors: torch.Tensor | None) -> Iterator[Row]:
     scenes = [simulate_moving(seed, 20, sensors) for seed in SEEDS]
-    first, rate = scenes[0], scenes[0].sample_rate
+    rate = scenes[0].sample_rate
 
     def live(scene: Scene) -> tdoanet.Tracks:
         tracker = tdoanet.Tracker(scene.sensors, rate, speed=scene.speed)
@@ -98,27 +102,26 @@ def sounds(name: str, sensors: torch.Tensor | None) -> Iterator[Row]:
     def recorded(scene: Scene) -> tdoanet.Tracks:
         return tdoanet.track(scene.sensors, signals=scene.signals, sample_rate=rate, speed=scene.speed)
 
-    def loop() -> None:
-        for window in first.signals[:, : 2 * rate].split(rate // 5, 1):
-            tdoanet.locate(window, rate, first.sensors, speed=first.speed, sources=2)
+    for mode, follow in (("live", live), ("with hindsight", recorded)):
+        began, results = time.perf_counter(), [follow(scene) for scene in scenes]
+        seconds = (time.perf_counter() - began) / len(scenes) / 20
+        yield Row(f"a second of two sources, {mode}: {name}", seconds, "real time", 1.0, note=_scores(scenes, results))
 
-    pushed, smoothed, looped = best_times(lambda: live(first), lambda: recorded(first), loop)
-    yield Row(
-        f"a second of two sources, live: {name}",
-        pushed / 20,
-        "real time",
-        1.0,
-        10,
-        _scores(scenes, [live(scene) for scene in scenes]),
-    )
-    note = _scores(scenes, [recorded(scene) for scene in scenes])
-    yield Row(f"the same with hindsight: {name}", smoothed / 20, "a loop over locate", looped / 2, 2, note)
+
+def channels() -> Row:
+    calls = []
+    for count in (80, 8):
+        scene = echoic(simulate_moving(0, 10, Draws(0).uniform(0, 1, count, 3) * torch.tensor([12, 12, 4])))
+        given = {"signals": scene.signals, "sample_rate": scene.sample_rate, "speed": scene.speed}
+        calls.append(partial(tdoanet.track, scene.sensors, **given))  # type: ignore[arg-type]
+    many, few = best_times(*calls, rounds=1)
+    return Row("10 s of 80 channels, with echoes", many, "ten times 8 channels", 10 * few, 1)
 
 
 def long_inputs() -> Iterator[Row]:
     import soundfile
 
-    scene, generator = simulate_moving(0, 60), np.random.default_rng(0)
+    scene, generator = echoic(simulate_moving(0, 60)), np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as scratch:
         sensors, audio, table = (Path(scratch) / name for name in ("sensors.csv", "long.wav", "pings.csv"))
         pl.DataFrame(scene.sensors.numpy(), ["x", "y", "z"]).with_columns(speed=scene.speed).write_csv(sensors)
@@ -128,8 +131,8 @@ def long_inputs() -> Iterator[Row]:
                     file.write(scene.signals.T.numpy())
             taken = _command(Path(scratch) / "tracks.csv", audio, "--sensors", sensors)
             yield Row(f"{length // 60} minutes of 8 channels", taken.seconds, note=taken.memory)
-        for count in LONG_PINGS:
-            sent, tag = np.arange(count) * 0.5, np.arange(count) % 20
+        for count, tags in LONG_PINGS:
+            sent, tag = np.arange(count) * 10 / tags, np.arange(count) % tags
             places = 6 + 4 * np.column_stack(
                 [np.sin(sent / 300 + tag), np.cos(sent / 410 + 2 * tag), 0.3 * np.sin(tag) - 1]
             )
@@ -139,7 +142,7 @@ def long_inputs() -> Iterator[Row]:
                 table
             )
             taken = _command(Path(scratch) / "tracks.csv", table, "--sensors", sensors)
-            yield Row(f"{count:,} pings of 20 tags", taken.seconds, note=taken.memory)
+            yield Row(f"{count:,} pings of {tags} tags", taken.seconds, note=taken.memory)
 
 
 def _command(output: Path, *arguments: object) -> Cost:

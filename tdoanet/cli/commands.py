@@ -150,6 +150,7 @@ def _simulate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--moving", action="store_true", help="sources that move, for tdoanet track")
     parser.add_argument("--nodes", action="store_true", help="three small arrays, each on a clock of its own")
     parser.add_argument("--season", action="store_true", help="birds at their song posts, with a detector's tables")
+    parser.add_argument("--example", metavar="NAME", help="a guide's job: howls, bats, room, tags, towed or radio")
 
 
 # Each command's summary, and what adds its options.

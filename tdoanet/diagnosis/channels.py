@@ -55,11 +55,13 @@ def diagnose_audio(
         table, polarities = free_arrivals(audio, silenced, stretches, search)
     found = diagnose(table).without("resolution")
     heard = (table.heard & (table.heard.sum(1, keepdim=True) > min(2, count - 1))).sum(0)
+    # The Doppler shift of a caller in flight turns ultrasound's phase at each sensor by any amount.
+    has_polarity = count > 2 and tempo_of(audio.sample_rate) >= 1
     for sensor in sorted(set(range(count)) - set(dead)):
         signs = polarities[:, sensor][polarities[:, sensor] != 0]
         if heard[sensor] < UNHEARD * heard.median() and heard.median() > 2 * FEWEST_EVENTS:
             findings.append(Finding("unheard", sensor))
-        elif count > 2 and len(signs) >= FEWEST_EVENTS and (signs < 0).mean() > INVERTED:
+        elif has_polarity and len(signs) >= FEWEST_EVENTS and (signs < 0).mean() > INVERTED:
             findings.append(Finding("inverted", sensor))
     return replace(found, findings=(*findings, *found.findings))
 

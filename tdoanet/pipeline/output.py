@@ -102,7 +102,7 @@ class Summary:
         self.without_std = self.second_positions = 0
 
     def add(self, rows: pl.DataFrame) -> None:
-        self.statuses.update(dict(rows["status"].value_counts().rows()))
+        self.statuses.update(dict(rows["status"].value_counts().sort("status").rows()))
         self.second_positions += int((rows["reason"] == "second_position").sum())
         placed = pl.col("ellipse_major").is_null() & pl.col("status").is_in(["ok", "ambiguous"])
         self.without_std += rows.select(placed.sum()).item()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -45,16 +46,17 @@ def draw_results(
     likelihoods: Mapping[str, Likelihood] | None = None,
     *,
     label: str | None = None,
+    paths: Iterable[np.ndarray] = (),
     **for_page: Any,
 ) -> None:
     """Draw ``rows`` among ``sensors`` ``(sensors, dims)``, in local metres, coloured by the column ``label``.
 
-    A static plot is a map or, if most rows have only a direction, polar, over the ``likelihoods`` of some events. The
-    interactive map also takes the keywords of `write_page`.
+    A static plot is a map or, if most rows have only a direction, polar, over the ``likelihoods`` of some events, and
+    with the ``paths`` of sensors that move. The interactive map also takes the keywords of `write_page`.
     """
     rows = pl.DataFrame(schema={"status": pl.String}) if rows is None else rows
     label = next((name for name in (label, "track", "tag") if name in rows.columns), None)
-    network = network_of(frame, names, sensors)
+    network = replace(network_of(frame, names, sensors), paths=tuple(paths))
     if is_page(path):
         from tdoanet.pipeline.map_page import write_page
 

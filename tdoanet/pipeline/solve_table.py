@@ -81,7 +81,10 @@ def solve(
 
         names, measured = _measurements(arrivals)
         rows = with_residuals(rows, fix, measured)
-        draw_results(out.plot, rows, frame, *shown, time_unit=float(arrivals.form.unit), measurements=names)
+        paths = [log.values for log in survey.paths.log.logs if log] if survey and survey.paths else []
+        draw_results(
+            out.plot, rows, frame, *shown, paths=paths, time_unit=float(arrivals.form.unit), measurements=names
+        )
     return out.table
 
 

@@ -12,8 +12,11 @@ import polars as pl
 import soundfile
 
 from tdoanet.atomic import replacing
+from tdoanet.inputs import choose
 from tdoanet.io.nodes import OFFSETS
 from tdoanet.io.tables import FilePath
+from tdoanet.simulation.draws import Draws
+from tdoanet.simulation.examples import EXAMPLES
 from tdoanet.simulation.moving import simulate_moving
 from tdoanet.simulation.scene import NODES, TETRAHEDRON, Scene, simulate_scene
 from tdoanet.simulation.survey import write_survey
@@ -37,18 +40,20 @@ def simulate(
     moving: bool = False,
     nodes: bool = False,
     season: bool = False,
+    example: str | None = None,
 ) -> pl.DataFrame:
     """Write the scene to ``folder``, and return its table of true positions.
 
     With ``free_clocks`` or a ``rough_survey`` it is long enough to calibrate, and true_sensors.csv holds the answer.
     With ``moving`` the sources move, and the table holds their paths. With ``nodes`` there are three small
     arrays, each with a file, a clock and a compass heading of its own. A ``season`` is a bird survey in brief:
-    singers that keep to their posts in a wood, with a detector's tables.
+    singers that keep to their posts in a wood, with a detector's tables. An ``example`` is the job of one of the
+    manual's guides: "howls", "bats", "room", "tags", "towed" or "radio".
     """
-    if season:
-        if free_clocks or rough_survey or moving or nodes:
-            raise ValueError("--season is a scene of its own. Leave out the options for other scenes.")
-        return _season(Path(folder), seed)
+    if season or example:
+        if free_clocks or rough_survey or moving or nodes or (season and example):
+            raise ValueError("--season and --example are scenes of their own. Leave out the options for other scenes.")
+        return _example(Path(folder), example, seed) if example else _season(Path(folder), seed)
     folder, free_clocks = Path(folder), free_clocks or nodes
     uncalibrated = free_clocks or rough_survey
     if moving and uncalibrated:
@@ -81,8 +86,7 @@ def simulate(
     if uncalibrated:
         files[folder / "true_sensors.csv"] = _true_sensors(scene, sensors["sensor"].to_list()).write_csv().encode()
     for name, channels in zip(recorders, scene.signals.unflatten(0, (len(recorders), -1)).numpy(), strict=True):
-        soundfile.write(content := io.BytesIO(), channels.T, scene.sample_rate, "PCM_16", format="WAV")
-        files[folder / f"{name}_20240501_053000.wav"] = content.getvalue()
+        files[folder / f"{name}_20240501_053000.wav"] = _wave(channels, scene.sample_rate)
 
     _write(files)
     table, commands = str(folder / "sensors.csv"), []
@@ -113,6 +117,21 @@ def _season(folder: Path, seed: int) -> pl.DataFrame:
         f"{folder}. Locate them:\n  tdoanet {shlex.join(command)}"
     )
     return truth
+
+
+def _example(folder: Path, name: str, seed: int) -> pl.DataFrame:
+    made, files = choose(EXAMPLES, name, "example")(Draws(seed)), {}
+    for file, content in made.items():
+        content = content.write_csv().encode() if isinstance(content, pl.DataFrame) else content
+        files[folder / file] = content if isinstance(content, bytes) else _wave(*content)
+    _write(files)
+    log.info(f"Wrote {', '.join(made)} to {folder}.")
+    return pl.read_csv(files[folder / "truth.csv"])
+
+
+def _wave(channels: np.ndarray, sample_rate: int) -> bytes:
+    soundfile.write(content := io.BytesIO(), channels.T, sample_rate, "PCM_16", format="WAV")
+    return content.getvalue()
 
 
 def _write(files: dict[Path, bytes]) -> None:

@@ -44,6 +44,7 @@ class Network:
     names: list[str]
     positions: np.ndarray  # (sensors, 2 or 3) metres
     axes: tuple[str, str]  # what x and y mean
+    paths: tuple[np.ndarray, ...] = ()  # (rows, 2 or 3) metres, of each sensor that moves
 
 
 class Marks(NamedTuple):
@@ -199,6 +200,8 @@ def draw_network(axes: Axes, network: Network, corners: np.ndarray) -> None:
     axes.scatter(
         x, y, 50, "black", marker="^", edgecolors="white", linewidths=0.6, label="sensor" * bool(len(x)), zorder=4
     )
+    for number, path in enumerate(network.paths):
+        axes.plot(*path[:, :2].T, color="0.5", linewidth=1, label="sensors' path" * (number == 0), zorder=3)
     axes.set(xlim=corners[:, 0], ylim=corners[:, 1], aspect="equal")
     label_points(axes, network.names, positions, "black")
     unit, scale = ("km", 1000) if np.ptp(corners, axis=0).max() > 10_000 else ("m", 1)

@@ -42,10 +42,10 @@ def simulate_moving(seed: int = 0, seconds: float = 10.0, sensors: Tensor | None
         "walker": torch.column_stack([YARD / 2 + 4 * walk.cos(), YARD / 2 + 3 * walk.sin(), 0 * time + 1.6]),
         "drone": torch.column_stack([YARD / 2 + 5 * flight.cos(), YARD / 2 + 2 * (2 * flight).sin(), 5 + flight.sin()]),
     }
-    sounds = _voice(time, 140, draws) * _calls(time, draws), 0.7 * _voice(time, 210, draws)
+    sounds = voice(time, 140, draws) * _calls(time, draws), 0.7 * voice(time, 210, draws)
     signals = NOISE * draws.normal(len(sensors), int((time >= 0).sum()))
     for path, sound in zip(paths.values(), sounds, strict=True):
-        signals += _heard(sound, path, time, sensors, speed) + GROUND * _heard(
+        signals += heard_along(sound, path, time, sensors, speed) + GROUND * heard_along(
             sound, path, time, sensors * torch.tensor([1, 1, -1]), speed
         )
     shown = (time >= 0).nonzero()[:: SAMPLE_RATE // TRUTH_RATE, 0]
@@ -101,7 +101,7 @@ def simulate_flight(seed: int = 0, seconds: float = 60.0, rate: float = 400.0, o
     )
 
 
-def _heard(sound: Tensor, path: Tensor, time: Tensor, sensors: Tensor, speed: float) -> Tensor:
+def heard_along(sound: Tensor, path: Tensor, time: Tensor, sensors: Tensor, speed: float) -> Tensor:
     """What ``(sensors, 3)`` hear from time 0 of a ``sound`` that moves along ``path``, with its Doppler shift."""
     fine = torch.fft.irfft(torch.fft.rfft(sound), OVERSAMPLING * len(sound)) * OVERSAMPLING
     now, signals = time[time >= 0], []
@@ -113,7 +113,7 @@ def _heard(sound: Tensor, path: Tensor, time: Tensor, sensors: Tensor, speed: fl
     return torch.stack(signals).to(sound)
 
 
-def _voice(time: Tensor, pitch: float, draws: Draws) -> Tensor:
+def voice(time: Tensor, pitch: float, draws: Draws) -> Tensor:
     """A wavering harmonic tone with hiss, of about unit RMS."""
     phase = 2 * math.pi * pitch * (time + 0.005 * (5 * time + float(draws.uniform(0, 6, 1))).sin())
     hiss = draws.normal(len(time) + 2)

@@ -16,7 +16,7 @@ from tdoanet.solvers.algebra import identity, inverse, join, outer, pick, produc
 from tdoanet.solvers.assessment import assess
 from tdoanet.solvers.candidates import Candidates, Minima, describe, fit_from, lower_bound
 from tdoanet.solvers.far_field import sees_direction
-from tdoanet.solvers.fix import Fix, decide
+from tdoanet.solvers.fix import Fix, Reason, decide
 from tdoanet.solvers.initial_guesses import plane
 from tdoanet.solvers.measurements import Measurements
 from tdoanet.solvers.noise import DECISIVE, KNOWN, Noise
@@ -83,7 +83,8 @@ def assess_estimates(deployment: Deployment, estimates: Estimates) -> Fix:
     reason = decide(assessment.reason, geometry=~sees_direction(problem, zero + 1), misfit=estimates.misfit)
     reason = estimates.earlier.where(estimates.earlier >= 0, reason)
     reason = reason[(event * (~estimates.paused | (estimates.earlier >= 0))).cummax(0).values]
-    alternative = assessment.alternative.where(assessment.alternative.isfinite(), image)
+    is_lacking = assessment.alternative.isnan() & (reason == Reason.SECOND_POSITION.value)  # as in a pause
+    alternative = image.where(is_lacking, assessment.alternative)
     assessment = assessment._replace(reason=reason, alternative=alternative)
     return report(straight, measured, normalised, minima, position, assessment, graph=False)
 

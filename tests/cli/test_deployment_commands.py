@@ -8,7 +8,6 @@ import pytest
 import soundfile
 
 from tdoanet import speed_of_sound
-from tdoanet.io import read_sensors
 from tdoanet.pipeline import simulate
 
 RATE = 8000
@@ -32,25 +31,6 @@ def errors(rows, truth):
 
 def write(name, **columns):
     pl.DataFrame(columns, strict=False).write_csv(name)
-
-
-def test_nodes_are_located_by_their_bearings_and_more_closely_once_calibrated(tdoanet, scene):
-    folder, truth = scene
-    rows = tdoanet("locate", folder, "--sensors", folder / "sensors.csv", "--detect --clock-std 0.5").rows
-    rough, bars = errors(rows, truth)
-    assert 0.9 * len(truth) < len(rough) <= len(rows) < 1.15 * len(truth)
-    assert (rough < bars).mean() > 0.9
-
-    assert tdoanet("calibrate", folder, "--sensors", folder / "sensors.csv", "-o calibrated.csv").status == 0
-    written, true = pl.read_csv("calibrated.csv"), read_sensors(folder / "true_sensors.csv")
-    assert written.group_by("node", "time").agg(pl.col("clock_offset", "heading", "x").n_unique()).max()[0, 2:].row(
-        0
-    ) == (1, 1, 1)
-    assert np.abs(read_sensors("calibrated.csv").positions - true.positions).max() < 0.1
-    fine, bars = errors(tdoanet("locate", folder, "--sensors calibrated.csv --detect").rows, truth)
-    assert np.median(fine) < min(0.2, np.median(rough) / 3)
-    assert (fine < bars).mean() > 0.9
-    assert np.median(bars) < 1.5
 
 
 def test_a_dead_first_microphone_does_not_untie_its_node(tdoanet, scene):

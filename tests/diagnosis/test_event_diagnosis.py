@@ -105,3 +105,9 @@ def test_calibration_refuses_a_survey_that_the_data_contradict(mistake, word):
     sources[(np.arange(200) % 37 > 0) | (word == "feet")] = np.nan
     with pytest.raises(Contradiction, match=word):
         calibrate(mistake(sensors).copy(), speed=343, arrivals=arrivals, sources=sources)
+
+
+def test_clock_errors_that_drown_the_array_suggest_no_other_unit():
+    sensors, _, times, arrivals = yard(events=15)
+    table = EventTable.of(sensors, speed=343, arrivals=arrivals, times=times, clock_std=0.15)
+    assert diagnose(table).findings == ()

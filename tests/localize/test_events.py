@@ -212,3 +212,8 @@ def test_the_same_songs_are_found_in_ultrasound_and_infrasound(slower):
     sounds = [(time, [20.0, 50], glides(3, 0.15, 0.05, 2000, 3200)) for time in (0.5, 2.3)]
     found = detect_events(heard(GRID, sounds), RATE / slower, GRID * slower, speed=SPEED)
     assert [event.onset / slower for event in found] == pytest.approx([0.56, 2.36], abs=0.05)
+
+
+def test_clocks_that_are_a_minute_off_are_refused_with_the_remedy():
+    with pytest.raises(ValueError, match="tdoanet calibrate"):
+        detect_events(torch.randn(9, RATE), RATE, GRID, speed=SPEED, clock_std=60)

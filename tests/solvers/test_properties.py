@@ -153,3 +153,11 @@ def test_work_grows_in_proportion_to_the_sensors(random_scene, wrong):
         scene.arrivals.add_((torch.rand_like(scene.arrivals) < wrong) * (0.01 + 0.1 * torch.rand_like(scene.arrivals)))
     small, large = (recorded(scene).numbers for scene in scenes)
     assert large < 30 * small  # its square would be 100
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo")
+def test_torch_compile_gives_the_same_fixes(mixed):
+    compiled = torch.compile(solve, backend="eager")
+    for event in (40, 0):  # a plain one, and one with an outlier
+        given = {"sensors": mixed.sensors[event], "arrivals": mixed.arrivals[event], "speed": 343}
+        assert_same(compiled(**given), solve(**given))

@@ -93,6 +93,7 @@ def test_a_sharp_turn_is_followed():
     tracks = track(SENSORS, arrivals=pings(times, places), speed=SPEED)
     assert tracks.track.unique().tolist() == [1]
     assert errors(tracks, places).max() < 0.8
+    assert tracks.alternative.isnan().all()
 
 
 def test_order_origin_and_kind_of_measurement_change_nothing():
