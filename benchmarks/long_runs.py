@@ -27,7 +27,7 @@ REPEATS = 21
 METHOD = "CPU time of the page's thread, in Chromium without a GPU"
 OFFLINE = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
 PAINTED = """async () => {
-    await Bokeh.index.get_one(page.plot).ready;
+    Bokeh.index.get_one(page.plot).repaint();
     await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
 }"""
 

@@ -16,7 +16,7 @@ GUIDES, TOPICS = sorted(ROOT.glob("docs/guides/*.md")), sorted(ROOT.glob("docs/*
 # These two define a network in a module of its own, and tests/networks/test_manual.py follows them.
 TOPICS_WITH_MODULES = ("own-network.md", "position-networks.md")
 SMALLER = {
-    "train": "--data.samples 60000 --data.test_samples 200 --trainer.max_epochs 1 --optimizer.method adamw",
+    "train": "--data.samples 100000 --data.test_samples 200 --trainer.max_epochs 1",
     "evaluate": "--samples 8",
 }
 

@@ -100,7 +100,7 @@ def pixel(page, x, y):
     """Where a point of the map is on the screen, once the layout has settled."""
     script = """async ([x, y]) => {
         const view = Bokeh.index.get_one(page.plot);
-        for (const _ of [1, 2]) { page.draw(); await view.ready; await new Promise(requestAnimationFrame); }
+        for (const _ of [1, 2]) { page.draw(); view.repaint(); await new Promise(requestAnimationFrame); }
         const box = view.el.getBoundingClientRect();
         return [box.left + view.frame.x_scale.compute(x), box.top + view.frame.y_scale.compute(y)];
     }"""

@@ -32,7 +32,8 @@ async function savePicture(page) {
   const [view, { times }] = [Bokeh.index.get_one(page.plot), page];
   page.isPosing = true;
   page.draw();
-  await view.ready;
+  // Bokeh's `ready` promise never settles once it has dropped a throttled paint, so the paint is made here.
+  view.repaint();
   await new Promise(requestAnimationFrame);
   // Bokeh paints at the screen's density, which is too coarse for print.
   const density = Object.getOwnPropertyDescriptor(window, "devicePixelRatio");
