@@ -70,7 +70,8 @@ _STATUSES = torch.tensor([STATUS[reason].value for reason in Reason], device="cp
 
 
 def status_of(reason: Tensor) -> Tensor:
-    return _STATUSES.to(reason.device).take(reason)
+    # Inductor cannot compile a lookup by an index that has no axes.
+    return _STATUSES.to(reason.device).take(reason[None])[0]
 
 
 def decide(reason: Tensor, **failed: Tensor | None) -> Tensor:
