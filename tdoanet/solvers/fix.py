@@ -70,8 +70,7 @@ _STATUSES = torch.tensor([STATUS[reason].value for reason in Reason], device="cp
 
 
 def status_of(reason: Tensor) -> Tensor:
-    # Inductor cannot compile a lookup by an index that has no axes.
-    return _STATUSES.to(reason.device).take(reason[None])[0]
+    return _STATUSES.to(reason.device).take(reason)
 
 
 def decide(reason: Tensor, **failed: Tensor | None) -> Tensor:

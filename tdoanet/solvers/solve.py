@@ -90,7 +90,7 @@ def solve(
             return parts[0].view(batch + parts[0].shape[:-1]).clone()
         return torch.cat([part.movedim(-1, 0) for part in parts]).view(batch + parts[0].shape[:-1])
 
-    return first.map(join, *others)
+    return uncompiled(Fix.map)(first, join, *others)
 
 
 def _solve_on_the_globe(
