@@ -90,6 +90,7 @@ def solve(
             return parts[0].view(batch + parts[0].shape[:-1]).clone()
         return torch.cat([part.movedim(-1, 0) for part in parts]).view(batch + parts[0].shape[:-1])
 
+    # torch.compile would make a graph of each field's join, which costs more than the joins.
     return uncompiled(Fix.map)(first, join, *others)
 
 
