@@ -61,6 +61,9 @@ _HOMES = {
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 
+# Once glibc has seen a block this large freed, it reuses smaller ones, whose pages each FFT would fault in again.
+bytes(2**25 - 2**16)
+
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:

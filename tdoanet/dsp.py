@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 CACHE_VALUES = 2**17  # So many numbers fit a CPU core's cache, and long work is cut into parts of about that size.
+GPU_VALUES = 2**25  # A GPU needs so many at once to be kept busy.
 # Lengths whose FFT is fast: a power of two times a small odd factor.
 _ODD_FACTORS = (1, 3, 5, 9, 15, 25, 27, 135)
 
@@ -78,6 +79,16 @@ def evenly(count: int) -> Tensor:
 def split(values: Tensor, size: int, axis: int = 0) -> Sequence[Tensor]:
     """``torch.split``, at no cost where there is one part."""
     return (values,) if values.shape[axis] <= size else values.split(size, axis)
+
+
+def at_once(each: int, like: Tensor) -> int:
+    """How many items of ``each`` values to work on together: what a CPU's cache holds, or enough to fill a GPU."""
+    return max(1, (2 * CACHE_VALUES if like.is_cpu else GPU_VALUES) // each)
+
+
+def cached_parts(items: Tensor, each: int) -> Sequence[Tensor]:
+    """Along the first axis, `at_once` at a time."""
+    return split(items, at_once(each, items))
 
 
 def join(parts: Sequence[Tensor], axis: int = 0) -> Tensor:

@@ -151,7 +151,7 @@ class Spectrogram:
         signals = signals.to(torch.promote_types(signals.dtype, torch.float32))
         peak = torch.stack(signals.detach().real.aminmax(dim=-1, keepdim=True)).abs().amax(0)
         padded, window = self._padded(signals).div_(peak.clamp(min=1e-30)), self.window(signals)
-        members, step = torch.from_numpy(self.members).to(window), dsp.CACHE_VALUES // self.size * self.hop or self.hop
+        members, step = torch.from_numpy(self.members).to(window), dsp.at_once(2 * self.size, signals) * self.hop
         starts = range(0, padded.shape[-1] - self.size + 1, step)
         parts = (padded[..., start : start + step + self.size - self.hop] for start in starts)
         powers = torch.cat([dsp.power(short_time_spectra(part, window, self.hop)) @ members for part in parts], -2)

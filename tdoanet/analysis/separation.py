@@ -63,7 +63,7 @@ def mask_by_phases(spectra: Tensor, voices: Sequence[Voice], diffuse: Tensor) ->
     direct = [voice.steering[..., None] * voice.steering[:, None].conj() for voice in voices]
     prior = torch.stack([*(DIRECT_SHARE * one + (1 - DIRECT_SHARE) * diffuse for one in direct), diffuse + 0j], 1)
     listed = torch.stack([*(voice.active for voice in voices), torch.ones_like(voices[0].active)]).clamp(min=UNLISTED)
-    step = max(1, 2 * dsp.CACHE_VALUES // (len(listed) * count * spectra.shape[2]))
+    step = dsp.at_once(len(listed) * count * spectra.shape[2], spectra)
     covariance, weights, share = prior.clone(), listed, torch.empty_like(units.real[:, :1])
     for iteration in range(ITERATIONS + 1):
         factor = torch.linalg.cholesky(covariance + LOADING * count * eye)

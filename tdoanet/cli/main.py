@@ -101,8 +101,6 @@ def _importing() -> Iterator[None]:
     if "torch" in sys.modules:  # the command was called from a program, whose collector is its own affair
         yield
         return
-    # Once glibc has seen a block this large freed, it keeps smaller ones, whose pages each FFT would fault in again.
-    bytes(2**25 - 2**16)
     gc.disable()
     try:
         yield

@@ -77,7 +77,7 @@ def remove_common_mode(
         return signals
     lags = torch.as_tensor(crossing, device=signals.device).expand(batch) * sample_rate
     length = math.ceil(samples / math.ceil(samples / LONGEST))
-    rows_at_once, cleaned = max(1, 2 * dsp.CACHE_VALUES // (sensors * length)), signals
+    rows_at_once, cleaned = dsp.at_once(sensors * length, signals), signals
     for first, start in itertools.product(range(0, batch, rows_at_once), range(0, samples, length)):
         rows, span = slice(first, first + rows_at_once), slice(start, start + length)
         found = _zero_lag(signals[rows, :, span], lags[rows])
@@ -116,7 +116,7 @@ def _zero_lag(signals: Tensor, crossing: Tensor) -> ZeroLag:
     bursts = bursts & (_gram(phasors, phasors * (1j * angular)).abs() < 2 * angular.norm() / math.sqrt(2))
     found.bursts[rows] = (agreement[rows].abs() * bursts).sum((-2, -1))
     counted = torch.stack([steady[:, None].expand_as(bursts), bursts], 1)
-    places, at_once = (steady | bursts.any(1)).nonzero(), max(1, 2 * dsp.CACHE_VALUES // signals.shape[-1])
+    places, at_once = (steady | bursts.any(1)).nonzero(), dsp.at_once(signals.shape[-1], signals)
     for start in range(0, len(places), at_once):
         item, first, second = places[start : start + at_once].T
         cross = torch.view_as_real(phasors[item, :, first].mul_(phasors[item, :, second].conj())).flatten(-2)

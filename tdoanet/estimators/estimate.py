@@ -175,7 +175,7 @@ def _judged(
     peak, ceiling = response.best(), None
     if alive is not None:
         peak = Peak(*(field.where(alive, dead) for field, dead in zip(peak, DEAD, strict=True)))
-    if examined := validity.examine(job, peak, response.step, onsets=onsets, drift=strict):
+    if examined := validity.examine(job, response, peak, onsets=onsets, drift=strict):
         valid, nats = examined
         peak = peak._replace(valid=valid, confidence=peak.confidence * (nats - validity.CLEAR_STDS**2 / 2).sigmoid())
         ceiling = None if onsets else nats

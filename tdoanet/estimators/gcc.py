@@ -156,7 +156,9 @@ def _cross_spectra(
     With ``phases`` the spectra come already weighted by PHAT.
     """
     _, sensors, count, _ = segments.shape
-    at_once = max(1, (dsp.CACHE_VALUES * torch.get_num_threads() if segments.is_cpu else 2**26) // transform.bins)
+    at_once = max(
+        1, (dsp.CACHE_VALUES * torch.get_num_threads() if segments.is_cpu else 2 * dsp.GPU_VALUES) // transform.bins
+    )
     blocks = [
         (some, some.tolist() if some.shape[0] == 1 and some.is_cpu else None) for some in dsp.split(pairs, at_once)
     ]

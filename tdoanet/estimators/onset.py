@@ -34,7 +34,7 @@ def onset_envelopes(
     spectrogram = Spectrogram.lasting(seconds, sample_rate, band, signals.is_complex(), overlap=4, bands=BANDS)
     spectrogram = replace(spectrogram, tempo=tempo)
     envelopes = []
-    for channels in signals.flatten(0, 1).split(max(1, dsp.CACHE_VALUES // signals.shape[-1])):
+    for channels in dsp.cached_parts(signals.flatten(0, 1), 2 * signals.shape[-1]):
         _, rise, onset = spectrogram.cells(channels, swells=False)
         envelopes.append((onset.square().mean(-1) + 1e-12).sqrt() * rise.any(-1))
     return torch.cat(envelopes).unflatten(0, signals.shape[:2]), spectrogram.rate

@@ -32,7 +32,7 @@ def polish(job: Job, delay: Tensor, polarity: Tensor, wanted: Tensor) -> tuple[T
     transform = make_transform(length, dsp.fast_length(length), job.band, job.signals.dtype, delay.device)
     padded = job.signals if length < samples - job.max_lag else F.pad(job.signals, (0, job.max_lag + 1))
     delays, stds = [], []
-    for places in wanted.nonzero().split(max(1, dsp.CACHE_VALUES // 2 // length)):
+    for places in dsp.cached_parts(wanted.nonzero(), 4 * length):
         rows, pairs = places.unbind(-1)
         # The later channel goes first, so that a pair's two orders get the same answer.
         start = delay.detach()[rows, pairs]

@@ -151,7 +151,7 @@ def _products(both: Tensor, lags: Tensor, block: int) -> Tensor:
     return torch.cat(
         [
             shifted[rows, some + reach].mul_(second).unflatten(-1, (-1, block)).sum(-1)
-            for some in lags.split(max(1, dsp.CACHE_VALUES // samples), 1)
+            for some in lags.split(dsp.at_once(2 * samples, lags), 1)
         ],
         1,
     )

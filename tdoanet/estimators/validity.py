@@ -15,7 +15,7 @@ Loop closure. The delays round three sensors must add up to zero.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,8 +23,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tdoanet import dsp
-from tdoanet.estimators.correlation import LOBE, OVERSAMPLING
-from tdoanet.estimators.response import Job, Peak
+from tdoanet.estimators.correlation import LOBE, OVERSAMPLING, Correlation
+from tdoanet.estimators.response import Amended, Job, Peak, Response
 from tdoanet.estimators.transform import Transform, make_transform
 
 LEAST_SAMPLES = 256  # a shorter window has no parts to compare
@@ -40,7 +40,7 @@ NEARBY = 512  # samples either side of the peak that are looked at
 PARTS = 4
 LONGEST_PART = 2**14  # samples
 LOUD_SHARE = 0.2  # of the energy in the part that shows the delay best: fainter parts may hold only its echoes
-RIVAL = 6.0  # standard deviations of a part's own peak
+RIVAL = 6.0  # standard deviations of a peak that is beyond doubt
 ABSENT = 0.4  # of that peak: the height below which the part does not show the window's delay
 CLOSURE_STDS, CLOSURE_STEPS = 4.0, 1.0  # of a loop's misfit; echoes shift a peak by a fraction of a step beyond its std
 MOST_LOOPS = 16  # Each pair is tested in no more loops.
@@ -61,30 +61,37 @@ class Suspects(NamedTuple):
         return Suspects(*(field[index] for field in self))
 
 
-def examine(job: Job, peak: Peak, step: float, *, onsets: bool, drift: bool) -> tuple[Tensor, Tensor] | None:
+def examine(job: Job, response: Response, peak: Peak, *, onsets: bool, drift: bool) -> tuple[Tensor, Tensor] | None:
     """Which pairs stay valid, and the most nats that each can claim; None if all are beyond doubt.
 
     Args:
         job: What was given to the method.
-        peak: Its answer.
-        step: The samples between its lags.
+        response, peak: Its answer.
         onsets: Whether it matched onsets, and so takes waveforms that differ for one sound.
         drift: Whether to test for drift as well as for transients.
     """
     wanted = peak.valid > peak.settled
     if job.signals.shape[-1] < LEAST_SAMPLES or not wanted.any():
         return None
-    return _examined(job, peak, wanted, step, onsets, drift)
+    return _examined(job, response, peak, wanted, onsets, drift)
 
 
 @torch.no_grad()
-def _examined(job: Job, peak: Peak, wanted: Tensor, step: float, onsets: bool, drift: bool) -> tuple[Tensor, Tensor]:
+def _examined(
+    job: Job, response: Response, peak: Peak, wanted: Tensor, onsets: bool, drift: bool
+) -> tuple[Tensor, Tensor] | None:
+    first = response.first if isinstance(response, Amended) else response
+    is_in_doubt = wanted  # Of the correlations, only those of the waveforms themselves know their samples.
+    if isinstance(first, Correlation) and math.isfinite(first.samples) and not onsets:
+        is_in_doubt = wanted & ~_stands_out(first, peak.delay)
+    if not (wanted := wanted if drift else is_in_doubt).any():
+        return None
     rows, pairs = places = wanted.nonzero(as_tuple=True)
-    delay, sensors = peak.delay[places], job.pairs[pairs]
+    delay, sensors, step = peak.delay[places], job.pairs[pairs], response.step
     overlap, inflation = _overlap(job.signals, rows, sensors, delay)
     slack = (2 * peak.std[places]).clamp(min=step / OVERSAMPLING).clamp(max=NEARBY / 8)
     suspects = Suspects(rows, sensors, delay, slack, job.limits[places], overlap)
-    nats, tested = torch.full_like(delay, math.inf), inflation > STEADY
+    nats, tested = torch.full_like(delay, math.inf), is_in_doubt[places] & (inflation > STEADY)
     if onsets:  # several sensors, or several sounds, bear each other out
         tested &= (job.signals.shape[1] == 2) & (_sliding(overlap, EXCERPT // BLOCK).amax(-1) > 1 - LOUD_SHARE)
     for some in _split(tested, min(EXCERPT, job.signals.shape[-1])):
@@ -100,9 +107,26 @@ def _examined(job: Job, peak: Peak, wanted: Tensor, step: float, onsets: bool, d
     return peak.valid.index_put(places, valid), ceiling
 
 
-def _split(wanted: Tensor, samples: int) -> Iterator[Tensor]:
-    places, at_once = wanted.nonzero()[:, 0], max(1, 2 * dsp.CACHE_VALUES // samples)
-    return (places[start : start + at_once] for start in range(0, len(places), at_once))
+def _stands_out(correlation: Correlation, delay: Tensor) -> Tensor:
+    """Which ``(batch, pairs)`` peaks pass the CFAR test beyond doubt in the method's own correlation."""
+    values, lobe = correlation.values, OVERSAMPLING * correlation.statistics.lobe.sqrt().float()
+    reach, middle = int(min((GUARD + REFERENCE) * lobe.max(), NEARBY)), values.shape[-1] // 2
+    offsets = torch.arange(-reach, reach + 1, device=values.device)
+    centre = (OVERSAMPLING * delay.nan_to_num()[..., None]).round().long()
+    squares = dsp.power(values.gather(-1, (centre + middle + offsets).clamp_(0, 2 * middle)))
+    distance = (offsets / lobe).where((centre + offsets).abs() <= middle, 0)
+    has_sides = (middle - centre.abs()).clamp(max=reach) > (GUARD + REFERENCE / 3) * lobe
+    return has_sides[..., 0] & (squares[..., reach] > RIVAL**2 * _beside(squares, distance))
+
+
+def _beside(squares: Tensor, distance: Tensor) -> Tensor:
+    """The variance beside a peak, on its louder side, from ``(..., lags)`` that are so many half widths from it."""
+    sides = (torch.stack([distance, -distance]) - (GUARD + REFERENCE / 2)).abs_().lt_(REFERENCE / 2)
+    return ((squares * sides).sum(-1) / sides.sum(-1)).amax(0) * CFAR_LOSS**2
+
+
+def _split(wanted: Tensor, samples: int) -> Sequence[Tensor]:
+    return dsp.cached_parts(wanted.nonzero()[:, 0], samples) if wanted.any() else ()
 
 
 def _sliding(values: Tensor, width: int) -> Tensor:
@@ -114,17 +138,21 @@ def _sliding(values: Tensor, width: int) -> Tensor:
 def _overlap(signals: Tensor, rows: Tensor, sensors: Tensor, delay: Tensor) -> tuple[Tensor, Tensor]:
     """``Suspects.overlap``, and by what factor the envelopes raise the variance at the delay."""
     used, rows = rows.unique_consecutive(return_inverse=True)
-    blocks = (signals if len(used) == len(signals) else signals[used]).unfold(-1, BLOCK, BLOCK)
-    slopes = blocks.diff()
-    parts = [torch.view_as_real(part).flatten(-2) if part.is_complex() else part for part in (blocks, slopes)]
-    # Low and high frequencies each: whitening can lift a transient from under a steady rumble.
-    powers = torch.stack([torch.linalg.vector_norm(part, dim=-1) for part in parts], -2).square_()
+    some = dsp.cached_parts(used, signals[0].numel())
+    powers = dsp.join([_block_powers(signals.index_select(0, part)) for part in some])
     powers = F.normalize(_sliding(powers, 3), p=1, dim=-1, eps=1e-30)
     count = powers.shape[-1]
     index = torch.arange(count, device=rows.device) + (delay / BLOCK).round().long()[:, None, None]
     first = powers[rows, sensors[:, 0]].gather(-1, index.clamp(0, count - 1).expand(-1, 2, -1))
     joint = first * powers[rows, sensors[:, 1]] * ((index >= 0) & (index < count))
     return F.normalize(joint.sum(1), p=1, dim=-1, eps=1e-30), count * joint.sum(-1).amax(-1)
+
+
+def _block_powers(signals: Tensor) -> Tensor:
+    """``(..., 2, blocks)`` of the low and the high frequencies: whitening can lift a transient from under a rumble."""
+    blocks = signals.unfold(-1, BLOCK, BLOCK)
+    parts = [torch.view_as_real(part).flatten(-2) if part.is_complex() else part for part in (blocks, blocks.diff())]
+    return torch.stack([torch.linalg.vector_norm(part, dim=-1) for part in parts], -2).square_()
 
 
 def _aligned(job: Job, suspects: Suspects, starts: Tensor, length: int) -> Tensor:
@@ -169,10 +197,8 @@ def _deviations(job: Job, suspects: Suspects) -> Tensor:
     angular, shares = 2 * math.pi * dsp.frequencies(size, cut), F.normalize(weights, p=1, dim=-1, eps=1e-30)
     lobe = LOBE * (shares @ angular.square() - (shares @ angular).square()).clamp(min=1e-6).rsqrt()[..., None]
     distance = (torch.arange(len(lags[0]), device=lags.device) - place[..., None]) / (OVERSAMPLING * lobe)
-    sides = (torch.stack([distance, -distance]) - (GUARD + REFERENCE / 2)).abs_().lt_(REFERENCE / 2)
-    beside = ((squares * sides).sum(-1) / sides.sum(-1)).amax(0) * CFAR_LOSS**2
     degrees = 1 if real else 2  # of freedom, in the square of a value
-    variances = (top / beside * degrees).nan_to_num(0).amax(0)
+    variances = (top / _beside(squares, distance) * degrees).nan_to_num(0).amax(0)
 
     rest = (variances <= CLEAR_STDS**2).nonzero()[:, 0]
     if len(rest):

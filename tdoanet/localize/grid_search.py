@@ -212,13 +212,15 @@ def score_points(points: Tensor, likelihoods: Likelihoods, geometry: Geometry) -
     matrix, totals, scores = BINS / 2 / likelihoods.reach.T * geometry.incidence, likelihoods.totals[0], []
 
     def bins_of(some: Tensor) -> Tensor:
-        return (matrix @ geometry.deployment.arrivals(some).T + BINS / 2).float()
+        return (matrix @ geometry.deployment.arrivals(some).T).float().add_(BINS / 2)
 
     def total(edges: Tensor) -> Tensor:
         below = edges.detach().long().clamp_(max=BINS - 1)
         return totals.gather(-1, below).lerp(totals[:, 1:].gather(-1, below), edges - below)
 
-    for centres, *sides in zip(*(grid.flatten(0, -2).split(POINTS) for grid in (points, *steps)), strict=True):
+    # With each coordinate contiguous in memory, the arithmetic runs along the points and not across their three axes.
+    grids = (grid.flatten(0, -2).T.contiguous().T.split(POINTS) for grid in (points, *steps))
+    for centres, *sides in zip(*grids, strict=True):
         bins = bins_of(centres)
         widths = sum(((bins_of(centres + side) - bins).abs() for side in sides), torch.zeros_like(bins))
         half = widths.detach().clamp(min=1) / 2

@@ -70,14 +70,15 @@ def tempered(evidence: Tensor, limits: Tensor) -> Tensor:
 def _softened(evidence: Tensor) -> Tensor:
     """``exp``, but growing as a fourth power at most, and only in proportion once a peak is beyond doubt."""
     root = evidence.clamp(0, GREATEST_EVIDENCE).div_(4).add_(1)
-    return evidence.clamp(max=0).exp_() * root.clamp(max=1 + CERTAIN / 4).pow_(3).mul_(root)
+    below = evidence.clamp(max=0).mul_(1 / math.log(2)).exp2_()  # exp is up to 100 times slower where it underflows
+    return below * root.clamp(max=1 + CERTAIN / 4).pow_(3).mul_(root)
 
 
 def pair_likelihoods(likelihood: Tensor, step: float, geometry: Geometry) -> Likelihoods:
     """Likelihoods from tempered likelihood ratios ``(batch, pairs, lags)``, which are 0 past each pair's limit."""
     batch, pairs, lags = likelihood.shape
     reach = geometry.limits + step / 2
-    totals = functional.pad(likelihood.cumsum(-1, dtype=torch.float64), (1, 0))
+    totals = functional.pad(likelihood, (1, 0)).double().cumsum_(-1)
     mean = totals[..., -1] / (2 * reach / step).clamp(max=lags)
 
     shapes = reach.new_tensor(KERNEL)

@@ -33,8 +33,6 @@ Wait = Callable[[], pl.DataFrame]  # blocks until a task is done, and gives its 
 Message = tuple[str, int, str]  # the logger's name, the level and the text
 
 THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS")
-# By default glibc hands freed blocks back to the system, and each FFT then faults its pages in again. In bytes.
-KEEP_FREED = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
 START_SECONDS = 3  # about what a process takes to import torch, and that processes must win back
 TRIAL_SECONDS = 2  # The pace of a run is measured over this time.
 CONNECT_SECONDS = 20  # A scheduler must answer within this time.
@@ -92,7 +90,7 @@ class Processes(Pool):
         lifeline, _ = map(self.cleanup.enter_context, multiprocessing.Pipe(duplex=False))
         # Unlike the standard library's, these processes do not run the caller's script again. They would be restarted
         # for growing by 300 MB, which one batch of audio does.
-        limits = dict.fromkeys(THREAD_LIMITS, "1") | {"LOKY_MAX_MEMORY_LEAK_SIZE": str(2**40)} | KEEP_FREED
+        limits = dict.fromkeys(THREAD_LIMITS, "1") | {"LOKY_MAX_MEMORY_LEAK_SIZE": str(2**40)}
         self.processes = loky.ProcessPoolExecutor(
             count, initializer=_start_process, initargs=(_pack(work), str(Path.cwd()), lifeline), env=limits
         )
