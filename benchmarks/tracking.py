@@ -151,7 +151,7 @@ def _command(output: Path, *arguments: object) -> Cost:
 
 def _scores(scenes: list[Scene], results: list[tdoanet.Tracks]) -> str:
     """Held: the share of each source's half seconds that have a row within 30 cm or, for directions, 10° of azimuth."""
-    held, errors, covered, swaps = [], [], [], 0
+    held, errors, covered, coasting, swaps = [], [], [], [], 0
     for scene, tracks in zip(scenes, results, strict=True):
         paths, times = scene.positions.view(-1, 2, 3).numpy(), scene.times[::2]
         true = torch.tensor(
@@ -177,12 +177,14 @@ def _scores(scenes: list[Scene], results: list[tdoanet.Tracks]) -> str:
         )
         swaps += len(set(zip(source[sure].tolist(), tracks.track[sure].tolist(), strict=True))) - 2
         errors.append(error)
+        coasting.append(tracks.status == tdoanet.Status.COASTING)
         apart = tracks.position - true[source, torch.arange(len(source))]
         covered.append(error <= 1.96 * tracks.azimuth_std if is_compact else _is_covered(apart, tracks.covariance))
     error = torch.cat(errors)
     return (
         f"held {np.mean(held):.1%}; median {error.median():.2g}{'°' if is_compact else ' m'}; "
-        f"{(error > limit).double().mean():.1%} wrong; "
+        f"{(error > limit).double().mean():.1%} wrong, "
+        f"and {(error > limit)[~torch.cat(coasting)].double().mean():.1%} of those that do not coast; "
         f"{torch.cat(covered).double().mean():.0%} covered; {swaps} swap(s) in {len(scenes)} scenes"
     )
 

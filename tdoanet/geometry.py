@@ -14,6 +14,7 @@ SOUND_AT_ZERO_CELSIUS = 331.3  # m/s, in dry air
 SATURATION, MAGNUS = 6.03e-3, (17.625, 243.04)
 VAPOUR_GAIN = 0.16  # the relative rise in speed for each share of water, from the gases' masses and heat capacities
 PLANE_WAVE_WIDTHS = 1000  # From so many widths of the array away, every wave is flat.
+LARGE_ARRAY = 16  # Of more sensors than this, a sample of the pairs says nearly all that they know.
 LONG_TERM = 2048  # numbers in each term of a sum, from which a loop over the terms costs less than it saves
 
 Temperature = TypeVar("Temperature", float, np.ndarray, Tensor)
@@ -33,6 +34,19 @@ def dot(first: Tensor, second: Tensor, axis: int = 0) -> Tensor:
 def all_pairs(sensors: int, device: torch.device | None = None) -> Tensor:
     """Every ``(i, j)`` with ``i < j``, in lexicographic order: ``(pairs, 2)``."""
     return torch.triu_indices(sensors, sensors, 1, device=device).T
+
+
+def some_pairs(sensors: int, device: torch.device | None = None) -> Tensor:
+    """Like `all_pairs`, but in a large array each sensor has only some partners, spread evenly over the others.
+
+    >>> [len(some_pairs(sensors)) for sensors in (8, 16, 20, 80)]
+    [28, 120, 120, 320]
+    """
+    pairs, steps = all_pairs(sensors, device), max(4, math.ceil(math.comb(LARGE_ARRAY, 2) / sensors))
+    if sensors <= LARGE_ARRAY:
+        return pairs
+    gaps = torch.linspace(1, (sensors - 1) // 2, steps, device=device).round().long()
+    return pairs[torch.isin(pairs.diff()[:, 0], torch.cat([gaps, sensors - gaps]))]
 
 
 def range_differences(positions: Tensor, sensors: Tensor, pairs: Tensor) -> Tensor:

@@ -330,11 +330,11 @@ def _measure(
 ) -> tuple[EventTable, np.ndarray]:
     """What each clock read as the middle of each sound arrived. ``clocks`` and ``limits`` are the heads'.
 
-    Also returns each head's polarity against most others in each sound, or 0.
+    Also returns each head's polarity against most others in each sound, or 0; NaN where it was not looked for.
     """
     rate, heads, nodes = recording.audio.sample_rate, recording.heads, recording.nodes
     arrivals, shared = np.full((len(sounds), len(nodes.first)), np.nan), np.zeros((len(sounds), len(nodes.first)))
-    polarities, travel = np.zeros_like(arrivals), recording.travel(recording.deployment)
+    polarities, travel = arrivals.copy(), recording.travel(recording.deployment)
     for row, untied, polarity, sound in zip(arrivals, shared, polarities, sounds, strict=True):
         near = np.lexsort((travel[sound.sensor], limits[sound.sensor]))
         near = near[near != sound.sensor][: None if sound.known else NEAREST - 1]
@@ -345,8 +345,10 @@ def _measure(
         gate = torch.nn.functional.pad(dsp.taper(length, max(length / 16, 1), signals), (margin, margin))
         # Of a node's sensors, the one with the median power speaks for it, since that is neither dead nor noisy.
         members = np.split(np.arange(len(sensors)), sizes.cumsum()[:-1])
-        speaking = [own[int(signals[own].diff().square().sum(1).argsort()[len(own) // 2])] for own in members]
+        powers = signals.diff().norm(dim=1).numpy()
+        speaking = [own[powers[own].argsort()[len(own) // 2]] for own in members]
         late, signs = _delays(signals[speaking], gate, rate, sound, limits[sound.sensor, near])
+        polarity[sensors] = 0
         polarity[heads[order]] = signs * np.sign(signs.sum()) * (np.count_nonzero(signs) > 2)
         late[_contradicted(late + firsts[speaking] - starts, limits[order][:, order])] = np.nan
         row[sensors] = late.repeat(sizes)

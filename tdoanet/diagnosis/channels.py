@@ -29,7 +29,7 @@ CLIPPED = 1e-3  # the share of the samples that sit at a clipped channel's highe
 EXCERPT, BLOCK = 20.0, 0.05  # seconds of each stretch in which the channels are judged, and of a moment
 WINDOWS = 60  # of a small array's recordings, which are timed
 CLOSURE = 2.0  # samples within which the delays round three sensors add up, if they are one sound's
-UNHEARD = 0.1  # of the sounds that the median sensor shares with others
+UNHEARD = 0.1  # of the median sensor's share of the sounds that were looked for
 INVERTED = 0.8  # the share of its delays in which an inverted channel has the opposite sign
 
 
@@ -55,11 +55,13 @@ def diagnose_audio(
         table, polarities = free_arrivals(audio, silenced, stretches, search)
     found = diagnose(table).without("resolution")
     heard = (table.heard & (table.heard.sum(1, keepdim=True) > min(2, count - 1))).sum(0)
+    tried = torch.from_numpy(np.isfinite(polarities).sum(0))  # a large array measures each sound at some sensors only
+    expected = tried * (heard / tried).nanmedian()
     # The Doppler shift of a caller in flight turns ultrasound's phase at each sensor by any amount.
     has_polarity = count > 2 and tempo_of(audio.sample_rate) >= 1
     for sensor in sorted(set(range(count)) - set(dead)):
-        signs = polarities[:, sensor][polarities[:, sensor] != 0]
-        if heard[sensor] < UNHEARD * heard.median() and heard.median() > 2 * FEWEST_EVENTS:
+        signs = polarities[abs(polarities[:, sensor]) > 0, sensor]
+        if heard[sensor] < UNHEARD * expected[sensor] and expected[sensor] > 2 * FEWEST_EVENTS:
             findings.append(Finding("unheard", sensor))
         elif has_polarity and len(signs) >= FEWEST_EVENTS and (signs < 0).mean() > INVERTED:
             findings.append(Finding("inverted", sensor))

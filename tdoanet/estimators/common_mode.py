@@ -22,7 +22,7 @@ from tdoanet.estimators.cancellation import FRAME, cancel
 from tdoanet.estimators.checks import condition
 from tdoanet.estimators.correlation import OVERSAMPLING
 from tdoanet.estimators.response import Job
-from tdoanet.geometry import all_pairs
+from tdoanet.geometry import LARGE_ARRAY, all_pairs
 from tdoanet.spectrogram import short_time_spectra
 
 RAMP = FRAME // 8  # samples of taper at each end of a frame, by which the frames overlap
@@ -126,9 +126,11 @@ def _zero_lag(signals: Tensor, crossing: Tensor) -> ZeroLag:
     heights = found.polarities + found.polarities.mT
     # Among many pairs, echoes meet at lag 0 now and then, and so does a sound's direct path in a compact array.
     # A pair that is in no triangle therefore counts only in a wide array, if the peak lasts and is its highest.
-    linked = heights.sign().abs()
-    grouped = (linked @ linked > 0) | (sensors == 2)
-    grouped[:, 0] |= (heights[:, 0].abs() > 1) & (crossing > COMPACT)[:, None, None]
+    # In a large array some sensors are always equally far from a source, and each doubling asks for one more.
+    linked, chance = heights.sign().abs(), max(0, math.ceil(math.log2(sensors / LARGE_ARRAY)))
+    linked = linked * (linked @ linked > chance)
+    grouped = (linked @ linked > chance) | (sensors == 2)
+    grouped[:, 0] |= (heights[:, 0].abs() > 1) & (crossing > COMPACT)[:, None, None] & (chance == 0)
     return found._replace(polarities=heights.sign() * grouped)
 
 

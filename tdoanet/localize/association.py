@@ -70,7 +70,7 @@ def associate(delays: Delays, likelihoods: Likelihoods, geometry: Geometry, posi
     score = likelihoods.at(fitted)
     odds = (score + likelihoods.strength) * agreeing
     # A sensor's pairs share its noise, and so its chance peaks.
-    support, needed = score.double() @ ends, HEARD_ODDS * math.sqrt(ends.shape[1] - 1)
+    support, needed = score.double() @ ends, HEARD_ODDS * math.sqrt(2 * len(ends) / graph.sensors)
     heard = (odds @ ends > needed) & (support > SUPPORT * support.amax(-1, keepdim=True))
     shared = likelihoods.strength.clamp_min(0) @ ends > needed
     among = (heard.double() @ ends.T == 2).double()

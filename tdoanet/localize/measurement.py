@@ -72,13 +72,14 @@ class Estimator:
     def using(self, method: str) -> "Estimator":
         return replace(self, method=method)
 
-    def delays(self, signals: Tensor, limits: Tensor | float) -> Delays:
+    def delays(self, signals: Tensor, limits: Tensor | float, pairs: Tensor | None = None) -> Delays:
         return estimate_delays(
             signals,
             self.sample_rate,
             method="neural" if self.ranks_echoes else "scot" if self.is_learned else self.method,
             max_delay=limits,
             band=self.band,
+            pairs=pairs,
             response=True,
             centre_frequency=self.centre_frequency,
             max_offset=self.max_offset,
@@ -87,7 +88,7 @@ class Estimator:
         )
 
     def likelihoods(self, signals: Tensor, geometry: Geometry) -> tuple[Delays, Likelihoods]:
-        delays = self.delays(signals, geometry.limits)
+        delays = self.delays(signals, geometry.limits, geometry.links)
         assert delays.evidence is not None
         assert delays.lags is not None
         step = float(delays.lags[1] - delays.lags[0])

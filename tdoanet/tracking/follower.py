@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tdoanet.geometry import some_pairs
 from tdoanet.localize.conditioning import condition_channels, is_at_once
 from tdoanet.localize.directions import RESOLUTION, for_directions
 from tdoanet.localize.geometry import Geometry
@@ -35,7 +36,8 @@ class Follower:
     """With ``hindsight``, it waits for more sound at a time, and tracks keep all their entries."""
 
     def __init__(self, deployment: Deployment, estimator: Estimator, window: float | None, sources: int | None) -> None:
-        self.rate, self.geometry = estimator.sample_rate, Geometry(deployment.flatten(()), 1)
+        links = some_pairs(deployment.count, deployment.sensors.device)
+        self.rate, self.geometry = estimator.sample_rate, Geometry(deployment.flatten(()), 1, links)
         rate, geometry, crossing = self.rate, self.geometry, self.geometry.crossing.item()
         self.compact = crossing * min(rate / 2, AUDIBLE) <= COMPACT_CYCLES
         if estimator.band:

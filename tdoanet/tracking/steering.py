@@ -14,8 +14,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tdoanet.dsp import fast_length
+from tdoanet.dsp import fast_length, spectrum
 from tdoanet.estimators.correlation import OVERSAMPLING
+from tdoanet.geometry import some_pairs
 from tdoanet.tracking.buffer import Buffer, StepWindow
 from tdoanet.tracking.clicks import find_clicks
 from tdoanet.tracking.kalman import Mixture
@@ -65,7 +66,7 @@ class SteeredDetector:
     def __init__(self, model: MeasurementModel, buffer: Buffer, window: StepWindow) -> None:
         self.model, self.buffer, self.window, self.frames = model, buffer, window, window.frames
         frames, self.pairs = window.frames, float(min(math.comb(model.count, 2), MOST_PAIRS))
-        self.first, self.second = np.triu_indices(model.count, 1)
+        self.first, self.second = some_pairs(model.count).T.contiguous().numpy()
         self.lag = model.speed / frames.sample_rate / OVERSAMPLING  # metres
         self.reach = frames.size * OVERSAMPLING // 3  # lags, past which two frames share too little
         # Reverberation and a room's noise are alike at sensors within half a wavelength, and would peak near lag 0.
@@ -88,8 +89,7 @@ class SteeredDetector:
         samples = self.steer(time, state, self.window.offsets)
         spectra, power, background = self.window.spectra(samples)
         spectra = spectra * (self.frames.with_phase / np.sqrt(power + background))
-        conjugates = spectra.conj()
-        cross = np.concatenate([(own * conjugates[sensor + 1 :]).sum(1) for sensor, own in enumerate(spectra[:-1])])
+        cross = (spectra[self.first] * spectra.conj()[self.second]).sum(1)
         circular = torch.fft.irfft(torch.from_numpy(cross * self.telling), OVERSAMPLING * self.frames.size).numpy()
         # Chance is measured on the correlation itself, since a steady pitch makes the frames repeat each other.
         heights = np.hstack([circular[:, -self.reach :], circular[:, : self.reach + 1]])
@@ -128,10 +128,8 @@ class SteeredDetector:
         if heard.sum() < min(self.model.count, max(3, self.model.count // 2)):
             return None
         radians = 2 * np.pi * self.frames.hertz / self.frames.sample_rate
-        aligned = (
-            gated.spectra[heard]
-            * np.exp(1j * np.outer(lags[heard] / OVERSAMPLING, radians)).astype(np.complex64)[:, None]
-        )
+        turns = np.outer(lags[heard] / OVERSAMPLING, radians).astype(np.float32)[:, None]
+        aligned = gated.spectra[heard] * (np.cos(turns) + 1j * np.sin(turns))
         shared = np.square(np.abs(aligned.sum(0))) - np.square(np.abs(aligned)).sum(0)
         by_frame, by_bin = np.square(shared.sum(1).clip(1e-12)), shared.sum(0).clip(1e-12)
         # The Cramér-Rao bound: a peak that is z standard deviations high is placed to 1 / (z · RMS frequency).
@@ -165,7 +163,7 @@ class SteeredDetector:
 
         extents = np.sqrt(np.square(design).mean(0))  # lags for each standard deviation
         widths = 2 * np.minimum(GATE, self.reach / extents)
-        finest, counts = float(np.median(blur)) * 2, np.ones(len(widths))
+        finest, counts = 2 * float(np.sort(blur)[len(blur) // 2]), np.ones(len(widths))
         while counts.prod() < FIRST_CELLS and (widths * extents / counts).max() > finest:
             counts[(widths * extents / counts).argmax()] *= 2
         widths = widths / counts
@@ -221,12 +219,13 @@ class SteeredDetector:
         pairs, sums = heights.shape[1] * np.arange(len(heights))[:, None], np.zeros((len(lags), len(steps)))
         places = (lags[self.first] - lags[self.second] + self.reach).clip(0, 2 * self.reach)
         below, share, sensors = places.astype(np.int64)[:, None], (places % 1)[:, None], np.arange(len(lags))[:, None]
+        variances = np.full(len(lags), 1e-12)
         for sign, own, other in ((1, self.first, self.second), (-1, self.second, self.first)):
             index = pairs + (below + sign * steps).clip(0, 2 * self.reach - 1)
-            sums += ((own == sensors) * trust[other]) @ (
-                heights.take(index) * (1 - share) + heights.take(index + 1) * share
-            )
-        return sums / np.sqrt(trust @ trust - trust**2 + 1e-12)[:, None]
+            weights = (own == sensors) * trust[other]
+            sums += weights @ (heights.take(index) * (1 - share) + heights.take(index + 1) * share)
+            variances += weights @ trust[other]
+        return sums / np.sqrt(variances)[:, None]
 
     def repeats(self, time: float, state: Mixture, detection: Detection, source: Mixture, longest: float) -> np.ndarray:
         """How far a detection repeats the sound of another ``source``, for each delay up to ``longest`` seconds.
@@ -242,12 +241,12 @@ class SteeredDetector:
         early = self.steer(time, source, np.arange(offsets[0] - back, offsets[-1] + 1))
         size = fast_length(early.shape[1] + 1)
         late, early = (
-            np.fft.rfft(samples * np.hanning(samples.shape[1]).astype(np.float32) ** 0.25, size)
+            spectrum(torch.from_numpy(samples * np.hanning(samples.shape[1]).astype(np.float32) ** 0.25), size).numpy()
             for samples in (late, early)
         )
         late, early = late / (np.abs(late) + 1e-30), early / (np.abs(early) + 1e-30)
         inside = self.frames.with_phase[np.arange(size // 2 + 1) * self.frames.size // size]
-        curves = np.fft.irfft((early.sum(0) - early[heard]) * late.conj() * inside, size)
+        curves = torch.fft.irfft(torch.from_numpy((early.sum(0) - early[heard]) * late.conj() * inside), size).numpy()
         curves = np.abs(curves[:, back::-1]) / (curves.std(1, keepdims=True) + 1e-30)
         curve, block = np.sort(curves, 0)[(len(curves) - 1) // 2], max(1, round(ECHO_DRIFT * self.frames.sample_rate))
         curve = curve[: len(curve) // block * block].reshape(-1, block).max(1)

@@ -5,14 +5,12 @@ import torch
 
 from tdoanet.diagnosis import Diagnosis
 from tdoanet.diagnosis.channels import diagnose_audio
+from tdoanet.geometry import LARGE_ARRAY
 from tdoanet.localize.conditioning import READ_SAMPLES, Audio
 from tdoanet.model import Deployment
 
-FIRST, EXCERPT, RAREST = (
-    2.0,
-    16.0,
-    60.0,
-)  # seconds: to the first look, the most that one reads, and the most between two
+# Seconds: to the first look, the most that one reads, and the most between two.
+FIRST, EXCERPT, RAREST = 2.0, 16.0, 60.0
 NATIVE = ("silent", "copy", "unheard")  # The tracker leaves such channels out by itself, for as long as they are so.
 
 
@@ -44,5 +42,7 @@ class Watch:
             audio = Audio.of(torch.from_numpy(latest), self.rate, self.deployment)
             self.diagnosis = diagnose_audio(audio, self.deployment, audio.spans, 0.0)
             has_spare = self.deployment.count > self.deployment.unknowns
-            self.is_settled = bool(2 * self.diagnosis.checked.sum() > self.deployment.count or not has_spare)
+            self.is_settled = bool(
+                2 * self.diagnosis.checked.sum() > min(self.deployment.count, LARGE_ARRAY) or not has_spare
+            )
         self._latest = [latest]

@@ -143,3 +143,11 @@ def test_gradients_pass_through(planted):
     errors(cleaned(signals)).sum().backward()
     assert signals.grad.isfinite().all()
     assert signals.grad.any()
+
+
+def test_in_a_large_array_a_few_equal_arrivals_are_no_wire_but_one_recorders_channels_are(planted):
+    arrivals = 400 * torch.rand(64, generator=torch.Generator().manual_seed(0))
+    sound = planted(arrivals, SAMPLES, 25)
+    for wired, is_cancelled in ((4, False), (8, True)):
+        signals = sound + (torch.arange(64) < wired)[:, None] * noise(SAMPLES)
+        assert (cleaned(signals) != signals).any(1).sum() == wired * is_cancelled
