@@ -32,7 +32,7 @@ DYNAMIC_RANGE = 1e-5  # of the mean power: weaker bins hold the taper's leakage,
 SIGNIFICANT = 5.0  # standard deviations: chance gets there once in two million tries
 SUPPORTING = 2.0  # standard deviations, for one pair when all pairs together are significant
 SKEW = 0.03  # samples by which the filters of a recorder's channels may differ
-COINCIDENCE = 0.01  # of the array's crossing: a delay that is known no better may be 0 by chance
+COINCIDENCE = 0.01  # of a pair's spacing: a delay that is known no better may be 0 by chance
 NEIGHBOURHOOD = 16  # samples either side of lag 0, within which a higher peak shows that lag 0 is its side lobe
 SIDE_LOBE = 0.9  # of that peak's height
 HARMLESS = 0.75  # of a pair's highest peak: a lower one at lag 0 misleads nothing, and is most often an echo
@@ -58,7 +58,7 @@ class ZeroLag(NamedTuple):
 
 
 def remove_common_mode(
-    signals: Tensor, sample_rate: float, crossing: Tensor | float, broadside: Tensor | bool = False, copies: bool = True
+    signals: Tensor, sample_rate: float, spacings: Tensor | float, broadside: Tensor | bool = False, copies: bool = True
 ) -> Tensor:
     """Take what is electrical and common out of ``(batch, sensors, samples)``, and silence copies of one track.
 
@@ -67,23 +67,23 @@ def remove_common_mode(
     Args:
         signals: Of any type. Channels that are not finite are left as they are.
         sample_rate: In hertz.
-        crossing: Seconds that a wave takes to cross the array: a number, or ``(batch,)``.
-        broadside: Whether a distant source can reach all sensors at once, as with a line or a flat array; likewise.
+        spacings: Seconds from sensor to sensor: anything that broadcasts to ``(batch, sensors, sensors)``.
+        broadside: Whether a distant source can reach all sensors at once, as with a line or a flat array.
             There, and in a compact array, a common signal stays unless it hides another source.
         copies: Whether to silence channels that are copies of each other.
     """
     batch, sensors, samples = signals.shape
     if signals.is_complex() or samples <= FRAME:
         return signals
-    lags = torch.as_tensor(crossing, device=signals.device).expand(batch) * sample_rate
+    lags = torch.as_tensor(spacings, device=signals.device).expand(batch, sensors, sensors) * sample_rate
     length = math.ceil(samples / math.ceil(samples / LONGEST))
     rows_at_once, cleaned = dsp.at_once(sensors * length, signals), signals
     for first, start in itertools.product(range(0, batch, rows_at_once), range(0, samples, length)):
         rows, span = slice(first, first + rows_at_once), slice(start, start + length)
         found = _zero_lag(signals[rows, :, span], lags[rows])
         for row in (found.polarities.flatten(1).any(-1).nonzero()[:, 0] + first).tolist():
-            spared = bool(lags[row] <= COMPACT or torch.as_tensor(broadside).expand(batch)[row])
-            if (result := _cleaned(signals[row, :, span], sample_rate, float(lags[row]), spared, copies)) is not None:
+            spared = bool(lags[row].max() <= COMPACT or torch.as_tensor(broadside).expand(batch)[row])
+            if (result := _cleaned(signals[row, :, span], sample_rate, lags[row], spared, copies)) is not None:
                 if cleaned is signals:
                     cleaned = signals.to(result.dtype, copy=True)
                 cleaned[row, :, span] = result
@@ -91,7 +91,7 @@ def remove_common_mode(
 
 
 @torch.no_grad()
-def _zero_lag(signals: Tensor, crossing: Tensor) -> ZeroLag:
+def _zero_lag(signals: Tensor, spacings: Tensor) -> ZeroLag:
     """From short-time spectra of unit magnitude, so that a pause or an empty band shows what a loud sound covers."""
     slopes = (signals if signals.is_floating_point() else signals.double()).diff().float()
     window = dsp.taper(FRAME, RAMP, slopes)
@@ -99,8 +99,7 @@ def _zero_lag(signals: Tensor, crossing: Tensor) -> ZeroLag:
     spectra = torch.cat(parts, 1)
     power = dsp.power(spectra)
     angular = torch.linspace(0, math.pi, power.shape[-1], dtype=power.dtype, device=power.device)
-    # Any sound is nearly common to sensors within a wavelength of each other, so such bins show nothing.
-    telling = (angular > (2 * math.pi / crossing).clamp(max=math.pi / 4)[:, None, None, None]).to(power.dtype)
+    telling = _telling(angular, spacings.amax((1, 2))[:, None, None, None])
     power.add_(power.mean(-1, keepdim=True), alpha=DYNAMIC_RANGE).rsqrt_().nan_to_num_(0, 0)
     phasors = spectra.mul_(power.mul_(telling))
     agreement = _gram(phasors, phasors).triu_(1) / math.sqrt(FRAME / 4)  # in standard deviations
@@ -121,7 +120,9 @@ def _zero_lag(signals: Tensor, crossing: Tensor) -> ZeroLag:
         item, first, second = places[start : start + at_once].T
         cross = torch.view_as_real(phasors[item, :, first].mul_(phasors[item, :, second].conj())).flatten(-2)
         cross = (counted[item, :, :, first, second].to(cross.dtype) @ cross).unflatten(-1, (-1, 2))
-        heights = _height_at_zero(torch.view_as_complex(cross), angular, crossing[rows[item], None])
+        spacing = spacings[rows[item], first, second, None]
+        cross = torch.view_as_complex(cross) * _telling(angular, spacing[..., None])
+        heights = _height_at_zero(cross, angular, spacing)
         found.polarities[rows[item], :, first, second] = heights
     heights = found.polarities + found.polarities.mT
     # Among many pairs, echoes meet at lag 0 now and then, and so does a sound's direct path in a compact array.
@@ -130,8 +131,13 @@ def _zero_lag(signals: Tensor, crossing: Tensor) -> ZeroLag:
     linked, chance = heights.sign().abs(), max(0, math.ceil(math.log2(sensors / LARGE_ARRAY)))
     linked = linked * (linked @ linked > chance)
     grouped = (linked @ linked > chance) | (sensors == 2)
-    grouped[:, 0] |= (heights[:, 0].abs() > 1) & (crossing > COMPACT)[:, None, None] & (chance == 0)
+    grouped[:, 0] |= (heights[:, 0].abs() > 1) & (spacings > COMPACT) & (chance == 0)
     return found._replace(polarities=heights.sign() * grouped)
+
+
+def _telling(angular: Tensor, spacing: Tensor) -> Tensor:
+    """Any sound is nearly common to sensors within a wavelength of each other, so such bins show nothing."""
+    return (angular > (2 * math.pi / spacing).clamp(max=math.pi / 4)).to(angular.dtype)
 
 
 def _gram(first: Tensor, second: Tensor) -> Tensor:
@@ -147,7 +153,7 @@ def _significant(agreement: Tensor) -> Tensor:
     return (agreement.abs() > SIGNIFICANT) | (together & alike)
 
 
-def _height_at_zero(cross: Tensor, angular: Tensor, crossing: Tensor) -> Tensor:
+def _height_at_zero(cross: Tensor, angular: Tensor, spacing: Tensor) -> Tensor:
     """The correlation of ``(pairs, kinds, bins)`` at lag 0 over its highest far off; 0 if no peak is at lag 0."""
     plain = torch.fft.irfft(cross)
     height = plain[..., 0] / plain[..., NEIGHBOURHOOD:-NEIGHBOURHOOD].abs().amax(-1)
@@ -159,13 +165,13 @@ def _height_at_zero(cross: Tensor, angular: Tensor, crossing: Tensor) -> Tensor:
     # A Newton step from lag 0 must be no longer than a wire and the noise could make it.
     slopes, curvature = cross.imag * angular, cross.real @ angular.square()
     step, noise = slopes.sum(-1).abs() / curvature.abs(), 3 * slopes.norm(dim=-1) / curvature.abs()
-    exact = (step < SKEW + noise) & (noise < SKEW + COINCIDENCE * crossing.clamp(max=FRAME))
+    exact = (step < SKEW + noise) & (noise < SKEW + COINCIDENCE * spacing.clamp(max=FRAME))
     return height.where(peak & exact & (height.abs() > height.new_tensor([HARMLESS, APERIODIC])), 0)
 
 
-def _cleaned(recorded: Tensor, sample_rate: float, crossing: float, spared: bool, silence: bool) -> Tensor | None:
-    """``(sensors, samples)`` without its common mode, or None if it has none. ``crossing`` is in samples."""
-    recorded = recorded.to(torch.promote_types(recorded.dtype, torch.float32))
+def _cleaned(recorded: Tensor, sample_rate: float, spacings: Tensor, spared: bool, silence: bool) -> Tensor | None:
+    """``(sensors, samples)`` without its common mode, or None if it has none. ``spacings`` are in samples."""
+    recorded, crossing = recorded.to(torch.promote_types(recorded.dtype, torch.float32)), float(spacings.max())
     finite = recorded.isfinite().all(-1, keepdim=True)
     copies = torch.zeros_like(finite[:, 0]).index_fill(
         0, copied_pairs(recorded.detach().where(finite, 0)).flatten(), silence
@@ -173,7 +179,7 @@ def _cleaned(recorded: Tensor, sample_rate: float, crossing: float, spared: bool
     signals = original = recorded.where(finite & ~copies[:, None], 0)
     reach, sounds = math.ceil(crossing + ECHO_TIME * sample_rate), torch.zeros_like(copies)
     for seed in range(ROUNDS):
-        found = _zero_lag(signals[None], signals.new_tensor([crossing]))
+        found = _zero_lag(signals[None], spacings[None])
         polarities = found.polarities[0] * ~(sounds & sounds[:, None])
         # One interferer at a time: that of the channel with the most partners, and loops whose polarities agree.
         support = polarities.abs().sum(-1) + (polarities @ polarities * polarities).sum(-1)

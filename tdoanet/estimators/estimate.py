@@ -129,7 +129,7 @@ def estimate_delays(
     if not limits.numel():
         return _no_delays(shape, pairs, response, signals.is_complex())
     if method == "auto" and sensors > 2 and not keep_common:
-        crossing = limits.amax(-1) / sample_rate
+        crossing = limits.amax(-1)[:, None, None] / sample_rate
         whole = replace(whole, signals=remove_common_mode(whole.signals, sample_rate, crossing, True, copies=False))
 
     peaks, responses, offsets = [], [], []

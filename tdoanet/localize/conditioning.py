@@ -28,7 +28,8 @@ def condition_channels(signals: Tensor, sample_rate: float, geometry: Geometry) 
     """
     if (clock_std := geometry.deployment.clock_std) is not None and clock_std.isinf().any():
         signals = signals * clock_std.isfinite()[..., None]
-    cleaned = remove_common_mode(signals, sample_rate, geometry.crossing, geometry.broadside)
+    seconds = geometry.spacings / geometry.speed[:, None, None]
+    cleaned = remove_common_mode(signals, sample_rate, seconds, geometry.broadside)
     return cleaned, signals, None if cleaned is signals else (cleaned != signals).flatten(1).any(1)
 
 

@@ -53,6 +53,8 @@ def fit_arrivals(measured: Measurement, geometry: Geometry, at_once: Tensor, had
     deployment, times = geometry.deployment, measured.times.masked_fill((no_signal | wired)[:, None], math.nan)
     std = measured.std.hypot(measured.echo_std).where(times.isfinite(), math.nan)
     fix, one_sound = _solve(deployment, times, std), (measured.coherence > 0.5) & ~measured.onset
+    if deployment.is_grouped and geometry.groups is None:
+        fix = _with_clocks_as_stated(fix, times, std, deployment)
     grounded, checked = torch.zeros_like(no_signal), one_sound
     if deployment.dims == 2:
         fix = _above_the_plane(fix, times, std, geometry)
@@ -101,6 +103,15 @@ def is_beyond_chance(fix: Fix, geometry: Geometry) -> Tensor:
 
 def _solve(deployment: Deployment, times: Tensor, std: Tensor) -> Fix:
     return solve(deployment, arrivals=times, std=std, std_dof=0)
+
+
+def _with_clocks_as_stated(fix: Fix, times: Tensor, std: Tensor, deployment: Deployment) -> Fix:
+    """The solver scales all errors by the misfit, so an echo can loosen a shared clock until a plane wave fits."""
+    rows = ((fix.reason == Reason.FAR_SOURCE.value) & (fix.noise > std.nanmean(-1))).nonzero()[:, 0]
+    if not len(rows):
+        return fix
+    near = _solve(deployment[rows], times[rows], std[rows].maximum(fix.noise[rows, None].detach()))
+    return replaced(fix, rows, near, near.status <= Status.AMBIGUOUS)
 
 
 def _on_the_ground(fix: Fix, times: Tensor, std: Tensor, geometry: Geometry, off_ground: Tensor) -> tuple[Fix, Tensor]:

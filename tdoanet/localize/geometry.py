@@ -92,9 +92,14 @@ class Geometry:
         return identity[self.pairs[:, 0]] - identity[self.pairs[:, 1]]
 
     @cached_property
+    def spacings(self) -> Tensor:
+        """``(batch, sensors, sensors)`` metres."""
+        return rays(self.sensors[:, :, None], self.sensors[:, None])[1]
+
+    @cached_property
     def size(self) -> Tensor:
         """The widest spacing, ``(batch,)``. Sensors all at one spot get 1 m, and the solver's refusal."""
-        widest = rays(self.sensors[:, :, None], self.sensors[:, None])[1].amax((1, 2))
+        widest = self.spacings.amax((1, 2))
         return widest.where(widest > 1e-12, 1.0)
 
     @cached_property

@@ -105,7 +105,7 @@ def test_dead_channels_silence_and_other_rows_stay_as_they_are(planted):
     signals = torch.stack([sound, FAULTS["noise"](sound) + 50])
     signals[1, :, :3000], signals[1, 4, 5000] = 0, math.nan
     before, state = signals.clone(), torch.get_rng_state()
-    result = remove_common_mode(signals, RATE, torch.tensor([WIDE, WIDE]))
+    result = remove_common_mode(signals, RATE, torch.full((2, 1, 1), WIDE))
     torch.testing.assert_close(signals, before, equal_nan=True, atol=0, rtol=0)
     torch.testing.assert_close(result[1, 4], signals[1, 4], equal_nan=True, atol=0, rtol=0)
     assert torch.equal(result[0], sound)
@@ -151,3 +151,14 @@ def test_in_a_large_array_a_few_equal_arrivals_are_no_wire_but_one_recorders_cha
     for wired, is_cancelled in ((4, False), (8, True)):
         signals = sound + (torch.arange(64) < wired)[:, None] * noise(SAMPLES)
         assert (cleaned(signals) != signals).any(1).sum() == wired * is_cancelled
+
+
+def test_sound_from_all_sides_is_no_wire_between_the_close_sensors_of_two_rings():
+    turns = torch.arange(8) * torch.pi / 4
+    ring = 0.1 * torch.column_stack([turns.cos(), turns.sin()])
+    sensors, hertz = torch.cat([ring, ring + 0.6]), torch.fft.rfftfreq(4000, 1 / RATE)
+    seconds = torch.cdist(sensors, sensors).double() / 343
+    mixing = torch.linalg.cholesky(torch.sinc(2 * hertz[:, None, None] * seconds) + 0.01 * torch.eye(16))
+    spectra = torch.view_as_complex((mixing @ noise(len(hertz), 16, 8)).unflatten(-1, (4, 2)))
+    signals = torch.fft.irfft(spectra.permute(2, 1, 0) * (hertz < 3000))
+    assert remove_common_mode(signals, RATE, seconds) is signals

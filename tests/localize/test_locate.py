@@ -353,3 +353,12 @@ def test_speech_at_a_small_array_in_a_measured_room_always_has_a_direction(data)
     signals = np.stack([with_noise(random, heard(random, clip, response, 2 * RATE), 10) for _, clip in speech])
     fix = locate(signals, RATE, read_sensors(folder / "sensors.csv").positions, speed=SPEED)
     assert (fix.direction[:, 1].atan2(fix.direction[:, 0]).rad2deg().abs() < 10).all()
+
+
+def test_an_echo_at_one_sensor_does_not_loosen_two_recorders_clocks_into_a_plane_wave(record):
+    torch.manual_seed(0)
+    sensors, source = torch.tensor([[0, 0], [0, 1], [1.6, 1], [1.6, 0]]).double(), torch.tensor([0.5, 0.5]).double()
+    signals = record(sensors, source, late=torch.tensor([0, 0, 0, 0.1 / SPEED]), noise=0.01)
+    fix = locate(signals, RATE, sensors, speed=SPEED, recorders=[0, 0, 1, 1], clock_std=1.3e-4)
+    assert fix.status == Status.OK
+    assert errors(fix, source) < 0.1
