@@ -157,7 +157,7 @@ def best_lags(
 
 def lags_from(points: np.ndarray, deployment: Deployment, rate: float) -> np.ndarray:
     """The frames ``(..., sensors)`` by which each sensor's clock shows a sound from ``points`` after the first's."""
-    times = deployment.arrivals(torch.from_numpy(points))
+    times = deployment.arrivals(torch.from_numpy(np.asfortranarray(points)))  # quicker with each coordinate contiguous
     return (times - times[..., :1]).numpy() * rate
 
 

@@ -357,8 +357,8 @@ def test_speech_at_a_small_array_in_a_measured_room_always_has_a_direction(data)
 
 def test_an_echo_at_one_sensor_does_not_loosen_two_recorders_clocks_into_a_plane_wave(record):
     torch.manual_seed(0)
-    sensors, source = torch.tensor([[0, 0], [0, 1], [1.6, 1], [1.6, 0]]).double(), torch.tensor([0.5, 0.5]).double()
+    sensors, source = torch.tensor([[0, 0], [0, 0.5], [0.8, 0.5], [0.8, 0]]).double(), torch.tensor([0.25, 0.25])
     signals = record(sensors, source, late=torch.tensor([0, 0, 0, 0.1 / SPEED]), noise=0.01)
     fix = locate(signals, RATE, sensors, speed=SPEED, recorders=[0, 0, 1, 1], clock_std=1.3e-4)
     assert fix.status == Status.OK
-    assert errors(fix, source) < 0.1
+    assert errors(fix, source) < 0.06
