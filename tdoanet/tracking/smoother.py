@@ -125,11 +125,8 @@ class _Fit:
         self._set_scale(max(float(first), self.least_scale))
         bends = np.quantile(np.abs(np.diff(position, 2, 0)), 0.9) if self.count > 2 else 0.0
         self.guess = max(bends, self._blur) ** 2 / self.interval**3
-        self.density, self.haste, self.turns = (
-            np.full(self.dims, self.guess),
-            np.ones(self.dims),
-            np.ones(self.count - 1),
-        )
+        self.density, self.turns = np.full(self.dims, self.guess), np.ones(self.count - 1)
+        self.haste, self.falls = np.ones((2, self.dims))
         self.unit_noise = process_noise(self.elapsed + 1e-3 * self.interval)
 
     def run(self) -> None:
@@ -308,11 +305,9 @@ class _Fit:
 
     def _learn_noise(self, linear: _Linear) -> float:
         """Returns the relative change."""
-        covariances, before = (
-            self.covariances[:, : self.dims, : self.dims].take(self.nodes.node[self.event], 0),
-            self._noise,
-        )
-        of_position, rows = np.einsum("ri,rij,rj->r", linear.gradient, covariances, linear.gradient), self.is_usual
+        covariances = self.covariances[:, : self.dims, : self.dims].take(self.nodes.node[self.event], 0)
+        of_position = np.einsum("ri,rij,rj->r", linear.gradient, covariances, linear.gradient)
+        before, rows = self._noise, self.is_usual
         sizes = self.scale * np.abs(self.residuals) / self._std * (not self.is_noise_known)
         spare = (1 - linear.weights * (of_position + self.is_timed / linear.totals[self.event]))[rows].sum()
         self._set_scale(max(learned_noise(self.scale, sizes[rows], np.ones(rows.sum()), spare), self.least_scale))
@@ -333,12 +328,11 @@ class _Fit:
         learned = np.vectorize(learned_width)(total * self.density, count, math.sqrt(self.guess)) ** 2
         limits = np.array([STIFFEST * self._blur, self.radius + self.reach.max()]) ** 2 / self.interval**3
         # Along a steady course q falls without end, so each fall that does not slow down is taken twice as far.
-        falls = learned / self.density
-        density, self.density = (
-            self.density,
-            (self.density * falls ** np.where(falls < 1 / 3, self.haste, 1)).clip(*limits),
-        )
-        self.haste = np.where(falls < 1 / 4, 2 * self.haste, 1)
+        # A rise that follows a fall, or the reverse, has overshot, and is taken half as far.
+        falls, density = learned / self.density, self.density
+        share = np.where((falls - 1) * (self.falls - 1) < 0, 0.5, np.where(falls < 1 / 3, self.haste, 1))
+        self.density, self.haste = (density * falls**share).clip(*limits), np.where(falls < 1 / 4, 2 * self.haste, 1)
+        self.falls = falls
         # Where little is decided, q is vague, and a change of it matters that much less.
         return float((np.abs(np.log(self.density / density)) * np.sqrt(count / (count + 50))).max())
 
