@@ -221,7 +221,7 @@ def _from_arrivals(
         )
     covariance = covariance + identity(len(used), times) * extra
     factor = _factor(covariance.permute(2, 0, 1), used.T, measured)
-    precision = torch.cholesky_inverse(factor).permute(1, 2, 0) * outer(used)
+    precision = torch.cholesky_inverse(factor).permute(1, 2, 0).contiguous() * outer(used)
     pull = precision.sum(1)
     precision = precision - outer(pull) / pull.sum(0).clamp(min=1e-300)
     return _Timing(times, used / covariance.diagonal().T, rank, precision, used, None)
@@ -262,7 +262,7 @@ def _from_pairs(
         precision, weights = normal[..., :-1], normal.diagonal(0, 1, 2)
         anchor = groups * weights.detach().mean(1).clamp(min=1e-100)[:, None, None]
         times = torch.linalg.solve_ex(precision + anchor, normal[..., -1]).result
-        return _Timing(times.T, weights.T, rank, precision.permute(1, 2, 0), kept.T, open_loops, origins)
+        return _Timing(times.T, weights.T, rank, precision.permute(1, 2, 0).contiguous(), kept.T, open_loops, origins)
 
     own = graph.variances(variances, kept)
     if measured.noise.dof != KNOWN:  # pairs that disagree show noise, which their arrivals have in part

@@ -82,7 +82,7 @@ class Problem(NamedTuple):
             # The ridge lets a whole group of sensors on one clock be rejected.
             diagonal = torch.where(rejected, 1e-12 * self.weights, 1.0).T.diag_embed()
             errors = torch.linalg.solve_ex(rows * mask.mT + diagonal, rows).result
-            precision = (full - rows.mT @ errors).permute(1, 2, 0)
+            precision = (full - rows.mT @ errors).permute(1, 2, 0).contiguous()
         weights = self.weights.masked_fill(rejected, 0.0)
         is_plain = self.origins is None and self.nodes is None
         rank = self.rank - rejected.sum(0) if is_plain else self.differences(weights > 0)
@@ -128,7 +128,7 @@ class Problem(NamedTuple):
         """W times ``(..., sensors, batch)`` centred values."""
         if self.precision is None:
             return centred * self.weights
-        return torch.einsum("ijb,...jb->...ib", self.precision, centred)
+        return dot(centred.unsqueeze(-3), self.precision, -2)
 
     def matrix(self) -> Tensor:
         """W, written out."""
