@@ -149,7 +149,7 @@ class Spectrogram:
     def powers(self, signals: Tensor) -> Tensor:
         """Of finite ``(..., samples)``, in each band. A frame in which the recorder was not running throughout is 0."""
         signals = signals.to(torch.promote_types(signals.dtype, torch.float32))
-        peak = torch.stack(signals.detach().real.aminmax(dim=-1, keepdim=True)).abs().amax(0)
+        peak = signals.detach().real.abs().amax(-1, keepdim=True)
         padded, window = self._padded(signals).div_(peak.clamp(min=1e-30)), self.window(signals)
         members, step = torch.from_numpy(self.members).to(window), dsp.at_once(2 * self.size, signals) * self.hop
         starts = range(0, padded.shape[-1] - self.size + 1, step)

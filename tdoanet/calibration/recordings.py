@@ -21,6 +21,7 @@ from tdoanet.calibration.coarse import coarse_clocks
 from tdoanet.calibration.jumps import narrow_jump
 from tdoanet.calibration.report import Calibration
 from tdoanet.estimators import estimate_delays
+from tdoanet.estimators.decimation import decimated
 from tdoanet.localize.conditioning import Audio
 from tdoanet.localize.geometry import Geometry
 from tdoanet.localize.locator import PATH_TIMES
@@ -381,6 +382,7 @@ def _delays(
         return np.zeros(1), np.ones(1)
     signals[0] *= gate
     method, pairs = "phat" if sound.band else "ml", [(index, 0) for index in range(1, len(signals))]
+    signals, rate = decimated(signals, rate, sound.band, limits.max())
     is_strict = sound.known is None  # a known sound is long, and its neighbours may reach into it
     delays = estimate_delays(
         signals, rate, method=method, pairs=pairs, band=sound.band, max_delay=limits, strict=is_strict

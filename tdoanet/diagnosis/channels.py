@@ -124,7 +124,7 @@ def channel_findings(audio: Audio, deployment: Deployment, stretches: Sequence[t
 
 def _clipped(signals: Tensor) -> Tensor:
     """The share of each channel's samples that repeat its highest or lowest value, more often than the next below."""
-    low, high = signals.aminmax(dim=1, keepdim=True)
+    low, high = signals.amin(1, keepdim=True), signals.amax(1, keepdim=True)
     depth = torch.minimum(high - signals, signals - low) / (high - low)
     at_rail, near = ((depth < share).sum(1) for share in (1e-4, 0.1))
     return at_rail / signals.shape[1] * (at_rail > near / 5)

@@ -130,7 +130,7 @@ class _Events:
         count = self.table.sensors
         out, order = torch.zeros(count, dtype=torch.bool), torch.arange(count)
         left = first.residuals.abs()
-        if not left.nanquantile(0.75, 1).nanmedian() > self.least / CLEARER:
+        if not (usual := left.nanquantile(0.75, 1).nanmedian()) > self.least / CLEARER:
             return [], out
         worst = left.nanmedian(0).values.nan_to_num().argsort(descending=True)[:MOST_SWAPPED].tolist()
         orders = [order.index_put((torch.tensor(pair),), torch.tensor(pair[::-1])) for pair in combinations(worst, 2)]
@@ -139,7 +139,8 @@ class _Events:
         factors = [*SPEEDS, WATER_AND_AIR, 1 / WATER_AND_AIR] * is_sound + [1 / one for one in UNITS.values()]
         hypotheses = [(one, 1.0) for one in (order, *orders, *turned)] + [(order, one) for one in factors]
         # A few events pick out the hypotheses that are worth more.
-        tried = [0, *(1 + self._misfits(hypotheses[1:], TRIAL_EVENTS // 4).argsort()[:MOST_SWAPPED]).tolist()]
+        rough, ranks = self._misfits(hypotheses[1:], TRIAL_EVENTS // 4).sort()
+        tried = [0, *(1 + ranks[rough < usual / math.sqrt(CLEARER)][:MOST_SWAPPED]).tolist()]
         misfits = torch.full((len(hypotheses),), math.inf, dtype=torch.float64)
         misfits[tried] = self._misfits([hypotheses[number] for number in tried])
         best = int(misfits.argmin())
@@ -180,6 +181,8 @@ class _Events:
 
     def _one_sensor(self, out: Tensor, suspects: list[int]) -> Tensor:
         """With few to spare, the solver cannot name a wrong sensor, so each is left out in turn."""
+        if self.table.heard.sum(1).median() >= 2 * self.table.deployment.unknowns:
+            return out
         masks = torch.stack([out.index_fill(0, torch.tensor(sensor), True) for sensor in suspects])
         some = self._best_heard(2 * TRIAL_EVENTS)
         noises = self._residuals(

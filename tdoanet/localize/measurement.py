@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tdoanet.estimators import Delays, estimate_delays
 from tdoanet.estimators.common_mode import COMPACT
+from tdoanet.estimators.decimation import decimated
 from tdoanet.estimators.neural import LEAST_SAMPLES
 from tdoanet.estimators.onset import onset_envelopes
 from tdoanet.inputs import Band
@@ -73,9 +74,12 @@ class Estimator:
         return replace(self, method=method)
 
     def delays(self, signals: Tensor, limits: Tensor | float, pairs: Tensor | None = None) -> Delays:
+        rate = self.sample_rate
+        if self.method == "scot":
+            signals, rate = decimated(signals, rate, self.band, float(torch.as_tensor(limits).max()))
         return estimate_delays(
             signals,
-            self.sample_rate,
+            rate,
             method="neural" if self.ranks_echoes else "scot" if self.is_learned else self.method,
             max_delay=limits,
             band=self.band,

@@ -116,6 +116,7 @@ def test_the_simulated_field_is_calibrated_from_its_sounds_and_a_known_one(tmp_p
     assert np.std(found.clocks.offset(range(9), origin + 30) - true.clocks.offset(range(9), 30)) < 2e-3
 
 
+@pytest.mark.slow
 def test_the_towed_fish_tag_follows_its_gps(data, tmp_path):
     folder, truth = data / "fish_tags", pl.read_csv(data / "fish_tags/truth.csv")
     tables = {"sensors": folder / "sensors.csv", "known": folder / "beacons.csv", "output": tmp_path / "out.csv"}

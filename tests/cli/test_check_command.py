@@ -89,6 +89,7 @@ MISTAKES = {
 }
 
 
+@pytest.mark.slow
 def test_few_rows_are_ok_and_wrong_whatever_the_command_the_deployment_and_the_mistake(tdoanet):
     """A row is wrong if it is over three ellipses and a metre from the truth."""
     rng, ok, wrong = np.random.default_rng(7), 0, 0

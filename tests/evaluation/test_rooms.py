@@ -7,6 +7,7 @@ from tdoanet.evaluation import rooms
 from tdoanet.evaluation.room_sets import outdoor_set
 
 
+@pytest.mark.slow
 def test_the_study_scores_every_method_and_the_network_leads(data, tmp_path, capsys):
     pytest.importorskip("pyroomacoustics")
     rooms.run(data, tmp_path, torch.device("cpu"), windows=20)

@@ -46,6 +46,7 @@ def test_images_in_the_faces_decide_between_places_with_equal_direct_peaks():
     assert wrong > unknown - 1.5
 
 
+@pytest.mark.slow
 def test_auto_misses_fewer_than_the_pairs_alone_and_is_seldom_wrongly_ok():
     scenes = rooms(120)
     (ranked, fix), pairs = found(scenes, room=scenes.room.unbind(1)), found(scenes, "neural")[0]
@@ -54,6 +55,7 @@ def test_auto_misses_fewer_than_the_pairs_alone_and_is_seldom_wrongly_ok():
     assert ((fix.position >= scenes.room[:, :1] - 1e-5) | fix.position.isnan()).all()
 
 
+@pytest.mark.slow
 def test_a_second_talker_is_found_more_often_than_by_the_pairs_alone(data):
     pytest.importorskip("pyroomacoustics")
     both = dict.fromkeys(["auto", "neural"], 0)

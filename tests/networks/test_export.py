@@ -33,6 +33,7 @@ def assert_agrees(path, model, signals, max_delay):
         np.testing.assert_allclose(confidence, expected.confidence[:batch, 0].detach(), atol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["general", "chirp_mlp", "chirp_tuned"])
 def test_a_shipped_model_agrees_in_onnxruntime_at_any_batch_size(name, tmp_path):
     chirps = chirp_pairs(ChirpRecipe(), 8, "test", torch.arange(16), 3)[0]
@@ -42,6 +43,7 @@ def test_a_shipped_model_agrees_in_onnxruntime_at_any_batch_size(name, tmp_path)
     assert_agrees(tmp_path / "model.onnx", tdoanet.load(name), signals, max_delay)
 
 
+@pytest.mark.slow
 def test_a_users_complex_arithmetic_is_exported_with_its_windows(tmp_path):
     export_onnx(network := MyNet(samples=1001), tmp_path / "model.onnx", samples=1500, max_delay=0.001)
     assert network.training
@@ -67,6 +69,7 @@ class Spectrogram(MyNet):
         return 20 * torch.fft.fftshift(torch.fft.irfft(cross), -1)[:, 96:161]
 
 
+@pytest.mark.slow
 def test_other_complex_operations_and_len_are_exported(tmp_path):
     export_onnx(Spectrogram(), tmp_path / "model.onnx", samples=1024, max_delay=0.002)
     assert_agrees(tmp_path / "model.onnx", Spectrogram(), scenes(1024), 0.002)

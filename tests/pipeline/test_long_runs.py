@@ -106,6 +106,7 @@ def test_a_killed_run_leaves_no_worker_behind_and_resumes(unbroken, start, capsy
     assert sorted(path.name for path in Path().glob("*out*")) == ["out.csv"]
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_same_rows_though_a_worker_is_killed(unbroken, start, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(distributed.utils, "_get_ip", lambda *_, **__: "127.0.0.1")
     (elsewhere := tmp_path / "elsewhere").mkdir()

@@ -127,6 +127,7 @@ def test_calibration_finds_one_clock_and_one_heading_for_each_node(heading_std, 
     assert (solve(found.deployment, arrivals=arrivals).position - sources)[:, :2].norm(dim=1).nanmedian() < 0.3
 
 
+@pytest.mark.slow
 def test_a_rough_survey_of_nodes_is_covered_after_calibration(assert_honest):
     errors, covariances = [], []
     for _ in range(8):

@@ -119,6 +119,7 @@ def test_fine_tuning_starts_from_the_checkpoints_network(train):
         train(f"--weights {first / 'best.ckpt'} --network.hidden_units 4")
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one_with_twice_the_batch(train, tmp_path):
     # A sample seen twice, or by neither process, would change the weights. Sparsity is a mean over one process's batch.
     flags = "--network.sparsity 0 --trainer.accelerator cpu --trainer.max_epochs 2 --data.samples 400"
