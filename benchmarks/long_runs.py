@@ -1,4 +1,4 @@
-"""Long runs on two cores, and the interactive map with 50,000 calls.
+"""Long runs of echoic speech on two cores, and the interactive map with 50,000 calls.
 
 ``python -m benchmarks.long_runs --against FOLDER`` also times another checkout's commands, with their defaults.
 """
@@ -17,11 +17,12 @@ import soundfile
 import torch
 
 from benchmarks.commands import time_python
+from benchmarks.scenes import RATE, SPEED, in_rooms, scattered
 from benchmarks.timing import Row
 from tdoanet.io.frames import Frame
 from tdoanet.pipeline.pictures import draw_results
 
-SPEED, RATE, SENSORS = 343.0, 16_000, 8
+SENSORS = 8
 CALLS, SPECIES = 50_000, 20
 REPEATS = 21
 METHOD = "CPU time of the page's thread, in Chromium without a GPU"
@@ -40,16 +41,14 @@ def run(device: torch.device, against: Path | None = None) -> Iterator[Row]:
 
 def _commands(folder: Path, against: Path | None) -> Iterator[Row]:
     rng = np.random.default_rng(0)
-    sensors = rng.uniform(0, [6, 5, 3], (SENSORS, 3))
+    sensors = scattered(SENSORS)
     pl.DataFrame(sensors, ["x", "y", "z"]).with_row_index("sensor", 1).write_csv(folder / "sensors.csv")
     geometry = "--sensors", folder / "sensors.csv", "--speed", SPEED
     jobs = ("locate", 4, geometry), ("locate", 1200, geometry), ("delays", 1200, ("--max-delay", 0.025))
     for command, seconds, options in jobs:
         with soundfile.SoundFile(path := folder / "room.wav", "w", RATE, SENSORS) as file:
-            for _ in range(seconds):
-                lags = np.linalg.norm(rng.uniform(0, [6, 5, 3]) - sensors, axis=-1, keepdims=True) / SPEED
-                spectrum = np.fft.rfft(rng.normal(0, 0.1, RATE)) * np.exp(-2j * np.pi * np.arange(RATE // 2 + 1) * lags)
-                file.write((np.fft.irfft(spectrum) + rng.normal(0, 0.032, (SENSORS, RATE))).T)
+            for window in in_rooms(rng, sensors, seconds, RATE)[0]:
+                file.write(window.T)
         line = "-m", "tdoanet", command, path, "--window", 1, *options, "-o"
         job, ours = f"tdoanet {command}, {seconds} s by --window 1", time_python(*line, folder / "auto.csv", threads=2)
         for workers in (1, 2):

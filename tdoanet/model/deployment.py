@@ -123,7 +123,7 @@ class Deployment:
         floor below a wide network unless ``height`` or ``bounds`` give one. ``speed_factor`` multiplies the speed: it
         is how `pool_noise` hands over one that it has measured.
         """
-        if unknown := known.keys() - Knowledge.__annotations__:
+        if unknown := [name for name in known if name not in Knowledge.__annotations__]:
             raise TypeError(f"Unknown argument {unknown.pop()!r}. Choose from: {', '.join(Knowledge.__annotations__)}.")
         given: dict[str, Any] = {name: value for name, value in known.items() if value is not None}
         if isinstance(sensors, Deployment) and not given:

@@ -151,7 +151,7 @@ def normalise(deployment: Deployment, measured: Measurements) -> Normalised:
     if not is_known:
         errors = deployment.path_errors(scaling.radius)
         if deployment.path_std is None:  # each path bends in its own way, so a spare sensor shows that as noise
-            errors = errors._replace(path=errors.path * (problem.spare <= 0.0))
+            errors = PathErrors(errors.speed, errors.wind, errors.path * (problem.spare <= 0.0))
     elif deployment.speed_std is not None or deployment.wind_std is not None:
         # Known noise is tested by χ², so the errors of the medium must be part of it. A wrong speed scales the
         # arrivals, none of which can truly be more than a few radii from the rest.
