@@ -79,21 +79,18 @@ def examine(job: Job, response: Response, peak: Peak, *, onsets: bool, drift: bo
 @torch.no_grad()
 def _examined(
     job: Job, response: Response, peak: Peak, wanted: Tensor, onsets: bool, drift: bool
-) -> tuple[Tensor, Tensor] | None:
-    first = response.first if isinstance(response, Amended) else response
-    is_in_doubt = wanted  # Of the correlations, only those of the waveforms themselves know their samples.
-    if isinstance(first, Correlation) and math.isfinite(first.samples) and not onsets:
-        is_in_doubt = wanted & ~_stands_out(first, peak.delay)
-    if not (wanted := wanted if drift else is_in_doubt).any():
-        return None
+) -> tuple[Tensor, Tensor]:
     rows, pairs = places = wanted.nonzero(as_tuple=True)
     delay, sensors, step = peak.delay[places], job.pairs[pairs], response.step
     overlap, inflation = _overlap(job.signals, rows, sensors, delay)
     slack = (2 * peak.std[places]).clamp(min=step / OVERSAMPLING).clamp(max=NEARBY / 8)
     suspects = Suspects(rows, sensors, delay, slack, job.limits[places], overlap)
-    nats, tested = torch.full_like(delay, math.inf), is_in_doubt[places] & (inflation > STEADY)
+    nats, tested = torch.full_like(delay, math.inf), inflation > STEADY
+    first = response.first if isinstance(response, Amended) else response
     if onsets:  # several sensors, or several sounds, bear each other out
         tested &= (job.signals.shape[1] == 2) & (_sliding(overlap, EXCERPT // BLOCK).amax(-1) > 1 - LOUD_SHARE)
+    elif isinstance(first, Correlation) and math.isfinite(first.samples) and tested.any():  # of waveforms, not filters
+        tested &= ~_stands_out(first, peak.delay)[places]
     for some in _split(tested, min(EXCERPT, job.signals.shape[-1])):
         nats[some] = _deviations(job, suspects.select(some)).double().square() / 2
     valid = nats > CLEAR_STDS**2 / 2
