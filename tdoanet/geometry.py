@@ -46,6 +46,7 @@ def some_pairs(sensors: int, device: torch.device | None = None) -> Tensor:
     if sensors <= LARGE_ARRAY:
         return pairs
     gaps = torch.linspace(1, (sensors - 1) // 2, steps, device=device).round().long()
+    gaps[1] -= gaps[1] % 2  # Odd gaps alone would never pair two sensors of the even half, or two of the odd.
     return pairs[torch.isin(pairs.diff()[:, 0], torch.cat([gaps, sensors - gaps]))]
 
 

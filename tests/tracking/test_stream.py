@@ -269,3 +269,12 @@ def test_infrasound_is_followed_in_windows_that_suit_its_band():
     tracks = track(RING[:, :2] * 1600, signals=signals, sample_rate=RATE / 800, speed=AIR, band=(0.5, 2))
     assert (tracks.track == 1).sum() > 10
     assert turns(tracks[tracks.track == 1], circle(1.0, 0)).max() < 3
+
+
+def test_a_large_array_is_followed_on_some_of_its_pairs_and_no_sensor_is_blamed():
+    sensors, path = np.random.default_rng(0).uniform(0, [12, 10, 3], (40, 3)), line([2, 2, 1.5], [1, 0.5, 0])
+    tracker = Tracker(sensors, RATE, speed=AIR)
+    (found,) = each(Tracks.join(list(tracker.smooth([record(sensors, 1.2, (path, always, 1))]))))
+    assert found.ok.sum() >= 10
+    assert np.median(errors(found, path)) < 0.01
+    assert not tracker.diagnosis.findings
