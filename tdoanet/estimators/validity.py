@@ -107,7 +107,7 @@ def _examined(
 def _stands_out(correlation: Correlation, delay: Tensor) -> Tensor:
     """Which ``(batch, pairs)`` peaks pass the CFAR test beyond doubt in the method's own correlation."""
     values, lobe = correlation.values, OVERSAMPLING * correlation.statistics.lobe.sqrt().float()
-    reach, middle = int(min((GUARD + REFERENCE) * lobe.max(), NEARBY)), values.shape[-1] // 2
+    reach, middle = min(int((GUARD + REFERENCE) * lobe.max()), NEARBY), values.shape[-1] // 2
     offsets = torch.arange(-reach, reach + 1, device=values.device)
     centre = (OVERSAMPLING * delay.nan_to_num()[..., None]).round().long()
     squares = dsp.power(values.gather(-1, (centre + middle + offsets).clamp_(0, 2 * middle)))

@@ -34,7 +34,8 @@ def rays(points: Tensor, sensors: Tensor, axis: int = -1, off_plane: Tensor | No
 
 def wind_delay(points: Tensor, speed: Tensor, wind: Tensor, axis: int = -1) -> Tensor:
     """The seconds that the wind adds to a signal's travel along the vectors ``points``: negative downwind."""
-    return -dot(*torch.broadcast_tensors(points.narrow(axis, 0, 2), wind), axis) / (speed * speed)
+    level, wind = torch.broadcast_tensors(points.narrow(axis, 0, 2), wind)
+    return -dot(level, wind, axis) / (speed * speed)
 
 
 def level_surface(points: Tensor, earth: Tensor, height: Tensor | float) -> tuple[Tensor, Tensor, Tensor]:

@@ -36,6 +36,7 @@ def follow(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_the_page_leads_from_an_empty_folder_to_a_compared_and_exported_model(follow):
     train = "--data.samples 3000 --data.validation_samples 100 --data.test_samples 100"
     follow("own-network.md", "my_net", train=train, evaluate="--samples 8")
@@ -43,6 +44,7 @@ def test_the_page_leads_from_an_empty_folder_to_a_compared_and_exported_model(fo
     assert errors.filter(method="checkpoints/mine-1/best.ckpt")["mean"].item() < 30  # guessing gives 130
 
 
+@pytest.mark.slow
 def test_the_page_leads_from_an_empty_folder_to_a_compared_and_exported_position_network(follow):
     train = "--data.samples 400 --data.validation_samples 8 --data.test_samples 8 --data.clips 32"
     follow("position-networks.md", "my_map", train=train, evaluate="--windows 24")

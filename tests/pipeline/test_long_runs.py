@@ -86,6 +86,7 @@ def wait_until(condition):
     pytest.fail("waited two minutes in vain")
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_no_worker_behind_and_resumes(unbroken, start, capsys):
     Path("script.py").write_text(STALLING)
     run = start("script.py", *DELAYS, "-o", "out.csv", "--workers", 2, stdout=subprocess.PIPE)

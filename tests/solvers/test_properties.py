@@ -156,6 +156,7 @@ def test_work_grows_in_proportion_to_the_sensors(random_scene, wrong):
 
 
 @pytest.mark.filterwarnings("ignore:Dynamo")
+@pytest.mark.slow
 def test_torch_compile_gives_the_same_fixes(mixed):
     compiled = torch.compile(solve, backend="eager")
     for event in (40, 0):  # a plain one, and one with an outlier

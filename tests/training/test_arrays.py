@@ -103,6 +103,7 @@ def test_the_verdict_follows_the_misses(site):
     assert "made it worse" in said
 
 
+@pytest.mark.slow
 def test_the_shipped_config_trains_the_ranker_alone_and_other_loggers_get_the_figures(train):
     logger = "{class_path:lightning.pytorch.loggers.CSVLogger,init_args:{save_dir:csv}}".replace(":", ": ")
     Path("more.yaml").write_text(f"trainer: {{logger: {logger}}}")
