@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from tdoanet import dsp
 from tdoanet.estimators.checks import condition
-from tdoanet.estimators.transform import FEW_LAGS, LONGEST_RAMP
+from tdoanet.estimators.transform import FEW_LAGS, edge_taper
 from tdoanet.inputs import Band
 from tdoanet.networks.base import resample
 
@@ -22,8 +22,7 @@ def decimated(signals: Tensor, sample_rate: float, band: Band, max_delay: float)
     if gain < LEAST_GAIN:
         return signals, sample_rate
     signals, alive = condition(signals)
-    # Abrupt ends would ring within the band, and alike in all channels.
-    signals = signals * dsp.taper(samples, min(samples / 32, LONGEST_RAMP), signals)
+    signals = signals * edge_taper(samples, signals)
     size = dsp.fast_length(samples)
     fewer = dsp.fast_length(math.ceil(size / gain))
     signals = resample(functional.pad(signals, (0, size - samples)), fewer)[..., : math.ceil(samples * fewer / size)]

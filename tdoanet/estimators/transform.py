@@ -81,6 +81,11 @@ class Transform:
         return torch.cat([F.linear(weights, self.moments), F.linear(weights.square(), self.moments)], -1)
 
 
+def edge_taper(samples: int, like: Tensor) -> Tensor:
+    """Whitening lifts the leakage from a window's abrupt edges, which is common to all channels, into a peak at 0."""
+    return dsp.taper(samples, min(samples / 32, LONGEST_RAMP), like)
+
+
 def make_transform(
     samples: int,
     size: int,
@@ -114,15 +119,13 @@ def _transform(
     moments = inside * (2 * math.pi * frequencies) ** torch.arange(3, device=device)[:, None]
     flat = weight_statistics(moments.sum(-1).repeat(2), size / samples, not dtype.is_complex)
     width = max(4, round(size / math.sqrt(samples) / 2.5))
-    # Whitening lifts the leakage from a window's abrupt edges, which is common to all channels, into a peak at 0.
-    taper = dsp.taper(samples, min(samples / 32, LONGEST_RAMP), like)
     return Transform(
         size=size,
         bins=len(inside),
         real=not dtype.is_complex,
         redundancy=size / samples,
         width=width,
-        taper=taper,
+        taper=edge_taper(samples, like),
         band=inside,
         flat_band=inside * flat.scale,
         moments=moments,
